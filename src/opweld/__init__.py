@@ -1,0 +1,10 @@
+"""opweld: a deep-learning graph compiler for CPUs, in pure Python."""
+
+from opweld import ops
+from opweld.api import compile
+from opweld.compiler.program import Program
+from opweld.errors import OpweldError
+from opweld.frontends.builder import Graph
+from opweld.tensor.layout import Layout
+
+__all__ = ["Graph", "Layout", "OpweldError", "Program", "compile", "ops"]

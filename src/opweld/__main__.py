@@ -1,0 +1,3 @@
+from opweld.cli.main import main
+
+main()

@@ -1,0 +1,43 @@
+"""What the commands share."""
+
+import time
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from rich.console import Console
+from rich.progress import Progress
+
+from opweld.cli.demo import resnet50
+from opweld.compiler.pipeline import compile_graph
+from opweld.compiler.program import Program
+from opweld.frontends.sources import load
+from opweld.ir.graph import Graph
+
+Model = Annotated[
+    Path | None, typer.Argument(help="The model's file.", show_default="a built-in ResNet-50")
+]
+Files = Annotated[
+    list[str] | None,
+    typer.Option("--input", help="name=file.npy, or file.npz. Other inputs are random."),
+]
+Shapes = Annotated[
+    list[str] | None, typer.Option("--shape", help="A random input's, as name=1x128.")
+]
+Threads = Annotated[int | None, typer.Option(help="Threads to use.", show_default="one a CPU")]
+Seed = Annotated[int, typer.Option(min=0, help="Seed of the random inputs.")]
+
+# Names come from the model, so nothing printed is markup.
+console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+
+
+def compile_model(model: Path | None, threads: int | None) -> tuple[Graph, Program, float]:
+    """The graph, its program and the seconds that took, with a progress bar meanwhile."""
+    source, terminal = model or resnet50(), Console(stderr=True)
+    with Progress(console=terminal, transient=True, disable=not terminal.is_terminal) as bar:
+        task, start = bar.add_task("Compiling", total=None), time.perf_counter()
+        graph = load(source)
+        program = compile_graph(
+            graph, threads=threads, progress=lambda n, of: bar.update(task, completed=n, total=of)
+        )
+    return graph, program, time.perf_counter() - start

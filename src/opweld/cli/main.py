@@ -1,0 +1,30 @@
+"""The entry point."""
+
+import sys
+
+import typer
+
+from opweld.cli.common import Model, Threads, compile_model, console
+from opweld.cli.run import run
+from opweld.errors import OpweldError
+
+app = typer.Typer(
+    help="Compile deep-learning graphs to machine code for this CPU.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+app.command()(run)
+
+
+@app.command()
+def explain(model: Model = None, threads: Threads = None) -> None:
+    """Print a model's partitions, kernels and layouts, and what could not be fused."""
+    console.print(compile_model(model, threads)[1].explain())
+
+
+def main() -> None:
+    try:
+        app(prog_name="opweld")
+    except OpweldError as error:
+        sys.exit(f"opweld: error: {error}")

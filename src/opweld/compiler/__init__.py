@@ -1,0 +1,1 @@
+"""The public life cycle, and the one ordered list of passes."""

@@ -1,0 +1,55 @@
+"""Run the kernels that read only constants once, while compiling: so weights are packed."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+from opweld.jit.target import Target
+from opweld.runtime.arrays import address_of, aligned, aligned_bytes
+from opweld.runtime.kernel import Kernel
+from opweld.runtime.schedule import Schedule
+from opweld.tensor.dims import Argument, Atom, Symbol, atoms_of, estimate
+from opweld.tensor.memory import Buffer
+
+
+def split_constant(kernels: Sequence[Kernel]) -> tuple[list[Kernel], list[Kernel]]:
+    """The kernels to run once, and those to run every time."""
+    writers = Counter(buffer for kernel in kernels for buffer in set(kernel.writes))
+    fixed: set[Buffer] = set()
+    once: list[Kernel] = []
+    always: list[Kernel] = []
+
+    def is_fixed(argument: Buffer | Atom) -> bool:
+        if isinstance(argument, Buffer):
+            return argument in fixed or argument.role in ("constant", "fault")
+        value = argument.value if isinstance(argument, Argument) else argument
+        return not any(isinstance(atom, Symbol) for atom in atoms_of(value))
+
+    for kernel in kernels:
+        own = all(b.role == "temporary" and writers[b] == 1 for b in kernel.writes)
+        if own and all(is_fixed(a) for a in kernel.arguments if a not in kernel.writes):
+            fixed.update(kernel.writes)
+            once.append(kernel)
+        else:
+            always.append(kernel)
+    return once, always
+
+
+def precompute(
+    once: Sequence[Kernel], always: Sequence[Kernel], target: Target, threads: int
+) -> None:
+    """Run `once`, and turn those of its results that `always` reads into constants."""
+    read = dict.fromkeys(buffer for kernel in always for buffer in kernel.buffers)
+    written = {buffer for kernel in once for buffer in kernel.writes}
+    kept = [buffer for buffer in read if buffer in written]
+    for buffer in read:
+        if buffer.data is not None and buffer.data.flags.writeable:  # its owner may change it
+            buffer.data = buffer.data.copy()
+    # One block, in order of use, is large enough for the system to give it huge pages.
+    memory, start = aligned_bytes(sum(aligned(estimate(b.nbytes)) for b in kept)), 0
+    addresses = []
+    for buffer in kept:
+        buffer.role, buffer.data = "constant", memory[start : start + estimate(buffer.nbytes)]
+        addresses.append(address_of(buffer.data))
+        start += aligned(buffer.data.size)
+    if once:
+        Schedule(once, kept, target, threads).run(addresses, {})

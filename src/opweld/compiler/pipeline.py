@@ -1,0 +1,58 @@
+"""From a graph to a program: the passes, in order."""
+
+from collections.abc import Callable, Mapping
+
+from opweld.compiler.constants import precompute, split_constant
+from opweld.compiler.explain import explain
+from opweld.compiler.program import Program
+from opweld.errors import require
+from opweld.ir.graph import Graph, Key, Value
+from opweld.ir.signature import as_array, check_names
+from opweld.jit.target import Target, host
+from opweld.passes.fold_constants import fold_constants
+from opweld.passes.lower import lower
+from opweld.passes.recognize import recognize
+from opweld.runtime.pool import thread_count
+from opweld.runtime.schedule import Schedule
+from opweld.tensor.shapes import show
+
+Progress = Callable[[int, int], None]  # kernels compiled, and kernels in all
+
+PASSES = (fold_constants, recognize)
+
+
+def compile_graph(
+    graph: Graph,
+    constants: Mapping[Key, object] | None = None,
+    threads: int | None = None,
+    target: Target | None = None,
+    progress: Progress | None = None,
+) -> Program:
+    target, threads = target or host(), thread_count(threads)
+    graph = bind_constants(graph, constants or {})
+    for transform in PASSES:
+        graph = transform(graph)
+    lowered = lower(graph, target, threads)
+    kernels, codes = lowered.kernels, []
+    for kernel in kernels:
+        codes.append(kernel.compile(target))  # held, so that the schedules find them loaded
+        if progress:
+            progress(len(codes), len(kernels))
+    once, always = split_constant(kernels)
+    precompute(once, always, target, threads)
+    places = [*lowered.inputs.values(), *lowered.outputs.values()]
+    schedule = Schedule(always, [place.buffer for place in places], target, threads)
+    return Program(graph, lowered, schedule, explain(lowered, once, target, threads))
+
+
+def bind_constants(graph: Graph, constants: Mapping[Key, object]) -> Graph:
+    require(isinstance(constants, Mapping), "constants must be a dict from input names to arrays")
+    check_names(constants, graph.inputs, "input")
+    bound = {}
+    for key, given in constants.items():
+        value = graph.inputs[key]
+        array = as_array(key, given, value.dtype)
+        shapes = f"has shape {show(array.shape)}, but the model takes {show(value.shape)}"
+        require(array.shape == value.shape, f"constant {key!r} {shapes}")
+        bound[value] = Value.of(array, value.name)
+    return graph.rebuilt(lambda node, new: None, bound) if bound else graph

@@ -1,0 +1,36 @@
+"""Every error that opweld raises: bad input, an unsupported case, or a fault of its own."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+
+class OpweldError(Exception):
+    """The base of every error that opweld raises."""
+
+
+class InvalidError(OpweldError, ValueError):
+    """A model, graph, argument or input breaks a rule."""
+
+
+class UnsupportedError(OpweldError):
+    """The request is valid, but opweld cannot carry it out."""
+
+
+class InternalError(OpweldError):
+    """A bug in opweld."""
+
+
+def require(condition: object, message: str) -> None:
+    """Refuse bad input. The message gives the values found, the rule and, if need be, the fix."""
+    if not condition:
+        raise InvalidError(message)
+
+
+@contextmanager
+def blaming(culprit: object) -> Iterator[None]:
+    """Put the name of an op, tensor or file in front of any error from the block."""
+    try:
+        yield
+    except OpweldError as error:
+        error.args = (f"{culprit}: {error}",)
+        raise

@@ -1,0 +1,219 @@
+"""The value of one element, as an expression over loop indices and buffers.
+
+Expressions are interned: equal ones are the same object, so a value used twice is computed once.
+An expression's type is always a wide one (`DType.wide`); narrow types exist only in memory.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Literal, TypeAlias
+from weakref import WeakValueDictionary
+
+import numpy as np
+
+from opweld.formula.operators import Operators
+from opweld.tensor import dims
+from opweld.tensor.dims import Dim, Index, Sym, indices_of
+from opweld.tensor.dtypes import DType, boolean, convert, f32, f64, s32, s64, u64
+from opweld.tensor.memory import Buffer
+
+Fold: TypeAlias = Literal["add", "multiply", "maximum", "minimum"]
+
+PREDICATES = ("less", "less_equal", "equal", "not_equal")
+REAL_FUNCTIONS = ("divide", "sqrt", "exp", "expm1", "log", "log1p", "tanh", "erf")
+_PROMOTION = (boolean, s32, s64, u64, f32, f64)
+
+_interned: WeakValueDictionary[object, Any] = WeakValueDictionary()
+
+
+class _Interning(type):
+    def __call__(cls, *fields: Any) -> Any:
+        # By text, floats tell 0.0 from -0.0 and find NaN equal to itself.
+        key = (cls, *(repr(f) if isinstance(f, float) else f for f in fields))
+        if (expr := _interned.get(key)) is None:
+            expr = _interned[key] = super().__call__(*fields)
+        return expr
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Expr(Operators, metaclass=_Interning):
+    dtype: DType
+    args: tuple[Expr, ...]
+
+    @cached_property
+    def indices(self) -> frozenset[Index]:
+        """The loop indices that the value varies with."""
+        return self._own_indices().union(*(arg.indices for arg in self.args))
+
+    def _own_indices(self) -> frozenset[Index]:
+        return frozenset()
+
+    def rebuilt(self, args: tuple[Expr, ...], change: Callable[[Dim], Dim]) -> Expr:
+        """The same operation on other arguments, with `change` applied to its own `Dim`s."""
+        return self
+
+    @classmethod
+    def apply(cls, function: str, *operands: Any) -> Any:
+        return _apply(function, operands)
+
+    def astype(self, dtype: DType) -> Expr:
+        """The value that storing as `dtype` and loading again would give."""
+        if isinstance(self, Constant):
+            return constant(convert(np.array(self.value, self.dtype.numpy), dtype), dtype)
+        if dtype is self.dtype or (isinstance(self, Convert | Load) and self.stored is dtype):
+            return self
+        return Convert(dtype.wide, (self,), dtype)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Constant(Expr):
+    value: float
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Position(Expr):
+    """A coordinate or size, used as a number."""
+
+    value: Sym
+
+    def _own_indices(self) -> frozenset[Index]:
+        return self.value.indices
+
+    def rebuilt(self, args: tuple[Expr, ...], change: Callable[[Dim], Dim]) -> Expr:
+        return as_expr(change(self.value))
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Load(Expr):
+    """`buffer[offset + shift]` where `guard` holds, and 0 elsewhere. `args` is (guard, shift)."""
+
+    buffer: Buffer
+    stored: DType
+    offset: Dim
+
+    def _own_indices(self) -> frozenset[Index]:
+        return indices_of(self.offset)
+
+    def rebuilt(self, args: tuple[Expr, ...], change: Callable[[Dim], Dim]) -> Expr:
+        return Load(self.dtype, args, self.buffer, self.stored, change(self.offset))
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Apply(Expr):
+    """A primitive function, under NumPy's name for it."""
+
+    function: str
+
+    def rebuilt(self, args: tuple[Expr, ...], change: Callable[[Dim], Dim]) -> Expr:
+        return _apply(self.function, args)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Convert(Expr):
+    stored: DType
+
+    def rebuilt(self, args: tuple[Expr, ...], change: Callable[[Dim], Dim]) -> Expr:
+        return args[0].astype(self.stored)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Reduce(Expr):
+    """The argument folded over every value of the indices in `over`."""
+
+    fold: Fold
+    over: tuple[Index, ...]
+
+    @cached_property
+    def indices(self) -> frozenset[Index]:
+        return self.args[0].indices - frozenset(self.over)
+
+    @property
+    def identity(self) -> float:
+        low, high = (-np.inf, np.inf) if self.dtype.is_float else self.dtype.limits
+        return {"add": 0, "multiply": 1, "maximum": low, "minimum": high}[self.fold]
+
+    def rebuilt(self, args: tuple[Expr, ...], change: Callable[[Dim], Dim]) -> Expr:
+        over = frozenset().union(*(indices_of(change(index)) for index in self.over))
+        return Reduce(self.dtype, args, self.fold, tuple(sorted(over, key=lambda i: i.key)))
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Check(Expr):
+    """A condition that valid input meets. Where it is false, `fault` is set."""
+
+    fault: Buffer
+
+    def rebuilt(self, args: tuple[Expr, ...], change: Callable[[Dim], Dim]) -> Expr:
+        return Check(self.dtype, args, self.fault)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Given(Expr):
+    """A value that the kernel holds in registers, such as a finished sum."""
+
+    name: str
+
+
+def constant(value: Any, dtype: DType) -> Expr:
+    wide = dtype.wide
+    number = float(value) if wide.is_float else bool(value) if wide is boolean else int(value)
+    return Constant(wide, (), number)
+
+
+TRUE, ZERO = constant(True, boolean), constant(0, s64)
+
+
+def as_expr(value: Expr | Dim | float) -> Expr:
+    if isinstance(value, Expr):
+        return value
+    if isinstance(value, Sym):
+        return Position(s64, (), value)
+    return constant(value, boolean if isinstance(value, bool) else _literal_type(value, s64))
+
+
+def _literal_type(value: float, beside: DType) -> DType:
+    """A Python number takes the type of the expression beside it, if it fits."""
+    if isinstance(value, float):
+        return beside if beside.is_float else f32
+    return beside if beside.limits[0] <= value <= beside.limits[1] else s64
+
+
+def _apply(function: str, operands: Iterable[Any]) -> Expr:
+    values = [as_expr(v) if isinstance(v, Sym) else v for v in operands]
+    condition = (as_expr(values.pop(0)),) if function == "where" else ()
+    typed = [v.dtype for v in values if isinstance(v, Expr)] or [as_expr(values[0]).dtype]
+    dtype = max(typed + [f32] * (function in REAL_FUNCTIONS), key=_PROMOTION.index)
+    for value in values:
+        dtype = dtype if isinstance(value, Expr) else _literal_type(value, dtype)
+    args = [v.astype(dtype) if isinstance(v, Expr) else constant(v, dtype) for v in values]
+    if condition and isinstance(condition[0], Constant):
+        return args[not condition[0].value]
+    if function == "bitwise_and" and any(arg is TRUE for arg in args):
+        return args[args[0] is TRUE]
+    return Apply(boolean if function in PREDICATES else dtype, (*condition, *args), function)
+
+
+def walk(roots: Iterable[Expr]) -> Iterator[Expr]:
+    """Every expression under `roots` once, arguments first."""
+    seen: set[Expr] = set()
+    stack = [(root, False) for root in reversed(list(roots))]
+    while stack:
+        expr, ready = stack.pop()
+        if ready:
+            yield expr
+        elif expr not in seen:
+            seen.add(expr)
+            stack.append((expr, True))
+            stack.extend((arg, False) for arg in reversed(expr.args))
+
+
+def substitute(roots: Iterable[Expr], values: Mapping[Index, Dim]) -> list[Expr]:
+    """The expressions with some indices replaced."""
+    roots, new = list(roots), dict[Expr, Expr]()
+    for expr in walk(roots):
+        args = tuple(new[arg] for arg in expr.args)
+        new[expr] = expr.rebuilt(args, lambda dim: dims.substitute(dim, values))
+    return [new[root] for root in roots]

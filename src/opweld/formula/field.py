@@ -1,0 +1,211 @@
+"""Lazy arrays: a shape, and a function from coordinates to the element there.
+
+Formulas are written on fields much as on NumPy arrays, but nothing is computed or stored. Feeding
+one op's formula to the next is all it takes to fuse them.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from opweld.formula.expr import (
+    TRUE,
+    ZERO,
+    Check,
+    Expr,
+    Fold,
+    Load,
+    Reduce,
+    as_expr,
+    constant,
+    walk,
+)
+from opweld.formula.operators import Operators, quotient, where
+from opweld.tensor.dims import Dim, Index, Shape, at_most, product, unflatten
+from opweld.tensor.dtypes import Array, DType, as_dtype, boolean, s64
+from opweld.tensor.memory import Buffer, Place
+from opweld.tensor.shapes import broadcast
+
+# A coordinate is an `Expr` only where it depends on data, as in a gather.
+Coordinate: TypeAlias = Dim | Expr
+At: TypeAlias = tuple[Any, ...]
+
+
+class Field(Operators):
+    priority = 1
+
+    def __init__(self, shape: Sequence[Dim], element: Callable[[At], Expr]) -> None:
+        self.shape: Shape = tuple(shape)
+        self._element = element
+        self._known: dict[At, Expr] = {}
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    @property
+    def dtype(self) -> DType:
+        """The wide type of the elements."""
+        return self[(0,) * self.rank].dtype
+
+    def __getitem__(self, at: At) -> Expr:
+        """One element. The caller keeps the coordinates in range; see `get` and `checked`."""
+        at = tuple(0 if size == 1 else i for i, size in zip(at, self.shape, strict=True))
+        if at not in self._known:
+            self._known[at] = self._element(at)
+        return self._known[at]
+
+    def get(self, at: At, fill: object = 0) -> Expr:
+        """One element, or `fill` if the coordinates lie outside. Nothing is read there."""
+        inside = self.contains(at)
+        return where(inside, guarded(self[at], inside), fill)
+
+    def contains(self, at: At) -> Expr:
+        inside = TRUE
+        for i, size in zip(at, self.shape, strict=True):
+            if isinstance(i, Expr) or not at_most(0, i):
+                inside &= as_expr(i) >= 0
+            if isinstance(i, Expr) or not at_most(i, size - 1):
+                inside &= as_expr(i) < size
+        return inside
+
+    def checked(self, at: At, complaint: str) -> Expr:
+        """One element, at coordinates that come from data. If they lie outside, the run fails."""
+        fault = Buffer("fault", label=complaint)
+        return guarded(self[at], Check(boolean, (self.contains(at),), fault))
+
+    @classmethod
+    def apply(cls, function: str, *operands: Any) -> Field:
+        def element(at: At) -> Any:
+            scalars = (x[at[len(at) - x.rank :]] if isinstance(x, Field) else x for x in operands)
+            return Expr.apply(function, *scalars)
+
+        return Field(broadcast(*(x.shape for x in operands if isinstance(x, Field))), element)
+
+    def astype(self, dtype: DType) -> Field:
+        return Field(self.shape, lambda at: self[at].astype(dtype))
+
+    def stretch(self, shape: Shape) -> Field:
+        """Broadcast to `shape`."""
+        return Field(shape, lambda at: self[at[len(at) - self.rank :]])
+
+    def transpose(self, order: Sequence[int]) -> Field:
+        inverse = [order.index(axis) for axis in range(self.rank)]
+        shape = [self.shape[axis] for axis in order]
+        return Field(shape, lambda at: self[tuple(at[axis] for axis in inverse)])
+
+    def reshape(self, shape: Sequence[Dim]) -> Field:
+        groups = list(_matching_axes(self.shape, tuple(shape)))
+
+        def element(at: At) -> Expr:
+            coordinates: list[Coordinate] = []
+            for old, new in groups:
+                flat: Any = 0
+                for i, size in zip(at[new], shape[new], strict=True):
+                    flat = flat * size + i
+                coordinates += _digits(flat, self.shape[old])
+            return self[tuple(coordinates)]
+
+        return Field(shape, element)
+
+    def along(self, axis: int, rank: int) -> Field:
+        """A vector, laid along one axis of a tensor of this rank so that it broadcasts."""
+        size = product(self.shape)
+        return self.reshape([size if a == axis % rank else 1 for a in range(rank)])
+
+    def fold(self, how: Fold, axes: Iterable[int]) -> Field:
+        """Reduce over `axes`, which stay with a length of 1."""
+        over = {a: Index(self.shape[a]) for a in sorted(a % self.rank for a in axes)}
+        real = tuple(index for index in over.values() if index.extent != 1)
+
+        def element(at: At) -> Expr:
+            term = self[tuple(over.get(axis, i) for axis, i in enumerate(at))]
+            return Reduce(term.dtype, (term,), how, real) if real else term
+
+        return Field([1 if a in over else size for a, size in enumerate(self.shape)], element)
+
+    def sum(self, axes: Iterable[int]) -> Field:
+        return self.fold("add", axes)
+
+    def max(self, axes: Iterable[int]) -> Field:
+        return self.fold("maximum", axes)
+
+    def min(self, axes: Iterable[int]) -> Field:
+        return self.fold("minimum", axes)
+
+    def mean(self, axes: Sequence[int]) -> Field:
+        return self.sum(axes) / product(self.shape[axis] for axis in axes)
+
+
+def stored(place: Place) -> Field:
+    """The elements of a tensor in memory."""
+    layout = place.layout
+
+    def element(at: At) -> Expr:
+        shift = ZERO
+        for axis, i in enumerate(at):
+            if isinstance(i, Expr):
+                step = i.astype(s64) * layout.strides[axis]
+                shift = step if shift is ZERO else shift + step
+        offset = layout.locate([0 if isinstance(i, Expr) else i for i in at])
+        return Load(layout.dtype.wide, (TRUE, shift), place.buffer, layout.dtype, offset)
+
+    return Field(layout.shape, element)
+
+
+def table(values: Array) -> Field:
+    """Numbers known while compiling. A single one becomes part of the code."""
+    if values.size == 1:
+        return full(values.shape, constant(values.reshape(())[()], as_dtype(values.dtype)))
+    return stored(Place.constant(np.asarray(values)))
+
+
+def full(shape: Sequence[Dim], value: Expr | Dim | float) -> Field:
+    return Field(shape, lambda _: as_expr(value))
+
+
+def coordinate(shape: Sequence[Dim], axis: int) -> Field:
+    """Each element's own coordinate along `axis`."""
+    return Field(shape, lambda at: as_expr(at[axis]))
+
+
+def guarded(value: Expr, guard: Expr) -> Expr:
+    """`value`, made to read no memory where `guard` is false."""
+    if guard is TRUE:
+        return value
+    outside, new = set(walk([guard])), dict[Expr, Expr]()
+    for expr in walk([value]):
+        args = tuple(new[arg] for arg in expr.args)
+        if isinstance(expr, Load):
+            args = (args[0] & guard, args[1])
+        elif isinstance(expr, Check):
+            args = (args[0] | ~guard,)
+        new[expr] = expr if expr in outside else expr.rebuilt(args, lambda dim: dim)
+        if isinstance(expr, Check) and expr not in outside:
+            new[expr] &= guard
+    return new[value]
+
+
+def _matching_axes(old: Shape, new: Shape) -> Iterable[tuple[slice, slice]]:
+    """Cut two shapes of one volume into the shortest runs of axes with equal volumes."""
+    i = j = 0
+    while i < len(old) or j < len(new):
+        ends = (
+            (a, b)
+            for a in range(i, len(old) + 1)
+            for b in range(j, len(new) + 1)
+            if (a, b) != (i, j) and product(old[i:a]) == product(new[j:b])
+        )
+        a, b = next(ends, (len(old), len(new)))
+        yield slice(i, a), slice(j, b)
+        i, j = a, b
+
+
+def _digits(flat: Coordinate, extents: Shape) -> At:
+    if not isinstance(flat, Expr) or len(extents) < 2:
+        return unflatten(flat, extents)
+    outer = quotient(flat, extents[-1])
+    return (*_digits(outer, extents[:-1]), flat - outer * extents[-1])

@@ -1,0 +1,1 @@
+"""Turn what users bring into graphs."""

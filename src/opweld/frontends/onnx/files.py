@@ -1,0 +1,93 @@
+"""Read a model's file and its tensors."""
+
+import math
+import mmap
+from pathlib import Path
+
+import numpy as np
+import onnx
+from google.protobuf.message import DecodeError
+
+from opweld.errors import InvalidError, UnsupportedError, blaming, require
+from opweld.tensor.dtypes import Array, DType, as_dtype
+
+
+def read_model(path: Path) -> onnx.ModelProto:
+    """External data stays in its files."""
+    try:
+        model = onnx.load_model_from_string(path.read_bytes())
+    except OSError as error:
+        raise InvalidError(f"cannot read it: {error.strerror}") from None
+    except DecodeError:
+        raise InvalidError(
+            "it is truncated or not an ONNX model; fetch or export it again"
+        ) from None
+    return model
+
+
+def element_type(code: int) -> DType:
+    try:
+        return as_dtype(onnx.helper.tensor_dtype_to_np_dtype(code))
+    except (KeyError, InvalidError):
+        known = code in onnx.TensorProto.DataType.values()
+        name = onnx.TensorProto.DataType.Name(code) if known else code
+        raise UnsupportedError(f"the element type {name} is not supported") from None
+
+
+class Tensors:
+    """Turns tensors into read-only arrays. External data is mapped, not read."""
+
+    def __init__(self, folder: Path | None) -> None:
+        self._folder = folder
+        self._maps: dict[Path, mmap.mmap | bytes] = {}
+
+    def array(self, tensor: onnx.TensorProto) -> Array:
+        with blaming(f"tensor {tensor.name!r}"):
+            dtype = element_type(tensor.data_type)
+            require(min(tensor.dims, default=0) >= 0, f"its shape is {list(tensor.dims)}")
+            try:
+                if tensor.data_location == onnx.TensorProto.EXTERNAL:
+                    array = self._external(tensor, dtype)
+                else:
+                    array = onnx.numpy_helper.to_array(tensor)
+            except (ValueError, OverflowError) as error:
+                problem = (
+                    str(error)
+                    if isinstance(error, InvalidError)
+                    else f"its data is damaged ({error})"
+                )
+                raise InvalidError(problem) from None
+        array.flags.writeable = False
+        return array
+
+    def _external(self, tensor: onnx.TensorProto, dtype: DType) -> Array:
+        where = {entry.key: entry.value for entry in tensor.external_data}
+        location, offset = where.get("location", ""), int(where.get("offset", 0))
+        require(self._folder, f"its data is in {location!r}; compile the model from its path")
+        assert self._folder
+        inside = not Path(location).is_absolute() and ".." not in Path(location).parts
+        require(inside, f"its data file {location!r} is outside the model's folder")
+        data, count = self._map(self._folder / location), math.prod(tensor.dims)
+        end = offset + -(-count * dtype.bits // 8)
+        fits = 0 <= offset <= end <= len(data)
+        require(fits, f"it ends at byte {end} of {location!r}, which is truncated at {len(data)}")
+        if dtype.bits < 8:
+            packed = onnx.TensorProto(
+                dims=tensor.dims, data_type=tensor.data_type, raw_data=data[offset:end]
+            )
+            return onnx.numpy_helper.to_array(packed)
+        return np.frombuffer(data, dtype.numpy, count, offset).reshape(tensor.dims)
+
+    def _map(self, path: Path) -> mmap.mmap | bytes:
+        if path not in self._maps:
+            try:
+                with path.open("rb") as file:
+                    empty = path.stat().st_size == 0
+                    self._maps[path] = (
+                        b"" if empty else mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+                    )
+            except OSError as error:
+                raise InvalidError(
+                    f"cannot read its data file {path.name!r}: {error.strerror}"
+                ) from None
+        return self._maps[path]

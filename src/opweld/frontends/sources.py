@@ -1,0 +1,25 @@
+"""Tell what kind of model a caller has passed, and import it."""
+
+import os
+from pathlib import Path
+
+from opweld.errors import InvalidError
+from opweld.frontends.builder import Graph
+from opweld.ir import graph as ir
+
+
+def load(source: object) -> ir.Graph:
+    if isinstance(source, Graph):
+        return source.to_ir()
+    import onnx  # only now: it takes longer to import than all of opweld
+
+    from opweld.frontends.onnx import import_model
+
+    if isinstance(source, str | os.PathLike):
+        return import_model(Path(source))
+    if isinstance(source, onnx.ModelProto):
+        return import_model(source)
+    kind = type(source).__name__
+    raise InvalidError(
+        f"cannot compile a {kind}; give a path, an onnx.ModelProto or an opweld.Graph"
+    )

@@ -1,0 +1,1 @@
+"""Hold a graph: how ops are defined, nodes and values, rebuilding and interpreting."""

@@ -1,0 +1,105 @@
+"""Check a caller's inputs against a graph, and learn its symbolic sizes from them."""
+
+from collections.abc import Iterable, Mapping
+from difflib import get_close_matches
+from typing import Any
+
+import numpy as np
+
+from opweld.errors import InvalidError, require
+from opweld.ir.graph import Graph, Key, TensorType
+from opweld.tensor.dims import Atom, Symbol, atoms_of, resolve
+from opweld.tensor.dtypes import Array, DType
+from opweld.tensor.shapes import show
+
+Sizes = dict[Atom, int]
+
+
+class Signature:
+    def __init__(self, graph: Graph) -> None:
+        self.inputs = {key: value.type for key, value in graph.inputs.items()}
+        self.assumptions = graph.assumptions
+
+    def accept(self, inputs: Mapping[Key, object]) -> tuple[list[Array], Sizes]:
+        arrays = self.arrays(inputs)
+        return arrays, self.sizes([array.shape for array in arrays])
+
+    def arrays(self, inputs: Mapping[Key, object]) -> list[Array]:
+        """The inputs in order, as arrays of the right types."""
+        if not isinstance(inputs, Mapping):
+            names, kind = _listed(self.inputs), type(inputs).__name__
+            raise InvalidError(f"inputs must be a dict with the keys {names}, not a {kind}")
+        if inputs.keys() != self.inputs.keys():
+            check_names(inputs, self.inputs, "input")
+            missing = [f"{k!r} ({t})" for k, t in self.inputs.items() if k not in inputs]
+            raise InvalidError(f"missing input {', '.join(missing)}")
+        return [as_array(key, inputs[key], tensor.dtype) for key, tensor in self.inputs.items()]
+
+    def sizes(self, shapes: Iterable[tuple[int, ...]]) -> Sizes:
+        """The value of each symbol, given the shape of each input."""
+        sizes: Sizes = {}
+        source: dict[Atom, Key] = {}
+        given = list(zip(self.inputs.items(), shapes, strict=True))
+        for (key, tensor), shape in given:
+            require(len(shape) == tensor.rank, _misshapen(key, shape, tensor))
+            for dim, size in zip(tensor.shape, shape, strict=True):
+                if isinstance(dim, Symbol) and dim not in sizes:
+                    sizes[dim], source[dim] = size, key
+        for (key, tensor), shape in given:
+            for dim, size in zip(tensor.shape, shape, strict=True):
+                if resolve(dim, sizes.__getitem__) != size:
+                    known = (f"; input {source[a]!r} makes {a} {sizes[a]}" for a in _symbols(dim))
+                    raise InvalidError(_misshapen(key, shape, tensor) + "".join(known))
+        for rule in self.assumptions:
+            left, right = (resolve(side, sizes.__getitem__) for side in (rule.left, rule.right))
+            if left > right or (rule.exact and left != right):
+                symbols = dict.fromkeys(_symbols(rule.left) + _symbols(rule.right))
+                known = (f"input {source[a]!r} makes {a} {sizes[a]}" for a in symbols)
+                raise InvalidError(f"{rule.origin} needs {rule}, but {' and '.join(known)}")
+        return sizes
+
+
+def check_names(given: Iterable[Key], known: Mapping[Key, object], noun: str) -> None:
+    for key in given:
+        if key not in known:
+            close = get_close_matches(str(key), [k for k in known if isinstance(k, str)], 1)
+            hint = f" (did you mean {close[0]!r}?)" if close else ""
+            raise InvalidError(
+                f"there is no {noun} {key!r}{hint}; the {noun}s are {_listed(known)}"
+            )
+
+
+def as_array(key: Key, value: Any, dtype: DType) -> Array:
+    """An array of the given type. Other types are converted where that loses nothing."""
+    if type(value) is np.ndarray and value.dtype == dtype.numpy:
+        return value
+    try:
+        foreign = hasattr(value, "__dlpack__") and not isinstance(value, np.ndarray)
+        array = np.from_dlpack(value) if foreign else np.asarray(value)
+        require(array.dtype.kind in "biufV", f"it holds {array.dtype}")
+        with np.errstate(all="ignore"):
+            converted = array.astype(dtype.numpy, copy=False)
+            # Python's floats have no width of their own, so they may round.
+            literal = dtype.is_float and not hasattr(value, "dtype")
+            same = converted is array or literal or np.can_cast(array.dtype, dtype.numpy)
+            lossless = same or bool(np.all((converted == array) | (converted != converted)))
+    except (TypeError, ValueError, RuntimeError, BufferError, OverflowError) as error:
+        raise InvalidError(f"input {key!r} is not an array of numbers: {error}") from None
+    require(
+        lossless,
+        f"input {key!r} is {array.dtype}, and its values do not fit {dtype}; "
+        f"convert it with .astype('{dtype.numpy}')",
+    )
+    return converted
+
+
+def _symbols(dim: Any) -> list[Atom]:
+    return [atom for atom in atoms_of(dim) if isinstance(atom, Symbol)]
+
+
+def _misshapen(key: Key, shape: tuple[int, ...], tensor: TensorType) -> str:
+    return f"input {key!r} has shape {show(shape)}, but the model takes {show(tensor.shape)}"
+
+
+def _listed(keys: Iterable[Key]) -> str:
+    return ", ".join(map(repr, keys)) or "none"

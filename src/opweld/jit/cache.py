@@ -1,0 +1,83 @@
+"""Compile each distinct function once: loaded code is shared, and object files are kept on disk.
+
+An entry's name is a digest of the function's description, the target, LLVM's version and the
+source of opweld's generator, so an entry from another version is never found. Its contents
+carry a checksum and appear atomically. Any trouble with the disk costs only a recompile.
+"""
+
+import hashlib
+import os
+import tempfile
+from collections import Counter
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+from weakref import WeakValueDictionary
+
+import platformdirs
+
+from opweld.jit.machine import LLVM_VERSION, Code, Source
+from opweld.jit.target import Target
+
+_GENERATOR = ("tensor", "formula", "jit", "runtime", "kernels")
+_DIGEST_BYTES = 32
+
+_loaded: WeakValueDictionary[tuple[str, Target], Code] = WeakValueDictionary()
+statistics = Counter[str]()  # how many functions were "compiled", "read" from disk or "shared"
+
+
+def compiled(description: str, target: Target, source: Callable[[], Source]) -> Code:
+    """The code for `source()`, which `description` must determine in full."""
+    if (code := _loaded.get((description, target))) is not None:
+        statistics["shared"] += 1
+        return code
+    identity = (_generator_digest(), LLVM_VERSION, target, target.features, description)
+    name = hashlib.sha256(repr(identity).encode()).hexdigest()
+    object_code = _read(name)
+    statistics["compiled" if object_code is None else "read"] += 1
+    if object_code is None:
+        object_code = source().object_code()
+        _write(name, object_code)
+    code = _loaded[description, target] = Code(object_code)
+    return code
+
+
+def folder() -> Path:
+    return Path(os.environ.get("OPWELD_CACHE_DIR") or platformdirs.user_cache_path("opweld"))
+
+
+def _checksum(name: str, object_code: bytes) -> bytes:
+    return hashlib.sha256(name.encode() + object_code).digest()
+
+
+def _read(name: str) -> bytes | None:
+    try:
+        with (folder() / f"{name}.o").open("rb") as file:
+            # This is code that will run, so another user's file is not trusted.
+            if hasattr(os, "geteuid") and os.fstat(file.fileno()).st_uid != os.geteuid():
+                return None
+            checksum, object_code = file.read(_DIGEST_BYTES), file.read()
+    except OSError:
+        return None
+    return object_code if checksum == _checksum(name, object_code) else None
+
+
+def _write(name: str, object_code: bytes) -> None:
+    with suppress(OSError):
+        folder().mkdir(mode=0o700, parents=True, exist_ok=True)
+        handle, draft = tempfile.mkstemp(".draft", dir=folder())
+        try:
+            with os.fdopen(handle, "wb") as file:
+                file.write(_checksum(name, object_code) + object_code)
+            os.replace(draft, folder() / f"{name}.o")
+        finally:
+            Path(draft).unlink(missing_ok=True)
+
+
+@cache
+def _generator_digest() -> str:
+    root, digest = Path(__file__).parents[1], hashlib.sha256()
+    for path in sorted(p for package in _GENERATOR for p in (root / package).rglob("*.py")):
+        digest.update(path.read_bytes())
+    return digest.hexdigest()

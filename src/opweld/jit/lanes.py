@@ -1,0 +1,64 @@
+"""Operations across the lanes of vectors."""
+
+from collections.abc import Callable, Sequence
+
+from opweld.jit.values import Int, Val, const, const_vector, shuffle, smaller
+from opweld.tensor.dtypes import DType, s32
+
+
+def ramp(lanes: int, dtype: DType) -> Val:
+    """0, 1, 2, ..."""
+    return const_vector(range(lanes), dtype)
+
+
+def first_lanes(count: Int, lanes: int) -> Val:
+    """A mask of the first `count` lanes."""
+    if isinstance(count, int):
+        return ramp(lanes, s32) < const(min(count, lanes), s32)
+    mask: Val = ramp(lanes, s32) < smaller(count, lanes).to(s32)
+    return mask
+
+
+def part(vector: Val, start: int, count: int) -> Val:
+    return vector if count == vector.lanes else shuffle(vector, None, range(start, start + count))
+
+
+def fold_lanes(vector: Val, combine: Callable[[Val, Val], Val]) -> Val:
+    """Combine all lanes into a scalar, always in the same order."""
+    if vector.lanes == 1:
+        return vector
+    half = vector.lanes // 2
+    folded = fold_lanes(combine(part(vector, 0, half), part(vector, half, half)), combine)
+    return combine(folded, vector.lane(2 * half)) if vector.lanes % 2 else folded
+
+
+def transposed(rows: Sequence[Val]) -> list[Val]:
+    """The columns of a square of vectors whose side is a power of two.
+
+    Rows are interleaved within 128-bit halves, and only then across them, as x86 does cheaply.
+    """
+    side, rows = len(rows), list(rows)
+    group = min(side, max(128 // rows[0].dtype.bits, 1))
+    for first in range(0, side, group):
+        rows[first : first + group] = _interleaved(rows[first : first + group], 1, group)
+    for first in range(group):
+        rows[first::group] = _interleaved(rows[first::group], group, side)
+    return rows
+
+
+def _interleaved(rows: list[Val], unit: int, group: int) -> list[Val]:
+    """Transpose runs of `unit` lanes within each `group` of lanes, by repeated perfect shuffles."""
+    lanes, half = rows[0].lanes, len(rows) // 2
+    masks = [
+        [
+            source + base + start + run + lane
+            for base in range(0, lanes, group)
+            for run in range(0, group // 2, unit)
+            for source in (0, lanes)
+            for lane in range(unit)
+        ]
+        for start in (0, group // 2)
+    ]
+    for _ in range(len(rows).bit_length() - 1):
+        rows = [shuffle(rows[i], rows[i + half], mask) for i in range(half) for mask in masks]
+    return rows

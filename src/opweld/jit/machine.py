@@ -1,0 +1,80 @@
+"""From a traced function to an object file, and from that to callable code."""
+
+from __future__ import annotations
+
+import itertools
+import threading
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+from llvmlite import binding
+
+from opweld.jit import trace
+from opweld.jit.target import Target, host
+from opweld.jit.values import Val
+from opweld.tensor.dtypes import s64
+
+ENTRY = "entry"
+LLVM_VERSION = binding.llvm_version_info
+
+# Without these, LLVM splits 512-bit vectors in two on CPUs that it tunes for 256.
+_ATTRIBUTES = 'nounwind "min-legal-vector-width"="512" "prefer-vector-width"="512"'
+
+_libraries = itertools.count()
+lock = threading.RLock()  # llvmlite locks single calls; a target machine needs it for longer
+
+
+class Source:
+    """LLVM's form of `void entry(i64, ...)`, made by running `body` on traced arguments."""
+
+    def __init__(self, body: Callable[..., None], arity: int, target: Target) -> None:
+        module = trace.new_module(target)
+        with trace.function(module, ENTRY, arity, target) as args:
+            body(*(Val(arg, s64) for arg in args))
+        self.text, self.target = str(module).replace("nounwind", _ATTRIBUTES, 1), target
+
+    def object_code(self) -> bytes:
+        return bytes(self._emit(_machine(self.target).emit_object))
+
+    def assembly(self) -> str:
+        return str(self._emit(_machine(self.target).emit_assembly))
+
+    def _emit(self, emit: Callable[[Any], Any]) -> Any:
+        # No optimisation pipeline runs: kernels are traced already unrolled, vectorised and
+        # hoisted, and on them it doubles the compile time for nothing.
+        with lock, binding.create_context() as context:
+            with binding.parse_assembly(self.text, context) as module:
+                module.data_layout = str(_machine(self.target).target_data)
+                module.verify()
+                return emit(module)
+
+
+class Code:
+    """An object file loaded into this process, until the last reference to it goes."""
+
+    def __init__(self, object_code: bytes) -> None:
+        library = binding.JITLibraryBuilder().add_object_img(object_code).add_current_process()
+        with lock:
+            self._library = library.export_symbol(ENTRY).link(_linker(), f"k{next(_libraries)}")
+        self.address: int = self._library[ENTRY]
+
+
+@cache
+def _machine(target: Target) -> Any:
+    binding.initialize_all_targets()
+    binding.initialize_all_asmprinters()
+    features = [f"+{name}" for name in target.features]
+    if target.is_x86:  # a CPU's name implies features that a virtual machine may have turned off
+        features = [f"-{name}" for name in ("avx", "avx512f") if not target.has(name)] + features
+        if target.cpu == host().cpu:
+            features += [f"-{n}" for n, on in binding.get_host_cpu_features().items() if not on]
+    return binding.Target.from_triple(target.triple).create_target_machine(
+        target.cpu, ",".join(features), opt=2, reloc="pic", codemodel="small"
+    )
+
+
+@cache
+def _linker() -> Any:
+    _machine(host())
+    return binding.create_lljit_compiler(use_jit_link=True)

@@ -1,0 +1,101 @@
+"""The CPU that code is planned and compiled for."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass, field, replace
+from functools import cache
+from pathlib import Path
+
+from llvmlite import binding
+
+from opweld.errors import require
+
+KIB = 1024
+
+_SSE = ("64bit", "cmov", "cx8", "fxsr", "mmx", "sse", "sse2", "sse3", "ssse3", "sse4.1", "sse4.2")
+_AVX2 = (*_SSE, "avx", "avx2", "bmi", "bmi2", "f16c", "fma")
+_AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl")
+
+
+@dataclass(frozen=True)
+class Target:
+    """Planners read the first group of fields. The second says which instructions may be used."""
+
+    isa: str
+    lanes: int  # f32 elements in a vector register
+    registers: int
+    fma: bool
+    l1_bytes: int = 32 * KIB
+    l2_bytes: int = 512 * KIB
+
+    triple: str = "x86_64-unknown-linux-gnu"
+    cpu: str = "x86-64"
+    features: tuple[str, ...] = field(default=(), repr=False)
+
+    @property
+    def is_x86(self) -> bool:
+        return self.triple.startswith("x86_64")
+
+    @property
+    def is_arm(self) -> bool:
+        return self.triple.startswith(("aarch64", "arm64"))
+
+    def has(self, feature: str) -> bool:
+        """Ask before using an intrinsic: one that the CPU lacks aborts the process."""
+        return feature in self.features
+
+    def hosted(self) -> Target:
+        """The same plans in this machine's instructions: slow perhaps, but they can be run."""
+        here = host()
+        return replace(self, triple=here.triple, cpu=here.cpu, features=here.features)
+
+
+TARGETS = {
+    "baseline": Target("baseline", 4, 16, False, features=_SSE[:7]),
+    "avx2": Target("avx2", 8, 16, True, cpu="haswell", features=_AVX2),
+    "avx512": Target("avx512", 16, 32, True, cpu="skylake-avx512", features=_AVX512),
+    "neon": Target(
+        "neon", 4, 32, True, triple="aarch64-unknown-linux-gnu", cpu="generic", features=("neon",)
+    ),
+}
+
+
+def host() -> Target:
+    """This machine, with no more than the instruction set that `OPWELD_MAX_ISA` names."""
+    return _detect(os.environ.get("OPWELD_MAX_ISA", "").lower())
+
+
+@cache
+def _detect(cap: str) -> Target:
+    choices = ", ".join(TARGETS)
+    require(not cap or cap in TARGETS, f"OPWELD_MAX_ISA is {cap!r}; it must be one of {choices}")
+    triple, cpu = binding.get_process_triple(), binding.get_host_cpu_name()
+    try:
+        features = tuple(sorted(name for name, on in binding.get_host_cpu_features().items() if on))
+    except RuntimeError:  # LLVM cannot tell on some systems
+        features = ()
+    found = replace(TARGETS["baseline"], triple=triple, cpu=cpu, features=features)
+    if found.is_x86:
+        usable = [t for t in TARGETS.values() if t.is_x86 and set(t.features) <= set(features)]
+        best = usable[-1] if usable else TARGETS["baseline"]
+        chosen = [t for t in usable if not cap or t.lanes <= TARGETS[cap].lanes][-1:] or [best]
+        plan = chosen[0]
+        if plan is not best:
+            cpu, features = plan.cpu, plan.features
+    else:
+        plan = TARGETS["neon" if found.is_arm and cap != "baseline" else "baseline"]
+    l1, l2 = _cache_bytes(1) or plan.l1_bytes, _cache_bytes(2) or plan.l2_bytes
+    return replace(plan, l1_bytes=l1, l2_bytes=l2, triple=triple, cpu=cpu, features=features)
+
+
+def _cache_bytes(level: int) -> int | None:
+    """The size of a core's data cache, where the system tells."""
+    for entry in Path("/sys/devices/system/cpu/cpu0/cache").glob("index*"):
+        try:
+            at, kind, size = ((entry / n).read_text().strip() for n in ("level", "type", "size"))
+            if int(at) == level and kind != "Instruction":
+                return int(size.removesuffix("K")) * KIB
+        except (OSError, ValueError):
+            continue
+    return None

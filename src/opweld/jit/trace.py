@@ -1,0 +1,65 @@
+"""The function being traced."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any
+
+from llvmlite import ir
+
+from opweld.jit.target import Target
+
+POINTER, WORD, VOID = ir.PointerType(), ir.IntType(64), ir.VoidType()
+
+
+class Trace:
+    def __init__(self, module: ir.Module, function: ir.Function, target: Target) -> None:
+        self.module, self.function, self.target = module, function, target
+        self.builder = ir.IRBuilder(function.append_basic_block())
+        self.variables: list[Any] = []  # the `Var`s in scope
+
+
+_current: ContextVar[Trace] = ContextVar("trace")
+current = _current.get
+
+
+def builder() -> ir.IRBuilder:
+    return _current.get().builder
+
+
+def new_module(target: Target) -> ir.Module:
+    module = ir.Module("opweld", ir.Context())
+    module.triple = target.triple
+    return module
+
+
+@contextmanager
+def function(module: ir.Module, name: str, arity: int, target: Target) -> Iterator[Sequence[Any]]:
+    """Trace `void name(i64, ...)`. The block receives the arguments as LLVM values."""
+    code = ir.Function(module, ir.FunctionType(VOID, [WORD] * arity), name)
+    code.attributes.add("nounwind")
+    trace = Trace(module, code, target)
+    token = _current.set(trace)
+    try:
+        yield code.args
+        trace.builder.ret_void()
+    finally:
+        _current.reset(token)
+
+
+def call(name: str, result: ir.Type, *args: ir.Value) -> ir.Value:
+    """Call an LLVM intrinsic."""
+    module = current().module
+    callee = module.globals.get(name) or ir.Function(
+        module, ir.FunctionType(result, [arg.type for arg in args]), name
+    )
+    return builder().call(callee, args)
+
+
+def mangle(kind: ir.Type) -> str:
+    """A type as the names of intrinsics spell it."""
+    if isinstance(kind, ir.VectorType):
+        return f"v{kind.count}{mangle(kind.element)}"
+    return "p0" if isinstance(kind, ir.PointerType) else str(kind.intrinsic_name)

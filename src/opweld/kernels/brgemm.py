@@ -1,0 +1,103 @@
+"""The one micro-kernel: a tile of sums that stays in registers while products are added to it.
+
+Matmul, convolution and attention differ only in which products they add (blocks of K, filter
+taps, keys) and in what they do with the sums afterwards.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+from opweld.jit.control import Var, loop
+from opweld.jit.memory import Pointer
+from opweld.jit.target import Target
+from opweld.jit.values import Int, Val, const, fma
+from opweld.tensor.dtypes import DType, f32
+
+UNROLL = 4  # steps of depth in one trip, after which the loop's own cost no longer shows
+MOST_ROWS = 6  # each row takes a general register for its address
+LATENCY = 4  # cycles of one multiply-add; two start in each cycle, as do two loads
+
+
+@dataclass(frozen=True)
+class Dot:
+    """Where the number type lives. This one widens any float and sums in f32."""
+
+    sum_type: DType = f32
+    depth: int = 1  # elements of K that one instruction takes
+
+    def splat(self, a: Pointer, lanes: int) -> Val:
+        return a.load().splat(lanes)
+
+    def load(self, b: Pointer, lanes: int) -> Val:
+        return b.load(lanes)
+
+    def add_product(self, total: Val, a: Val, b: Val) -> Val:
+        return fma(a, b, total)
+
+
+@dataclass(frozen=True)
+class Strip:
+    """Some rows of `a` or one panel of `b`: where each starts, and the stride along K."""
+
+    starts: Sequence[Pointer]
+    step: Int
+
+
+class Tile:
+    """Live vectors: rows * columns sums, one row of b and one splat of a.
+
+    For f32 on AVX2 that is 6 * 2 + 2 + 1 = 15 of 16.
+    """
+
+    def __init__(self, dot: Dot, rows: int, columns: Sequence[int]) -> None:
+        """`columns` has the lanes of each vector in a row."""
+        self.dot, self.columns = dot, columns
+        self.sums = [[Var(const(0, dot.sum_type, n)) for n in columns] for _ in range(rows)]
+
+    def __iter__(self) -> Iterator[tuple[int, int, Var]]:
+        """Each sum with its row and its first column."""
+        for i, row in enumerate(self.sums):
+            yield from ((i, j * self.columns[0], total) for j, total in enumerate(row))
+
+    def add_products(
+        self, a: Strip, b: Strip, depth: Int, each_trip: Callable[[Val], None] | None = None
+    ) -> None:
+        """sums += a @ b"""
+        whole = depth // UNROLL * UNROLL
+        if not isinstance(whole, int) or whole:
+            with loop(0, whole, UNROLL) as k:
+                if each_trip:
+                    each_trip(k)
+                self._add_steps(a, b, k, UNROLL)
+        if isinstance(depth, int):
+            self._add_steps(a, b, whole, depth % UNROLL)
+        else:
+            with loop(whole, depth) as k:
+                self._add_steps(a, b, k, 1)
+
+    def _add_steps(self, a: Strip, b: Strip, first: Int, count: int) -> None:
+        dot, a_shift, b_shift = self.dot, first * a.step, first * b.step
+        rows, panel = [row + a_shift for row in a.starts], b.starts[0] + b_shift
+        for k in range(count):
+            b_row = [
+                dot.load(panel + (b.step * k + j * self.columns[0]), lanes)
+                for j, lanes in enumerate(self.columns)
+            ]
+            for row, sums in zip(rows, self.sums, strict=True):
+                splats = {n: dot.splat(row + a.step * k, n) for n in dict.fromkeys(self.columns)}
+                for total, b_kj in zip(sums, b_row, strict=True):
+                    total.value = dot.add_product(total.value, splats[b_kj.lanes], b_kj)
+
+
+def tallest(vectors: int, target: Target) -> int:
+    """The most rows that leave room for a row of b, a splat and, without FMA, a product."""
+    return min((target.registers - vectors - 1 - (not target.fma)) // vectors, MOST_ROWS)
+
+
+def cycles(rows: float, vectors: int) -> float:
+    """For one step of depth: bound by multiply-adds, by loads or by latency."""
+    return max(rows * vectors / 2, (rows + vectors) / 2, LATENCY)
+
+
+def vector_lanes(columns: int, lanes: int) -> list[int]:
+    return [min(lanes, columns - start) for start in range(0, columns, lanes)]

@@ -1,0 +1,203 @@
+"""dst[batch, rows, column] = epilogue(sum over taps and run of a * b), around the micro-kernel.
+
+`a` is read where it lies, at any strides: its rows may be pixels and its taps those of a filter.
+`b` has been packed into panels one tile wide. A task is some row tiles times one block of panels.
+The block stays in L2 while the rows stream past it, and the next block is fetched meanwhile.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+
+from opweld.formula.expr import Given, Load
+from opweld.jit.control import loop, when
+from opweld.jit.lanes import first_lanes, part
+from opweld.jit.memory import Pointer
+from opweld.jit.values import Int, Val, smaller
+from opweld.kernels.brgemm import Dot, Strip, Tile, vector_lanes
+from opweld.kernels.scope import Scope, Span, Store
+from opweld.kernels.tiling import Tiling
+from opweld.runtime.kernel import Frame, Kernel
+from opweld.tensor.dims import Dim, Index, ceil_div, maximum, product, stride_of, unflatten
+from opweld.tensor.dtypes import u8
+from opweld.tensor.memory import Buffer
+
+
+@dataclass(frozen=True)
+class Contraction(Kernel):
+    batch: tuple[Index, ...]
+    rows: tuple[Index, ...]
+    column: Index
+    taps: tuple[Index, ...]
+    run: Index  # the innermost index of the sum
+    a: Load
+    b: Load  # the first panel of one batch
+    total: Given  # stands for the finished sum in `stores`
+    stores: tuple[Store, ...]
+    dot: Dot
+    tiling: Tiling
+
+    @cached_property
+    def row_count(self) -> Dim:
+        return product(index.extent for index in self.rows)
+
+    @cached_property
+    def depth(self) -> Dim:
+        return product(index.extent for index in self.taps) * self.run.extent
+
+    @cached_property
+    def tiles(self) -> Dim:
+        return ceil_div(self.row_count, self.tiling.height)
+
+    @cached_property
+    def panels(self) -> Dim:
+        return ceil_div(self.column.extent, self.tiling.width)
+
+    @cached_property
+    def pieces(self) -> Dim:
+        """How many segments each tap's run is cut into."""
+        return ceil_div(self.run.extent, self.tiling.segment)
+
+    @cached_property
+    def segments(self) -> Dim:
+        return product(index.extent for index in self.taps) * self.pieces
+
+    @cached_property
+    def passes(self) -> Dim:
+        """Blocks of K. Between them, sums wait in scratch memory."""
+        return maximum(ceil_div(self.segments, self.tiling.segments), 1)
+
+    @cached_property
+    def _grid(self) -> list[Dim]:
+        blocks = [
+            ceil_div(self.tiles, self.tiling.tiles),
+            ceil_div(self.panels, self.tiling.panels),
+        ]
+        return [*(i.extent for i in self.batch), *blocks[:: -1 if self.tiling.by_columns else 1]]
+
+    @property
+    def tasks(self) -> Dim:
+        return product(self._grid)
+
+    @property
+    def scratch_bytes(self) -> Dim:
+        t = self.tiling
+        return 0 if self.passes == 1 else 4 * t.tiles * t.panels * t.height * t.width
+
+    @property
+    def writes(self) -> tuple[Buffer, ...]:
+        return tuple(store.to.buffer for store in self.stores)
+
+    def describe(self) -> str:
+        batch = "".join(f"{index.extent} x " for index in self.batch)
+        sizes = f"{batch}({self.row_count} x {self.depth}) @ ({self.depth} x {self.column.extent})"
+        return f"contraction {sizes}, {self.tiling}"
+
+    def emit(self, frame: Frame, task: Val) -> None:
+        _Task(self, frame, task).emit()
+
+
+class _Task:
+    def __init__(self, plan: Contraction, frame: Frame, task: Val) -> None:
+        self.plan, self.tiling, self.size = plan, plan.tiling, frame.value
+        *at, first, second = unflatten(task, [self.size(extent) for extent in plan._grid])
+        row_block, column_block = (second, first) if self.tiling.by_columns else (first, second)
+        self.scope = Scope(frame).bind(dict(zip(plan.batch, at, strict=True)))
+        self.tiles = _share(row_block, plan.tiles, self.tiling.tiles, frame)
+        self.panels = _share(column_block, plan.panels, self.tiling.panels, frame)
+
+    def emit(self) -> None:
+        plan, heights = self.plan, self.tiling.heights(self.plan.row_count)
+        with loop(0, self.size(plan.passes)) as turn, loop(*self.tiles) as tile:
+            top, bottom = _share(tile, plan.row_count, self.tiling.height, self.scope.frame)
+            for height in heights:
+                # An unknown count may leave fewer rows than any height: the last one then repeats.
+                short = height == heights[-1] and not isinstance(plan.row_count, int)
+                fits = bottom - top <= height if short else (bottom - top).equals(height)
+                with when(len(heights) == 1 or fits):
+                    rows = [
+                        smaller(top + i, bottom - 1) if short else top + i for i in range(height)
+                    ]
+                    self._row_of_tiles([self._row(row) for row in rows], turn, tile)
+
+    def _row(self, number: Int) -> Scope:
+        at = unflatten(number, [self.size(index.extent) for index in self.plan.rows])
+        return self.scope.bind(dict(zip(self.plan.rows, at, strict=True)))
+
+    def _row_of_tiles(self, rows: list[Scope], turn: Val, tile: Val) -> None:
+        t, columns = self.tiling, self.size(self.plan.column.extent)
+        (first, last), whole = self.panels, columns // t.width
+        if not isinstance(whole, int) or whole:
+            with loop(first, smaller(last, whole)) as panel:
+                self._tile(rows, turn, tile, panel, t.width)
+        if not isinstance(columns, int) or columns % t.width:
+            with when(last > whole):
+                self._tile(rows, turn, tile, whole, columns - whole * t.width)
+
+    def _tile(self, rows: list[Scope], turn: Val, tile: Val, panel: Int, columns: Int) -> None:
+        """Panels are padded with zeros, so only the epilogue has to mind a partial one."""
+        plan, t = self.plan, self.tiling
+        lanes = vector_lanes(columns if isinstance(columns, int) else t.width, t.lanes)
+        sums = Tile(plan.dot, len(rows), [t.lanes] * len(lanes))
+        if plan.passes == 1:
+            self._multiply(sums, rows, turn, tile, panel)
+            return self._finish(sums, rows, panel, columns)
+        number = (tile - self.tiles[0]) * t.panels + (panel - self.panels[0])
+        waiting = self.scope.frame.scratch.cast(plan.dot.sum_type) + number * (t.height * t.width)
+        with when(turn > 0):
+            for i, j, total in sums:
+                total.value = (waiting + (i * t.width + j)).load(t.lanes)
+        self._multiply(sums, rows, turn, tile, panel)
+        with when(turn + 1 < self.size(plan.passes)):
+            for i, j, total in sums:
+                (waiting + (i * t.width + j)).store(total.value)
+        with when(turn + 1 >= self.size(plan.passes)):
+            self._finish(sums, rows, panel, columns)
+
+    def _multiply(self, sums: Tile, rows: list[Scope], turn: Val, tile: Val, panel: Int) -> None:
+        plan, t, run = self.plan, self.tiling, self.size(self.plan.run.extent)
+        origin = dict.fromkeys((*plan.taps, plan.run), 0)
+        a_rows = [row.bind(origin).pointer(plan.a) for row in rows]
+        strides = [self.size(stride_of(plan.a.offset, index) or 0) for index in origin]
+        b_panel = self.scope.pointer(plan.b) + panel * self.size(plan.depth * t.width)
+        first: Int = 0 if plan.passes == 1 else turn * t.segments
+        with loop(first, smaller(first + t.segments, self.size(plan.segments))) as segment:
+            tap, piece = unflatten(segment, [None, self.size(plan.pieces)])
+            start = piece * t.segment
+            at = (*unflatten(tap, [self.size(index.extent) for index in plan.taps]), start)
+            shift = sum(i * stride for i, stride in zip(at, strides, strict=True))
+            even = plan.pieces == 1 or plan.run.extent % t.segment == 0
+            depth = smaller(run, t.segment) if even else smaller(run - start, t.segment)
+            b = b_panel + (tap * run + start) * t.width
+            a = Strip([row + shift for row in a_rows], strides[-1])
+            sums.add_products(a, Strip([b], t.width), depth, self._fetcher(b, depth, tile))
+
+    def _fetcher(self, b: Pointer, depth: Int, tile: Val) -> Callable[[Val], None] | None:
+        """Each row tile fetches its share of the panel that lies one block ahead."""
+        plan, t = self.plan, self.tiling
+        if not t.by_columns:
+            return None
+        pace = self.size(ceil_div(t.width * plan.b.stored.bits // 8, plan.tiles))  # bytes a step
+        ahead = b + (self.panels[1] - self.panels[0]) * self.size(plan.depth * t.width)
+        share = ahead.cast(u8) + tile * depth * pace
+        return lambda k: (share + k * pace).prefetch(level=2)
+
+    def _finish(self, sums: Tile, rows: list[Scope], panel: Int, columns: Int) -> None:
+        plan, t = self.plan, self.tiling
+        for i, j, total in sums:
+            if isinstance(columns, int):
+                span = Span(plan.column, min(t.lanes, columns - j))
+            else:
+                span = Span(plan.column, t.lanes, first_lanes(columns - j, t.lanes))
+            scope = rows[i].bind({plan.column: panel * t.width + j}, span)
+            scope = scope.given(plan.total, part(total.value, 0, span.lanes))
+            for store in plan.stores:
+                scope.store(store)
+
+
+def _share(number: Val, count: Dim, most: int, frame: Frame) -> tuple[Val, Val]:
+    """The bounds of one of the fewest near-equal shares of `count` that hold at most `most`."""
+    shares, total = frame.value(ceil_div(count, most)), frame.value(count)
+    if count % most == 0:
+        return number * most, number * most + most
+    return number * total // shares, (number + 1) * total // shares

@@ -1,0 +1,1 @@
+"""Find subgraphs. This package knows no concrete op."""

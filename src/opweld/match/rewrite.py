@@ -1,0 +1,55 @@
+"""Replace matches by other ops."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+from opweld.errors import InternalError, require
+from opweld.ir.graph import Graph, Node, Value
+from opweld.match.patterns import OneOp, Pattern
+from opweld.match.search import Match, matches_at
+
+
+@dataclass(frozen=True)
+class Rule:
+    """`build` gets the match's named values as keywords. It may return None to leave it alone."""
+
+    pattern: Pattern
+    build: Callable[..., Value | None]
+
+    def __post_init__(self) -> None:
+        for part in self.pattern.walk():
+            if isinstance(part, OneOp) and part.attributes is None:
+                blind = ", ".join(kind.__name__ for kind in part.kinds if kind.attributes)
+                require(not blind, f"a rule would ignore the attributes of {blind}; use op()")
+
+
+def rule(pattern: Pattern) -> Callable[[Callable[..., Value | None]], Rule]:
+    return lambda build: Rule(pattern, build)
+
+
+def rewrite(graph: Graph, rules: Sequence[Rule]) -> Graph:
+    """One sweep, in which no two matches overlap. Without any, the graph itself comes back."""
+    found: dict[Node, tuple[Rule, Match]] = {}
+    claimed: set[Node] = set()
+    for each in rules:
+        for seed in graph.nodes:
+            for match in matches_at(each.pattern, seed, graph, claimed):
+                last = match.nodes[-1]
+                trial = each.build(**match.named) if len(last.outputs) == 1 else None
+                if trial is not None and trial.type == match.result.type:
+                    found[last] = each, match
+                    claimed.update(match.nodes)
+                    break
+
+    def replace(node: Node, new: Mapping[Value, Value]) -> list[Value] | None:
+        if node not in found:
+            return None
+        each, match = found[node]
+        result = each.build(**{name: new[value] for name, value in match.named.items()})
+        if result is None:
+            raise InternalError(f"a rule changed its mind about {node}")
+        if result.producer and not result.producer.name:
+            result.producer.name = node.name
+        return [result]
+
+    return graph.rebuilt(replace) if found else graph

@@ -1,0 +1,52 @@
+"""Softmax."""
+
+import math
+from typing import Literal
+
+import numpy as np
+
+from opweld.formula import operators as f
+from opweld.formula.field import Field
+from opweld.ir.attributes import Axis
+from opweld.ir.graph import TensorType
+from opweld.ir.op import Op
+from opweld.ir.ports import Ports
+from opweld.tensor.dims import Shape
+from opweld.tensor.dtypes import FLOATS, Array
+
+
+class SoftMax(Op):
+    """exp(x) over its sum along `axis`; `stats` is the logarithm of that sum.
+
+    A row that is all `-inf` gives NaN, or zeros with `inf_as_zero`. With `nan_as_zero`, which
+    oneDNN lacks, any row that would be NaN gives zeros.
+    """
+
+    ports = Ports("src: S -> dst: D, stats?: f32", S=FLOATS, D=FLOATS)
+    axis: Axis = 1
+    mode: Literal["none", "inf_as_zero", "nan_as_zero"] = "none"
+
+    def output_shape(self, src: TensorType) -> list[Shape]:
+        axis = self.axis % src.rank
+        return [src.shape, (*src.shape[:axis], 1, *src.shape[axis + 1 :])]
+
+    def formula(self, src: Field) -> list[Field]:
+        peak = src.max([self.axis])
+        if self.mode != "none":
+            peak = f.where(f.equal(peak, -math.inf), 0, peak)
+        powers = f.exp(src - peak)
+        total = powers.sum([self.axis])
+        weights = powers * (1 / total)
+        if self.mode != "none":
+            void = f.equal(total, 0) if self.mode == "inf_as_zero" else ~(total > 0)
+            weights = f.where(void, 0, weights)
+        return [weights, peak + f.log(total)]
+
+    def reference(self, src: Array) -> list[Array]:
+        peak = src.max(self.axis, keepdims=True, initial=-np.inf)
+        total = np.exp(src - peak).sum(self.axis, keepdims=True)
+        weights, stats = np.exp(src - peak) / total, peak + np.log(total)
+        if self.mode != "none":
+            void = peak == -np.inf if self.mode == "inf_as_zero" else np.isnan(weights)
+            weights, stats = np.where(void, 0, weights), np.where(peak == -np.inf, peak, stats)
+        return [weights, stats]

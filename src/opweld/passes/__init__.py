@@ -1,0 +1,1 @@
+"""Transform a graph, one pass a file."""

@@ -1,0 +1,1 @@
+"""Run machine code: the calling convention, the thread pool and the arena."""

@@ -1,0 +1,149 @@
+"""What the runtime needs of a kernel, and how a kernel finds its arguments.
+
+A kernel is a frozen dataclass that holds every decision of its planner, with an `emit` method that
+traces one task. Its code depends on that plan alone. The buffers and run-time sizes in the plan
+are numbered in order of appearance and become arguments, so all plans that differ only in those
+share one piece of code.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Any
+
+from opweld.formula.expr import Expr, walk
+from opweld.jit import cache
+from opweld.jit.control import word
+from opweld.jit.machine import Code, Source
+from opweld.jit.memory import Pointer
+from opweld.jit.target import Target
+from opweld.jit.values import Int, Val, larger, select, smaller
+from opweld.tensor.dims import Atom, Call, Dim, Index, Sym, at_most, evaluate
+from opweld.tensor.dtypes import DType, s64, u8
+from opweld.tensor.memory import Buffer
+
+
+class Kernel:
+    @property
+    def tasks(self) -> Dim:
+        """How many independent pieces the work has. Any thread may run any of them."""
+        raise NotImplementedError
+
+    @property
+    def scratch_bytes(self) -> Dim:
+        """Private memory that a task needs."""
+        return 0
+
+    @property
+    def writes(self) -> tuple[Buffer, ...]:
+        raise NotImplementedError
+
+    def emit(self, frame: Frame, task: Val) -> None:
+        """Trace one task. Every decision has been made."""
+        raise NotImplementedError
+
+    def describe(self) -> str:
+        """One line for `explain()`."""
+        raise NotImplementedError
+
+    @cached_property
+    def fingerprint(self) -> Fingerprint:
+        return Fingerprint(self)
+
+    @property
+    def arguments(self) -> list[Buffer | Atom]:
+        return list(self.fingerprint.arguments)
+
+    @property
+    def buffers(self) -> list[Buffer]:
+        return [argument for argument in self.arguments if isinstance(argument, Buffer)]
+
+    def source(self, target: Target) -> Source:
+        def body(slots: Val, values: Val, task: Val, scratch: Val) -> None:
+            numbers, table = Pointer.at(slots, s64), Pointer.at(values, s64)
+            found = {argument: table[numbers[i]] for i, argument in enumerate(self.arguments)}
+            self.emit(Frame(found, Pointer.at(scratch, u8)), task)
+
+        return Source(body, 4, target)
+
+    def compile(self, target: Target) -> Code:
+        return cache.compiled(self.fingerprint.text, target, lambda: self.source(target))
+
+
+class Frame:
+    """A kernel's arguments while it is traced."""
+
+    def __init__(self, arguments: Mapping[Buffer | Atom, Val], scratch: Pointer) -> None:
+        self.scratch = scratch
+        self._sizes = {key: value for key, value in arguments.items() if isinstance(key, Atom)}
+        self._buffers = {
+            k: Pointer.at(v, u8) for k, v in arguments.items() if isinstance(k, Buffer)
+        }
+
+    def pointer(self, buffer: Buffer, dtype: DType) -> Pointer:
+        return self._buffers[buffer].cast(dtype)
+
+    def value(self, dim: Dim, at: Mapping[Index, Int] | None = None) -> Int:
+        """A size or position, given the loop indices in it. It stays an `int` if it can."""
+
+        def value_of(atom: Atom) -> Any:
+            if isinstance(atom, Index):
+                assert at is not None
+                return at[atom]
+            if not isinstance(atom, Call):
+                return self._sizes[atom]
+            left, right = self.value(atom.left, at), self.value(atom.right, at)
+            if atom.function != "floor":
+                return (smaller if atom.function == "min" else larger)(left, right)
+            right = larger(right, 1)
+            if at_most(0, atom.left) or (isinstance(left, int) and isinstance(right, int)):
+                return left // right
+            return select(word(left) < 0, left - right + 1, left) / right
+
+        result: Int = evaluate(dim, value_of)
+        return result
+
+
+class Fingerprint:
+    """A plan as text that is free of identities, and the arguments that stand for those."""
+
+    def __init__(self, plan: Kernel) -> None:
+        self.arguments: dict[Buffer | Atom, int] = {}
+        self._names: dict[object, str] = {}
+        self._lines: list[str] = []
+        self._lines.append(self._fields(plan))
+        self.text = "\n".join(self._lines)
+
+    def _spell(self, item: Any) -> str:
+        if isinstance(item, Expr):
+            if item not in self._names:
+                for expr in walk([item]):
+                    if expr not in self._names:
+                        self._define(expr, self._fields(expr))
+            return self._names[item]
+        if isinstance(item, Index):
+            return self._names.get(item) or self._define(item, f"index {self._spell(item.extent)}")
+        if isinstance(item, Call):
+            return item.function + self._spell((item.left, item.right))
+        if isinstance(item, Buffer | Atom):
+            sign = "" if isinstance(item, Buffer) or item.nonnegative else "signed"
+            return f"{sign}${self.arguments.setdefault(item, len(self.arguments))}"
+        if isinstance(item, Sym):
+            return "sum" + self._spell(tuple(item.terms.items()))
+        if isinstance(item, tuple):
+            return f"({','.join(map(self._spell, item))})"
+        if dataclasses.is_dataclass(item) and not isinstance(item, DType):
+            return self._fields(item)
+        assert item is None or isinstance(item, int | float | str | DType), item
+        return repr(item)
+
+    def _fields(self, item: Any) -> str:
+        values = tuple(getattr(item, name) for name in item.__dataclass_fields__)
+        return type(item).__name__ + self._spell(values)
+
+    def _define(self, item: object, text: str) -> str:
+        self._names[item] = f"%{len(self._lines)}"
+        self._lines.append(text)
+        return self._names[item]

@@ -1,0 +1,109 @@
+"""The process's one pool of native worker threads.
+
+Threads and locks come from CPython's portable C API, which needs no GIL, so this is the same on
+every system and the workers are invisible to the interpreter.
+"""
+
+import ctypes
+import os
+import sys
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from opweld.errors import require
+from opweld.jit import cache
+from opweld.jit.machine import Source
+from opweld.jit.target import host
+from opweld.runtime import team
+from opweld.runtime.arrays import address_of, aligned_bytes
+from opweld.runtime.team import Shared, Worker
+from opweld.tensor.dtypes import Array
+
+MOST_THREADS = 1024
+
+_WORD = ctypes.c_void_p
+_new_lock = ctypes.CFUNCTYPE(_WORD)(("PyThread_allocate_lock", ctypes.pythonapi))
+_acquire = ctypes.CFUNCTYPE(ctypes.c_int, _WORD, ctypes.c_int)(
+    ("PyThread_acquire_lock", ctypes.pythonapi)
+)
+_start_thread = ctypes.PYFUNCTYPE(ctypes.c_long, _WORD, _WORD)(
+    ("PyThread_start_new_thread", ctypes.pythonapi)
+)
+
+
+def thread_count(requested: int | None = None) -> int:
+    """The caller's choice, or else one thread for each CPU that this process may use."""
+    if requested is None:
+        usable = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else ()
+        return min(len(usable) or os.cpu_count() or 1, MOST_THREADS)
+    valid = isinstance(requested, int | np.integer) and 1 <= requested <= MOST_THREADS
+    require(valid, f"threads is {requested!r}; it must be a whole number from 1 to {MOST_THREADS}")
+    return int(requested)
+
+
+class Pool:
+    def __init__(self) -> None:
+        self._lead, self._serve = _native(team.lead, 2), _native(team.serve, 1)
+        self.run = ctypes.CFUNCTYPE(None, _WORD, _WORD)(self._lead.address)  # releases the GIL
+        self._shared, self._table = _words(Shared.WORDS), _words(MOST_THREADS)
+        self.address = address_of(self._shared)
+        self._shared[Shared.ACQUIRE] = _address(_acquire)
+        self._shared[Shared.RELEASE] = _address(ctypes.pythonapi.PyThread_release_lock)
+        self._shared[Shared.YIELD] = _address(_yield_function())
+        self._shared[Shared.WORKERS] = address_of(self._table)
+        self._forget_workers()
+        if hasattr(os, "register_at_fork"):
+            os.register_at_fork(after_in_child=self._forget_workers)
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))  # workers outlive the interpreter
+
+    def _forget_workers(self) -> None:
+        """A forked child has none of its parent's threads."""
+        self._shared[Shared.OWNED :] = 0
+        self._workers: list[Array] = []
+        self._growing = threading.Lock()
+        self.threads = 1
+
+    def grow(self, threads: int) -> None:
+        """Start workers until there are `threads`, the caller included."""
+        with self._growing:
+            for number in range(self.threads, threads):
+                worker, lock = _words(Worker.WORDS), _new_lock()
+                _acquire(lock, 1)
+                worker[[Worker.POOL, Worker.NUMBER, Worker.LOCK]] = self.address, number, lock
+                self._workers.append(worker)
+                self._table[number] = address_of(worker)
+                # If the system refuses, the other threads take this one's share of every step.
+                _start_thread(self._serve.address, address_of(worker))
+                self.threads = number + 1
+
+
+_pools: list[Pool] = []
+
+
+def pool() -> Pool:
+    if not _pools:
+        _pools.append(Pool())  # if two threads race here, the loser's stays empty and unused
+    return _pools[0]
+
+
+def _native(body: Callable[..., None], arity: int) -> Any:
+    return cache.compiled(body.__name__, host(), lambda: Source(body, arity, host()))
+
+
+def _words(count: int) -> Array:
+    words = aligned_bytes(8 * count).view(np.int64)
+    words[:] = 0
+    return words
+
+
+def _address(function: Any) -> int | None:
+    return ctypes.cast(function, _WORD).value
+
+
+def _yield_function() -> Any:
+    if sys.platform == "win32":
+        return ctypes.windll.kernel32.SwitchToThread
+    return ctypes.CDLL(None).sched_yield

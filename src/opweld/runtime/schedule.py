@@ -1,0 +1,125 @@
+"""A list of kernels, compiled and laid out as a table that one foreign call runs."""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from opweld.errors import InvalidError
+from opweld.jit.target import Target
+from opweld.runtime.arena import share_slots
+from opweld.runtime.arrays import address_of, aligned, aligned_bytes
+from opweld.runtime.kernel import Kernel
+from opweld.runtime.pool import pool
+from opweld.runtime.team import Job, counter_words
+from opweld.tensor.dims import Atom, Dim, resolve
+from opweld.tensor.memory import Buffer
+
+Sizes = Mapping[Atom, int]
+
+
+class Schedule:
+    """Every argument of every kernel is a slot in one table of values.
+
+    The `externals` come first, and are all that a run has to fill in. Several threads may run a
+    schedule at once: each takes a workspace of its own.
+    """
+
+    def __init__(
+        self,
+        kernels: Sequence[Kernel],
+        externals: Sequence[Buffer],
+        target: Target,
+        threads: int,
+        flush_denormals: bool = True,
+    ) -> None:
+        self.kernels, self.threads, self.flush_denormals = kernels, threads, flush_denormals
+        self.externals = len(externals)
+        self.slots: dict[Buffer | Dim, int] = {buffer: i for i, buffer in enumerate(externals)}
+        self._codes = [kernel.compile(target) for kernel in kernels]
+        self._arguments = [_words(list(map(self._slot, k.arguments))) for k in kernels]
+        steps = zip(self._codes, self._arguments, kernels, strict=True)
+        self.steps = _words(
+            [w for c, a, k in steps for w in (c.address, ctypes.addressof(a), self._slot(k.tasks))]
+        )
+        self.arena = share_slots([kernel.buffers for kernel in kernels])
+        self._idle: list[Workspace] = []
+
+    def _slot(self, argument: Buffer | Dim) -> int:
+        return self.slots.setdefault(argument, len(self.slots))
+
+    def run(self, addresses: Sequence[int], sizes: Sizes) -> None:
+        """`addresses` are those of the external buffers, which the caller has checked."""
+        try:
+            workspace = self._idle.pop()
+        except IndexError:
+            workspace = Workspace(self)
+        try:
+            if workspace.sizes != sizes:
+                workspace.resize(self, sizes)
+            workspace.values[: self.externals] = addresses
+            workspace.run()
+        finally:
+            self._idle.append(workspace)
+
+
+class Workspace:
+    """The memory that one run changes. It grows to fit the largest shape that it has seen."""
+
+    def __init__(self, schedule: Schedule) -> None:
+        self.sizes: Sizes | None = None
+        self.values = _words([0] * len(schedule.slots))
+        self._pool, self._threads, self._memory = pool(), 1, aligned_bytes(0)
+        buffers = [slot for slot in schedule.slots if isinstance(slot, Buffer)]
+        self._faults = [buffer for buffer in buffers if buffer.role == "fault"]
+        self._flags = np.zeros(len(self._faults), np.uint8)
+        for number, fault in enumerate(self._faults):
+            self.values[schedule.slots[fault]] = address_of(self._flags) + number
+        for buffer in buffers:
+            if buffer.data is not None and schedule.slots[buffer] >= schedule.externals:
+                self.values[schedule.slots[buffer]] = address_of(buffer.data)
+        self._job = _words([0] * Job.WORDS)
+        self._job[Job.STEP_COUNT] = len(schedule.kernels)
+        self._job[Job.STEPS] = ctypes.addressof(schedule.steps)
+        self._job[Job.VALUES] = ctypes.addressof(self.values)
+        self._job[Job.FLUSH] = schedule.flush_denormals
+
+    def resize(self, schedule: Schedule, sizes: Sizes) -> None:
+        """Work out every size and offset for a new shape. No code is generated."""
+        self.sizes = None
+        number: Callable[[Dim], int] = cache(lambda dim: resolve(dim, sizes.__getitem__))
+        for dim, slot in schedule.slots.items():
+            if not isinstance(dim, Buffer):
+                self.values[slot] = number(dim)
+        kernels = schedule.kernels
+        threads = min(schedule.threads, max([1, *(number(kernel.tasks) for kernel in kernels)]))
+        scratch = aligned(max([0, *(number(kernel.scratch_bytes) for kernel in kernels)]))
+        parts = [8 * counter_words(len(kernels), threads), threads * scratch]
+        parts += [aligned(max(0, *(number(b.nbytes) for b in slot))) for slot in schedule.arena]
+        if sum(parts) > self._memory.size:
+            self._memory = aligned_bytes(0)  # let go of the old block first
+            self._memory = aligned_bytes(sum(parts))
+        counters, private, *starts = np.cumsum([address_of(self._memory), *parts[:-1]]).tolist()
+        for buffers, start in zip(schedule.arena, starts, strict=True):
+            for buffer in buffers:
+                self.values[schedule.slots[buffer]] = start
+        self._job[Job.COUNTERS], self._job[Job.SCRATCH] = counters, private
+        self._job[Job.SCRATCH_BYTES], self._job[Job.THREADS] = scratch, threads
+        self._threads, self.sizes = threads, sizes
+
+    def run(self) -> None:
+        if self._pool.threads < self._threads:
+            self._pool.grow(self._threads)
+        if self._faults:
+            self._flags.fill(0)
+        self._pool.run(self._pool.address, self._job)
+        if self._faults and self._flags.any():
+            raise InvalidError(self._faults[int(self._flags.argmax())].label)
+
+
+def _words(values: Sequence[int]) -> Any:
+    return (ctypes.c_int64 * len(values))(*values)

@@ -1,0 +1,1 @@
+"""Describe data: sizes, number types, layouts and the memory that holds them."""

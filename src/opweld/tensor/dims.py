@@ -1,0 +1,342 @@
+"""Integers that may not be known until run time.
+
+A `Dim` is an `int` or a `Sym`: a polynomial over named sizes, loop indices, floors, minima and
+maxima. One algebra thus serves shapes (`batch * length`), strides and addresses. Polynomials are
+kept in a normal form, so `==` means "provably equal", and a `Sym` that turns out constant is an
+`int`.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import cached_property
+from typing import Any, Literal, TypeAlias
+
+# What planners take an unknown size to be when they compare costs. Never affects results.
+TYPICAL_SIZE = 64
+
+_serials = itertools.count()
+
+
+class Sym:
+    """A sum of terms, each an integer times a product of atoms."""
+
+    def __init__(self, terms: dict[Monomial, int], key: str) -> None:
+        self.terms, self.key = terms, key
+
+    def __hash__(self) -> int:
+        return hash(self.key)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Sym) and self.key == other.key
+
+    def __add__(self, other: Dim) -> Dim:
+        if not isinstance(other, int | Sym):
+            return NotImplemented
+        return self if other == 0 else _sum([*self.terms.items(), *terms_of(other).items()])
+
+    def __mul__(self, other: Dim) -> Dim:
+        if not isinstance(other, int | Sym):
+            return NotImplemented
+        if other == 1:
+            return self
+        pairs = itertools.product(self.terms.items(), terms_of(other).items())
+        return _sum((tuple(sorted(m + n, key=_key)), a * b) for (m, a), (n, b) in pairs)
+
+    __radd__, __rmul__ = __add__, __mul__
+
+    def __neg__(self) -> Dim:
+        return self * -1
+
+    def __sub__(self, other: Dim) -> Dim:
+        return self + -other
+
+    def __rsub__(self, other: Dim) -> Dim:
+        return -self + other
+
+    def __floordiv__(self, other: Dim) -> Dim:
+        return _floor(self, other)
+
+    def __rfloordiv__(self, other: Dim) -> Dim:
+        return _floor(other, self)
+
+    def __mod__(self, other: Dim) -> Dim:
+        return self - self // other * other
+
+    def __rmod__(self, other: Dim) -> Dim:
+        return other - other // self * self
+
+    def __repr__(self) -> str:
+        words = (
+            "*".join([str(factor)] * (factor != 1 or not atoms) + [repr(a) for a in atoms])
+            for atoms, factor in self.terms.items()
+        )
+        return " + ".join(words).replace("+ -", "- ").replace(" 1*", " ")
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _sum, (list(self.terms.items()),)
+
+    @cached_property
+    def indices(self) -> frozenset[Index]:
+        """The loop indices that the value varies with."""
+        return frozenset().union(*(atom.indices for atoms in self.terms for atom in atoms))
+
+
+class Atom(Sym):
+    """What polynomials are made of."""
+
+    nonnegative = True
+
+    def __init__(self, key: str) -> None:
+        self.key = key
+        self.terms = {(self,): 1}
+
+    @cached_property
+    def indices(self) -> frozenset[Index]:
+        return frozenset()
+
+    def upper_bounds(self) -> Sequence[Dim]:
+        return ()
+
+
+Dim: TypeAlias = int | Sym
+Shape: TypeAlias = tuple[Dim, ...]
+Monomial: TypeAlias = tuple[Atom, ...]
+
+
+class Symbol(Atom):
+    """A size that the caller's inputs fix, such as the batch."""
+
+    def __init__(self, name: str) -> None:
+        super().__init__(f"s{name!r}")
+        self.name = name
+
+    def __repr__(self) -> str:
+        return self.name
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Symbol, (self.name,)
+
+
+class Index(Atom):
+    """A loop variable that runs from 0 up to `extent`."""
+
+    def __init__(self, extent: Dim) -> None:
+        super().__init__(f"i{next(_serials):015}")
+        self.extent = extent
+
+    def __repr__(self) -> str:
+        return f"i{int(self.key[1:])}"
+
+    @cached_property
+    def indices(self) -> frozenset[Index]:
+        return frozenset([self])
+
+    def upper_bounds(self) -> Sequence[Dim]:
+        return (self.extent - 1,)
+
+
+class Argument(Atom):
+    """A value kept out of a kernel's code, so that kernels differing only in it are shared."""
+
+    def __init__(self, value: Dim) -> None:
+        super().__init__(f"a{next(_serials):015}")
+        self.value, self.nonnegative = value, at_most(0, value)
+
+    def __repr__(self) -> str:
+        return repr(self.value)
+
+
+class Call(Atom):
+    """The floor of a quotient, a minimum or a maximum, where it does not simplify."""
+
+    def __init__(self, function: Literal["floor", "min", "max"], left: Dim, right: Dim) -> None:
+        super().__init__(f"{function}({_key(left)},{_key(right)})")
+        self.function, self.left, self.right = function, left, right
+        signs = at_most(0, left), function == "floor" or at_most(0, right)
+        self.nonnegative = any(signs) if function == "max" else all(signs)
+
+    def __repr__(self) -> str:
+        if self.function == "floor":
+            return f"(({self.left}) // ({self.right}))"
+        return f"{self.function}({self.left}, {self.right})"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Call, (self.function, self.left, self.right)
+
+    @cached_property
+    def indices(self) -> frozenset[Index]:
+        return indices_of(self.left) | indices_of(self.right)
+
+    def upper_bounds(self) -> Sequence[Dim]:
+        if self.function == "floor" and isinstance(self.left, Index):
+            return ((self.left.extent - 1) // self.right,)
+        return (self.left, self.right) if self.function == "min" else ()
+
+
+def terms_of(dim: Dim) -> dict[Monomial, int]:
+    return dim.terms if isinstance(dim, Sym) else {(): dim}
+
+
+def indices_of(dim: Dim) -> frozenset[Index]:
+    return dim.indices if isinstance(dim, Sym) else frozenset()
+
+
+def atoms_of(dim: Dim) -> Iterator[Atom]:
+    """Every atom, those inside floors, minima and maxima included."""
+    for atom in itertools.chain.from_iterable(terms_of(dim)):
+        yield atom
+        if isinstance(atom, Call):
+            yield from atoms_of(atom.left)
+            yield from atoms_of(atom.right)
+
+
+def product(dims: Iterable[Dim]) -> Dim:
+    result: Dim = 1
+    for dim in dims:
+        result = result * dim
+    return result
+
+
+def ceil_div(dim: Dim, divisor: Dim) -> Dim:
+    return (dim + divisor - 1) // divisor
+
+
+def minimum(a: Dim, b: Dim) -> Dim:
+    return a if at_most(a, b) else b if at_most(b, a) else Call("min", *sorted((a, b), key=_key))
+
+
+def maximum(a: Dim, b: Dim) -> Dim:
+    return b if at_most(a, b) else a if at_most(b, a) else Call("max", *sorted((a, b), key=_key))
+
+
+def at_most(a: Dim, b: Dim) -> bool:
+    """Whether `a <= b` can be proved. False also means "do not know"."""
+    gap = b - a
+    if isinstance(gap, int):
+        return gap >= 0
+    for atoms, factor in gap.terms.items():
+        if not all(atom.nonnegative for atom in atoms):
+            return False
+        if atoms and factor < 0:  # make this term as negative as it can be, and try again
+            for at, atom in enumerate(atoms):
+                others = factor * product(atoms[:at] + atoms[at + 1 :])
+                if any(at_most(0, gap + others * (top - atom)) for top in atom.upper_bounds()):
+                    return True
+            return False
+    return gap.terms.get((), 0) >= 0
+
+
+def stride_of(dim: Dim, index: Index) -> Dim | None:
+    """How much `dim` grows when `index` grows by one, or None if that is not constant."""
+    stride: Dim = 0
+    for atoms, factor in terms_of(dim).items():
+        others = [atom for atom in atoms if atom != index]
+        if len(atoms) - len(others) > 1 or any(index in atom.indices for atom in others):
+            return None
+        if len(others) < len(atoms):
+            stride = stride + factor * product(others)
+    return stride
+
+
+def evaluate(dim: Dim, value_of: Callable[[Atom], Any]) -> Any:
+    """The polynomial's value in any arithmetic: ints, other `Dim`s, arrays or traced values."""
+    total: Any = 0
+    for atoms, factor in terms_of(dim).items():
+        term: Any = factor
+        for atom in atoms:
+            term = value_of(atom) * term
+        total = term + total
+    return total
+
+
+def substitute(dim: Dim, values: Mapping[Any, Dim]) -> Dim:
+    """Replace some atoms and simplify."""
+
+    def value_of(atom: Atom) -> Dim:
+        if atom in values:
+            return values[atom]
+        if isinstance(atom, Call):
+            return _CALLS[atom.function](*(substitute(d, values) for d in (atom.left, atom.right)))
+        return atom
+
+    return dim if isinstance(dim, int) else evaluate(dim, value_of)
+
+
+def resolve(dim: Dim, sizes: Callable[[Atom], int]) -> int:
+    """The number that `dim` is, given the size of each symbol."""
+
+    def value_of(atom: Atom) -> Dim:
+        if isinstance(atom, Call):
+            return _CALLS[atom.function](resolve(atom.left, sizes), resolve(atom.right, sizes))
+        return resolve(atom.value, sizes) if isinstance(atom, Argument) else sizes(atom)
+
+    return dim if isinstance(dim, int) else evaluate(dim, value_of)
+
+
+def estimate(dim: Dim) -> int:
+    """A plausible value, for comparing costs."""
+    return resolve(dim, lambda _: TYPICAL_SIZE)
+
+
+def unflatten(flat: Any, extents: Sequence[Any]) -> tuple[Any, ...]:
+    """Row-major coordinates of a flat position, for `Dim`s or traced values."""
+    coordinates = []
+    for extent in reversed(extents[1:]):
+        outer = flat // extent
+        coordinates.append(flat - outer * extent)
+        flat = outer
+    return (flat, *reversed(coordinates)) if extents else ()
+
+
+def _key(dim: Dim) -> str:
+    return dim.key if isinstance(dim, Sym) else str(dim)
+
+
+def _sum(terms: Iterable[tuple[Monomial, int]]) -> Dim:
+    total: dict[Monomial, int] = {}
+    for atoms, factor in terms:
+        total[atoms] = total.get(atoms, 0) + factor
+    # The constant goes last, which both reads well and suits addressing modes.
+    keyed = sorted(("*".join(map(_key, m)) or "~", m, f) for m, f in total.items() if f)
+    if not keyed:
+        return 0
+    _, atoms, factor = keyed[0]
+    if len(keyed) == 1 and (not atoms or (len(atoms) == 1 and factor == 1)):
+        return atoms[0] if atoms else factor
+    return Sym({m: f for _, m, f in keyed}, "+".join(f"{f}*{key}" for key, _, f in keyed))
+
+
+def _floor(dividend: Dim, divisor: Dim) -> Dim:
+    """Floor division by a positive size. Dividing by an empty size gives 0."""
+    if divisor == 0:
+        return 0
+    if isinstance(dividend, int) and isinstance(divisor, int):
+        return dividend // divisor
+    quotient, rest = _divide(dividend, divisor)
+    if rest == 0 or (at_most(0, rest) and at_most(rest, divisor - 1)):
+        return quotient
+    return quotient + Call("floor", rest, divisor)
+
+
+def _divide(dividend: Dim, divisor: Dim) -> tuple[Dim, Dim]:
+    """Polynomial long division: a quotient and a rest, whatever their signs."""
+    lead, scale = max(terms_of(divisor).items(), key=lambda term: len(term[0]))
+    quotient: Dim = 0
+    while True:
+        for atoms, factor in terms_of(dividend).items():
+            others = list(atoms)
+            for atom in lead:
+                if atom in others:
+                    others.remove(atom)
+            divides = len(others) + len(lead) == len(atoms) and (factor % scale == 0 or not atoms)
+            if divides and factor // scale:
+                part = factor // scale * product(others)
+                quotient, dividend = quotient + part, dividend - part * divisor
+                break
+        else:
+            return quotient, dividend
+
+
+_CALLS: dict[str, Callable[[Dim, Dim], Dim]] = {"floor": _floor, "min": minimum, "max": maximum}

@@ -1,0 +1,208 @@
+"""Where each element of a tensor lies in memory.
+
+Each logical axis is a list of (extent, stride) factors, outermost first. One factor gives plain,
+permuted and broadcast tensors; more give blocked ones. Where the factors cover more than the
+axis, the rest is padding, and padding is always zero.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from opweld.errors import InternalError, require
+from opweld.tensor.dims import Dim, Shape, ceil_div, estimate, product, unflatten
+from opweld.tensor.dtypes import DType, as_dtype
+from opweld.tensor.shapes import show
+from opweld.tensor.tags import parse_tag
+
+
+class Factor(NamedTuple):
+    extent: Dim
+    stride: Dim
+
+
+@dataclass(frozen=True, init=False, repr=False)
+class Layout:
+    """A shape, a number type and an arrangement. Strides and the offset count elements."""
+
+    shape: Shape
+    dtype: DType
+    factors: tuple[tuple[Factor, ...], ...]
+    offset: Dim
+
+    def __init__(
+        self,
+        shape: Sequence[Dim],
+        dtype: object,
+        tag: str | None = None,
+        *,
+        strides: Sequence[Dim] | None = None,
+        offset: Dim = 0,
+    ) -> None:
+        """From a format tag or from strides; row-major with neither."""
+        require(tag is None or strides is None, "give a layout a tag or strides, not both")
+        factors: Sequence[Sequence[Factor]]
+        if strides is not None:
+            require(len(strides) == len(shape), f"{show(strides)} are not strides of {show(shape)}")
+            factors = [[Factor(*pair)] for pair in zip(shape, strides, strict=True)]
+        elif tag is not None:
+            factors = _packed(shape, *parse_tag(tag, len(shape)))
+        else:
+            factors = _packed(shape, range(len(shape)), ())
+        self._fill(shape, as_dtype(dtype), factors, offset)
+
+    def _fill(
+        self, shape: Sequence[Dim], dtype: DType, factors: Iterable[Iterable[Factor]], offset: Dim
+    ) -> None:
+        merged = tuple(map(_merged, factors))
+        vars(self).update(shape=tuple(shape), dtype=dtype, factors=merged, offset=offset)
+
+    @classmethod
+    def of_factors(
+        cls,
+        shape: Sequence[Dim],
+        dtype: DType,
+        factors: Iterable[Iterable[Factor]],
+        offset: Dim = 0,
+    ) -> Layout:
+        layout = object.__new__(cls)
+        layout._fill(shape, dtype, factors, offset)
+        return layout
+
+    @classmethod
+    def dense(
+        cls,
+        shape: Sequence[Dim],
+        dtype: DType,
+        order: Iterable[int],
+        blocks: Sequence[tuple[int, int]] = (),
+    ) -> Layout:
+        """With no gaps: the axes in `order`, outermost first, then `blocks` as (size, axis)."""
+        return cls.of_factors(shape, dtype, _packed(shape, order, blocks))
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    @property
+    def padded_shape(self) -> Shape:
+        return tuple(product(f.extent for f in axis) for axis in self.factors)
+
+    @property
+    def is_strided(self) -> bool:
+        """Whether one stride for each axis describes it, with no padding."""
+        return all(len(axis) < 2 for axis in self.factors) and self.padded_shape == self.shape
+
+    @property
+    def strides(self) -> Shape:
+        """The stride of each axis. Axes of length 1 give 0."""
+        if any(len(axis) > 1 for axis in self.factors):
+            raise InternalError(f"{self} is blocked, and so has no strides")
+        return tuple(axis[0].stride if axis else 0 for axis in self.factors)
+
+    @property
+    def order(self) -> tuple[int, ...]:
+        """The axes from the outermost to the innermost. Broadcast axes count as outermost."""
+        steps = [abs(estimate(axis[-1].stride)) if axis else 0 for axis in self.factors]
+        return tuple(sorted(range(self.rank), key=lambda a: (steps[a] != 0, -steps[a])))
+
+    @property
+    def span(self) -> Dim:
+        """Elements from the start of the buffer up to and including the last one used."""
+        if 0 in self.shape:
+            return 0
+        factors = [f for axis in self.factors for f in axis if estimate(f.stride) > 0]
+        return self.offset + 1 + sum((f.extent - 1) * f.stride for f in factors)
+
+    @property
+    def nbytes(self) -> Dim:
+        return ceil_div(self.span * self.dtype.bits, 8)
+
+    def locate(self, at: Sequence[Dim]) -> Dim:
+        """The position in the buffer of the element with these coordinates."""
+        position = self.offset
+        for coordinate, axis in zip(at, self.factors, strict=True):
+            digits = unflatten(coordinate, [f.extent for f in axis])
+            position += sum(digit * f.stride for digit, f in zip(digits, axis, strict=True))
+        return position
+
+    def restrided(self, shape: Sequence[Dim], strides: Sequence[Dim], shift: Dim = 0) -> Layout:
+        """Another view of the same buffer."""
+        return Layout(shape, self.dtype, strides=strides, offset=self.offset + shift)
+
+    def transposed(self, order: Sequence[int]) -> Layout:
+        shape, factors = [self.shape[a] for a in order], [self.factors[a] for a in order]
+        return Layout.of_factors(shape, self.dtype, factors, self.offset)
+
+    def stretched(self, shape: Shape) -> Layout:
+        """Broadcast to `shape`."""
+        strides = (0,) * (len(shape) - self.rank) + self.strides
+        return self.restrided(shape, strides)
+
+    def sliced(self, starts: Sequence[Dim], shape: Shape, steps: Sequence[int] = ()) -> Layout:
+        steps = steps or [1] * self.rank
+        strides = [stride * step for stride, step in zip(self.strides, steps, strict=True)]
+        return self.restrided(shape, strides, self.locate(starts) - self.offset)
+
+    def reshaped(self, shape: Shape) -> Layout | None:
+        """The same elements in row-major order under another shape, if strides can say so."""
+        if 0 in self.shape:
+            return Layout(shape, self.dtype)
+        if self.padded_shape != self.shape:
+            return None
+        runs = list(_merged(f for axis in self.factors for f in axis))
+        strides: list[Dim] = []
+        for size in reversed(shape):
+            if size == 1:
+                strides.append(0)
+                continue
+            if not runs or runs[-1].extent % size != 0:
+                # Sizes that are only assumed equal do not divide, but one run fits any shape.
+                return self._single_run(shape)
+            extent, stride = runs.pop()
+            strides.append(stride)
+            if extent != size:
+                runs.append(Factor(extent // size, stride * size))
+        return self.restrided(shape, strides[::-1])
+
+    def _single_run(self, shape: Shape) -> Layout | None:
+        runs = _merged(f for axis in self.factors for f in axis)
+        if len(runs) > 1:
+            return None
+        step = runs[0].stride if runs else 0
+        return self.restrided(shape, [s * step for s in Layout(shape, self.dtype).strides])
+
+    def __repr__(self) -> str:
+        axes = ("+".join(f"{f.extent}:{f.stride}" for f in axis) or "1" for axis in self.factors)
+        plain = self.is_strided and self.offset == 0
+        if plain and self == Layout.dense(self.shape, self.dtype, self.order):
+            order = range(self.rank) if self == Layout(self.shape, self.dtype) else self.order
+            return f"{self.dtype}{show(self.shape)} {''.join(chr(ord('a') + a) for a in order)}"
+        shift = f" at {self.offset}" if self.offset != 0 else ""
+        return f"{self.dtype}{show(self.shape)} ({', '.join(axes)}){shift}"
+
+
+def _packed(
+    shape: Sequence[Dim], order: Iterable[int], blocks: Sequence[tuple[int, int]]
+) -> list[list[Factor]]:
+    tiles = [product(size for size, a in blocks if a == axis) for axis in range(len(shape))]
+    levels = [(ceil_div(shape[axis], tiles[axis]), axis) for axis in order] + list(blocks)
+    factors: list[list[Factor]] = [[] for _ in shape]
+    stride: Dim = 1
+    for extent, axis in reversed(levels):
+        factors[axis].insert(0, Factor(extent, stride))
+        stride = stride * (1 if extent == 0 else extent)
+    return factors
+
+
+def _merged(factors: Iterable[Factor]) -> tuple[Factor, ...]:
+    """The fewest factors that place every element alike."""
+    result: list[Factor] = []
+    for extent, stride in factors:
+        if result and result[-1].stride == extent * stride:
+            extent = extent * result.pop().extent
+        if extent != 1:
+            result.append(Factor(extent, stride))
+    return tuple(result)

@@ -1,0 +1,65 @@
+"""Memory as the compiler sees it: buffers without addresses, and tensors placed in them."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+from numpy.lib.stride_tricks import as_strided
+
+from opweld.tensor.dims import Dim, Shape
+from opweld.tensor.dtypes import Array, DType, as_dtype
+from opweld.tensor.layout import Layout
+
+
+@dataclass(eq=False)
+class Buffer:
+    """A run of bytes.
+
+    A `temporary` lives in the arena, an `external` one is the caller's, and a `constant` holds
+    `data`. A kernel sets a `fault` to report the bad input that `label` describes.
+    """
+
+    role: Literal["temporary", "external", "constant", "fault"]
+    nbytes: Dim = 0
+    data: Array | None = None
+    label: str = ""
+
+
+@dataclass(frozen=True)
+class Place:
+    """A tensor in a buffer."""
+
+    buffer: Buffer
+    layout: Layout
+
+    @classmethod
+    def temporary(cls, layout: Layout) -> Place:
+        return cls(Buffer("temporary", layout.nbytes), layout)
+
+    @classmethod
+    def constant(cls, array: Array) -> Place:
+        """The array where it lies, if its strides allow."""
+        if any(stride < 0 or stride % array.itemsize for stride in array.strides):
+            array = np.ascontiguousarray(array)
+        strides = [stride // array.itemsize for stride in array.strides]
+        layout = Layout(array.shape, as_dtype(array.dtype), strides=strides)
+        assert isinstance(layout.span, int)
+        raw = array.view(f"u{array.itemsize}")
+        flat = as_strided(raw, (layout.span,), (array.itemsize,)).view(array.dtype)
+        return cls(Buffer("constant", flat.nbytes, flat), layout)
+
+    @property
+    def shape(self) -> Shape:
+        return self.layout.shape
+
+    @property
+    def dtype(self) -> DType:
+        return self.layout.dtype
+
+    def viewed(self, layout: Layout) -> Place:
+        return Place(self.buffer, layout)
+
+    def transposed(self, order: tuple[int, ...]) -> Place:
+        return self.viewed(self.layout.transposed(order))

@@ -1,0 +1,94 @@
+"""Rules about shapes, some of whose sizes are unknown.
+
+A rule that cannot be decided while compiling becomes an `Assumption`, which the program checks
+against the real sizes before it runs.
+"""
+
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field, replace
+from itertools import zip_longest
+
+from opweld.errors import require
+from opweld.tensor.dims import Atom, Dim, Shape, at_most
+
+
+@dataclass(frozen=True)
+class Assumption:
+    """`left == right`, or `left <= right` if not `exact`."""
+
+    left: Dim
+    right: Dim
+    exact: bool
+    origin: str = field(default="", compare=False)
+
+    def __str__(self) -> str:
+        return f"{self.left} {'==' if self.exact else '<='} {self.right}"
+
+
+_assumptions: ContextVar[list[Assumption] | None] = ContextVar("assumptions", default=None)
+
+
+@contextmanager
+def assuming(origin: object) -> Iterator[list[Assumption]]:
+    """Collect what the block assumes. An enclosing collection receives it too."""
+    found: list[Assumption] = []
+    token = _assumptions.set(found)
+    try:
+        yield found
+    finally:
+        _assumptions.reset(token)
+    found[:] = [replace(a, origin=a.origin or str(origin)) for a in found]
+    _assume(found)
+
+
+def _assume(assumptions: Iterable[Assumption]) -> None:
+    if (found := _assumptions.get()) is not None:
+        found.extend(assumptions)
+
+
+def may_equal(a: Dim, b: Dim) -> bool:
+    """False if the sizes surely differ. Otherwise they are assumed equal from here on."""
+    if isinstance(gap := a - b, int):
+        return gap == 0
+    _assume([Assumption(a, b, exact=True)])
+    return True
+
+
+def may_fit(a: Dim, b: Dim) -> bool:
+    """False if surely `a > b`. Otherwise `a <= b` is assumed from here on."""
+    if isinstance(gap := b - a, int):
+        return gap >= 0
+    if not at_most(a, b):
+        _assume([Assumption(a, b, exact=False)])
+    return True
+
+
+def may_match(a: Shape, b: Shape) -> bool:
+    return len(a) == len(b) and all(map(may_equal, a, b))
+
+
+def may_stretch(shape: Shape, to: Shape) -> bool:
+    """Whether `shape` broadcasts to `to` without enlarging it."""
+    pairs = zip(reversed(shape), reversed(to), strict=False)
+    return len(shape) <= len(to) and all(a == 1 or may_equal(a, b) for a, b in pairs)
+
+
+def broadcast(*shapes: Shape) -> Shape:
+    """NumPy's rule. Of sizes assumed equal, the simplest stands for all."""
+    result: list[Dim] = []
+    for sizes in zip_longest(*map(reversed, shapes), fillvalue=1):
+        real = sorted((size for size in sizes if size != 1), key=_complexity) or [1]
+        if not all(may_equal(size, real[0]) for size in real[1:]):
+            require(False, f"shapes {' and '.join(map(show, shapes))} do not broadcast")
+        result.append(real[0])
+    return tuple(reversed(result))
+
+
+def _complexity(size: Dim) -> int:
+    return 0 if isinstance(size, int) else len(size.key) + 1000 * (not isinstance(size, Atom))
+
+
+def show(shape: Sequence[object]) -> str:
+    return f"[{', '.join(map(str, shape))}]"
