@@ -21,6 +21,11 @@ OWNERS = {
 }
 
 
+def layer_of(name):
+    """The public modules at the top are all one layer."""
+    return "api" if name not in LAYERS and (ROOT / f"{name}.py").exists() else name
+
+
 def imported(path):
     for node in ast.walk(ast.parse(path.read_text())):
         if isinstance(node, ast.Import):
@@ -34,10 +39,12 @@ def imported(path):
     "layer", sorted({p.relative_to(ROOT).parts[0] for p in ROOT.rglob("*.py")})
 )
 def test_imports_point_one_way(layer):
-    name = layer.removesuffix(".py")
+    name = layer_of(layer.removesuffix(".py"))
     for path in [ROOT / layer] if layer.endswith(".py") else (ROOT / layer).rglob("*.py"):
         for first, *rest in imported(path):
             if first == "opweld":
-                assert LAYERS.index(rest[0]) <= LAYERS.index(name), f"{path} imports {rest[0]}"
+                assert LAYERS.index(layer_of(rest[0])) <= LAYERS.index(name), (
+                    f"{path} imports {rest[0]}"
+                )
                 assert (name, rest[0]) != ("match", "ops"), f"{path} knows a concrete op"
             assert OWNERS.get(first, name) == name, f"{path} imports {first}"

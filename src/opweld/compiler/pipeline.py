@@ -1,24 +1,22 @@
-"""From a graph to a program: the passes, in order."""
+"""From a graph to a program."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 
 from opweld.compiler.constants import precompute, split_constant
 from opweld.compiler.explain import explain
+from opweld.compiler.passes import PASSES
 from opweld.compiler.program import Program
 from opweld.errors import require
 from opweld.ir.graph import Graph, Key, Value
 from opweld.ir.signature import as_array, check_names
 from opweld.jit.target import Target, host
-from opweld.passes.fold_constants import fold_constants
+from opweld.partition.registry import Fusion
 from opweld.passes.lower import lower
-from opweld.passes.recognize import recognize
 from opweld.runtime.pool import thread_count
 from opweld.runtime.schedule import Schedule
 from opweld.tensor.shapes import show
 
 Progress = Callable[[int, int], None]  # kernels compiled, and kernels in all
-
-PASSES = (fold_constants, recognize)
 
 
 def compile_graph(
@@ -27,12 +25,13 @@ def compile_graph(
     threads: int | None = None,
     target: Target | None = None,
     progress: Progress | None = None,
+    fusions: Iterable[Fusion] | None = None,
 ) -> Program:
     target, threads = target or host(), thread_count(threads)
     graph = bind_constants(graph, constants or {})
     for transform in PASSES:
         graph = transform(graph)
-    lowered = lower(graph, target, threads)
+    lowered = lower(graph, target, threads, fusions)
     kernels, codes = lowered.kernels, []
     for kernel in kernels:
         codes.append(kernel.compile(target))  # held, so that the schedules find them loaded

@@ -103,7 +103,7 @@ class Program:
         return results
 
     def explain(self) -> str:
-        """Each partition with its pattern, kernels and layouts, and each refusal with its reason."""
+        """Each partition with its pattern, kernels and layouts, and each refusal with why."""
         return str(self.explanation)
 
     def __repr__(self) -> str:

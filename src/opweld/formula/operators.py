@@ -72,6 +72,13 @@ class Operators:
     def __xor__(self, other: object) -> Self:
         return self._call("bitwise_xor", self, other)
 
+    def __lshift__(self, other: object) -> Self:
+        """The count is less than the width of the wide type."""
+        return self._call("left_shift", self, other)
+
+    def __rshift__(self, other: object) -> Self:
+        return self._call("right_shift", self, other)
+
     def __invert__(self) -> Self:
         return self._call("invert", self)
 

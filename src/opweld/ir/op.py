@@ -9,7 +9,8 @@
         def formula(self, src, gamma=None): ...       # on fields: becomes machine code
         def reference(self, src, gamma=None): ...     # on arrays; by default the formula
 
-An instance is the op with its attributes set. Calling it on values adds a node.
+In place of a formula, `expand` may say the same with other ops, on values. An instance is the
+op with its attributes set. Calling it on values adds a node.
 """
 
 from __future__ import annotations
@@ -42,12 +43,14 @@ class Op:
     output_shape: ClassVar[Callable[..., Shape | list[Shape]]]
     formula: ClassVar[Callable[..., Field | list[Field]]]
     reference: ClassVar[Callable[..., Array | list[Array]]]
+    expand: ClassVar[Callable[..., Value | list[Value]]]
 
     def __init_subclass__(cls, abstract: bool = False) -> None:
         inherited = [vars(base).get("attributes", {}) for base in reversed(cls.__mro__[1:])]
         cls.attributes = {name: a for attributes in inherited for name, a in attributes.items()}
         for name, annotation in inspect.get_annotations(cls, eval_str=True).items():
-            if get_origin(annotation) not in {ClassVar}:
+            origin: object = get_origin(annotation)
+            if origin is not ClassVar:
                 cls.attributes[name] = Attribute(name, annotation, getattr(cls, name, REQUIRED))
         if not abstract:
             KINDS[cls.__name__] = cls

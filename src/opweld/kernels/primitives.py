@@ -39,6 +39,8 @@ PRIMITIVES: dict[str, Callable[..., Val]] = {
     "bitwise_and": operator.and_,
     "bitwise_or": operator.or_,
     "bitwise_xor": operator.xor,
+    "left_shift": operator.lshift,
+    "right_shift": operator.rshift,
     "invert": operator.invert,
     "where": select,
     "sqrt": lambda x: intrinsic("sqrt", x),

@@ -5,6 +5,7 @@ After:  a list of kernels over buffers. Each partition reads its inputs where th
         reorder where it must, and chooses the layout of its results.
 """
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from opweld.errors import UnsupportedError, blaming
@@ -43,17 +44,19 @@ class Lowered:
         return [kernel for stage in self.stages for kernel in stage.kernels]
 
 
-def lower(graph: Graph, target: Target, threads: int) -> Lowered:
+def lower(
+    graph: Graph, target: Target, threads: int, fusions: Iterable[Fusion] | None = None
+) -> Lowered:
     def external(key: Key, value: Value) -> Place:
         layout = graph.layouts.get(key) or Layout(value.shape, value.dtype)
-        return Place(Buffer("external", layout.nbytes), layout)
+        return Place(Buffer("external"), layout)
 
     inputs = {key: external(key, value) for key, value in graph.inputs.items()}
     outputs = {key: external(key, value) for key, value in graph.outputs.items()}
     wishes = gather_wishes(graph, {graph.outputs[key]: place for key, place in outputs.items()})
     steps = Steps(target, threads, wishes)
     steps.places.update((graph.inputs[key], place) for key, place in inputs.items())
-    stages = _lower_all(graph, list(FUSIONS.values()), steps, graph)
+    stages = _lower_all(graph, list(FUSIONS.values() if fusions is None else fusions), steps, graph)
     planned = len(steps.kernels)
     for key, place in outputs.items():
         steps.copy(steps.place(graph.outputs[key]), place)

@@ -36,7 +36,8 @@ class Place:
 
     @classmethod
     def temporary(cls, layout: Layout) -> Place:
-        return cls(Buffer("temporary", layout.nbytes), layout)
+        """Kernels hold 4-bit values one to a byte, as arrays do."""
+        return cls(Buffer("temporary", layout.span * layout.dtype.numpy.itemsize), layout)
 
     @classmethod
     def constant(cls, array: Array) -> Place:

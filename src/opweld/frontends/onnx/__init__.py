@@ -1,6 +1,11 @@
 """Import ONNX models."""
 
-from opweld.frontends.onnx import arithmetic, layers, shapes  # noqa: F401 - they register ops
+import importlib
+import pkgutil
+
 from opweld.frontends.onnx.importer import import_model
+
+for _module in pkgutil.iter_modules(__path__):  # each family registers its converters
+    importlib.import_module(f"{__name__}.{_module.name}")
 
 __all__ = ["import_model"]
