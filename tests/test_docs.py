@@ -1,0 +1,30 @@
+"""The manual's examples work."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+SKETCHES = {"architecture.md"}  # shows fragments of kernels
+EXAMPLES = {
+    page.name: blocks
+    for page in PAGES
+    if page.name not in SKETCHES
+    and (blocks := re.findall(r"^```python\n(.*?)^```", page.read_text(), re.M | re.S))
+}
+
+
+@pytest.mark.parametrize("page", EXAMPLES)
+def test_examples_run(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    names = {"__name__": "example"}
+    for block in EXAMPLES[page]:
+        exec(compile(block, page, "exec", dont_inherit=True), names)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for link in re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text()):
+        assert (page.parent / link).exists(), link
