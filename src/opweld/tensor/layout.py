@@ -7,15 +7,17 @@ axis, the rest is padding, and padding is always zero.
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+import operator
+from collections.abc import Hashable, Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass
-from typing import NamedTuple
+from string import ascii_lowercase
+from typing import Any, NamedTuple
 
-from opweld.errors import InternalError, require
-from opweld.tensor.dims import Dim, Shape, ceil_div, estimate, product, unflatten
+from opweld.errors import InvalidError, require
+from opweld.tensor.dims import Dim, Shape, Sym, ceil_div, estimate, product, unflatten
 from opweld.tensor.dtypes import DType, as_dtype
 from opweld.tensor.shapes import show
-from opweld.tensor.tags import parse_tag
+from opweld.tensor.tags import parse_tag, spell_tag
 
 
 class Factor(NamedTuple):
@@ -23,14 +25,19 @@ class Factor(NamedTuple):
     stride: Dim
 
 
-@dataclass(frozen=True, init=False, repr=False)
+@dataclass(frozen=True, init=False, eq=False, repr=False)
 class Layout:
-    """A shape, a number type and an arrangement. Strides and the offset count elements."""
+    """A shape, a number type and an arrangement. Strides and the offset count elements.
+
+    Layouts that place every element alike are equal. `extras` is any hashable note of what else
+    the buffer holds, such as int8 compensation sums; it keeps otherwise equal layouts distinct.
+    """
 
     shape: Shape
     dtype: DType
     factors: tuple[tuple[Factor, ...], ...]
     offset: Dim
+    extras: Hashable
 
     def __init__(
         self,
@@ -40,24 +47,51 @@ class Layout:
         *,
         strides: Sequence[Dim] | None = None,
         offset: Dim = 0,
+        extras: Hashable = (),
     ) -> None:
         """From a format tag or from strides; row-major with neither."""
         require(tag is None or strides is None, "give a layout a tag or strides, not both")
+        shape = _numbers("shape", shape)
+        if any(isinstance(size, int) and size < 0 for size in shape):
+            raise InvalidError(f"shape is {show(shape)}; a size cannot be negative")
         factors: Sequence[Sequence[Factor]]
         if strides is not None:
-            require(len(strides) == len(shape), f"{show(strides)} are not strides of {show(shape)}")
+            strides = _numbers("strides", strides)
+            if len(strides) != len(shape):
+                raise InvalidError(f"strides are {show(strides)}; {show(shape)} needs one an axis")
             factors = [[Factor(*pair)] for pair in zip(shape, strides, strict=True)]
         elif tag is not None:
             factors = _packed(shape, *parse_tag(tag, len(shape)))
         else:
             factors = _packed(shape, range(len(shape)), ())
-        self._fill(shape, as_dtype(dtype), factors, offset)
+        self._fill(shape, as_dtype(dtype), factors, _number("offset", offset), extras)
 
     def _fill(
-        self, shape: Sequence[Dim], dtype: DType, factors: Iterable[Iterable[Factor]], offset: Dim
+        self,
+        shape: Sequence[Dim],
+        dtype: DType,
+        factors: Iterable[Iterable[Factor]],
+        offset: Dim,
+        extras: Hashable,
     ) -> None:
+        try:
+            hash(extras)
+        except TypeError:
+            raise InvalidError(f"extras is {extras!r}; it must be hashable, like a tuple") from None
         merged = tuple(map(_merged, factors))
-        vars(self).update(shape=tuple(shape), dtype=dtype, factors=merged, offset=offset)
+        vars(self).update(shape=tuple(shape), dtype=dtype, factors=merged)
+        vars(self).update(offset=offset, extras=extras)
+
+    @property
+    def _identity(self) -> Hashable:
+        placing = () if 0 in self.shape else (self.factors, self.offset)
+        return self.shape, self.dtype, placing, self.extras
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Layout) and self._identity == other._identity
+
+    def __hash__(self) -> int:
+        return hash(self._identity)
 
     @classmethod
     def of_factors(
@@ -66,9 +100,10 @@ class Layout:
         dtype: DType,
         factors: Iterable[Iterable[Factor]],
         offset: Dim = 0,
+        extras: Hashable = (),
     ) -> Layout:
         layout = object.__new__(cls)
-        layout._fill(shape, dtype, factors, offset)
+        layout._fill(shape, dtype, factors, offset, extras)
         return layout
 
     @classmethod
@@ -99,7 +134,7 @@ class Layout:
     def strides(self) -> Shape:
         """The stride of each axis. Axes of length 1 give 0."""
         if any(len(axis) > 1 for axis in self.factors):
-            raise InternalError(f"{self} is blocked, and so has no strides")
+            raise InvalidError(f"{self} is blocked, and so has no strides")
         return tuple(axis[0].stride if axis else 0 for axis in self.factors)
 
     @property
@@ -107,6 +142,23 @@ class Layout:
         """The axes from the outermost to the innermost. Broadcast axes count as outermost."""
         steps = [abs(estimate(axis[-1].stride)) if axis else 0 for axis in self.factors]
         return tuple(sorted(range(self.rank), key=lambda a: (steps[a] != 0, -steps[a])))
+
+    @property
+    def tag(self) -> str | None:
+        """A format tag, in plain letters, that describes the layout in full, if there is one."""
+        if self.rank > len(ascii_lowercase):
+            return None
+        levels = [(f, axis) for axis, factors in enumerate(self.factors) for f in factors]
+        levels = [] if 0 in self.shape else sorted(levels, key=lambda x: -estimate(x[0].stride))
+        for cut in reversed(range(len(levels) + 1)):  # as few blocks as will do
+            order = list(dict.fromkeys(axis for _, axis in levels[:cut]))
+            blocks = [(estimate(f.extent), axis) for f, axis in levels[cut:]]
+            for axis in range(self.rank):
+                if axis not in order:  # it has one outer step, and so may stand anywhere
+                    order.insert(order.index(axis - 1) + 1 if axis else 0, axis)
+            if self == Layout.dense(self.shape, self.dtype, order, blocks):
+                return spell_tag(order, blocks)
+        return None
 
     @property
     def span(self) -> Dim:
@@ -134,7 +186,7 @@ class Layout:
 
     def transposed(self, order: Sequence[int]) -> Layout:
         shape, factors = [self.shape[a] for a in order], [self.factors[a] for a in order]
-        return Layout.of_factors(shape, self.dtype, factors, self.offset)
+        return Layout.of_factors(shape, self.dtype, factors, self.offset, self.extras)
 
     def stretched(self, shape: Shape) -> Layout:
         """Broadcast to `shape`."""
@@ -175,13 +227,28 @@ class Layout:
         return self.restrided(shape, [s * step for s in Layout(shape, self.dtype).strides])
 
     def __repr__(self) -> str:
+        if (tag := self.tag) is not None:
+            return f"{self.dtype}{show(self.shape)} {tag}"
         axes = ("+".join(f"{f.extent}:{f.stride}" for f in axis) or "1" for axis in self.factors)
-        plain = self.is_strided and self.offset == 0
-        if plain and self == Layout.dense(self.shape, self.dtype, self.order):
-            order = range(self.rank) if self == Layout(self.shape, self.dtype) else self.order
-            return f"{self.dtype}{show(self.shape)} {''.join(chr(ord('a') + a) for a in order)}"
         shift = f" at {self.offset}" if self.offset != 0 else ""
-        return f"{self.dtype}{show(self.shape)} ({', '.join(axes)}){shift}"
+        extras = f" with {self.extras!r}" if self.extras != () else ""
+        return f"{self.dtype}{show(self.shape)} ({', '.join(axes)}){shift}{extras}"
+
+
+def _number(name: str, value: Any) -> Dim:
+    try:
+        return value if isinstance(value, Sym) else operator.index(value)
+    except TypeError:
+        raise InvalidError(f"{name} is {value!r}; it must be a whole number") from None
+
+
+def _numbers(name: str, values: Any) -> Shape:
+    try:
+        if isinstance(values, tuple | list) or not isinstance(values, str | bytes | Set | Mapping):
+            return tuple(x if isinstance(x, Sym) else operator.index(x) for x in values)
+    except TypeError:
+        pass
+    raise InvalidError(f"{name} is {values!r}; it must be a sequence of whole numbers")
 
 
 def _packed(
