@@ -6,7 +6,9 @@ one op's formula to the next is all it takes to fuse them.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -88,6 +90,11 @@ class Field(Operators):
     def astype(self, dtype: DType) -> Field:
         return Field(self.shape, lambda at: self[at].astype(dtype))
 
+    def kept(self) -> Field:
+        """The same elements, which are few and read often: best computed once, and stored."""
+        keep = _keeper.get()
+        return keep(self) if keep else self
+
     def stretch(self, shape: Shape) -> Field:
         """Broadcast to `shape`."""
         return Field(shape, lambda at: self[at[len(at) - self.rank :]])
@@ -138,6 +145,19 @@ class Field(Operators):
 
     def mean(self, axes: Sequence[int]) -> Field:
         return self.sum(axes) / product(self.shape[axis] for axis in axes)
+
+
+_keeper: ContextVar[Callable[[Field], Field] | None] = ContextVar("keeper", default=None)
+
+
+@contextmanager
+def keeping(keep: Callable[[Field], Field]) -> Iterator[None]:
+    """Let `keep` store the fields that the block's formulas ask to have `kept`."""
+    token = _keeper.set(keep)
+    try:
+        yield
+    finally:
+        _keeper.reset(token)
 
 
 def stored(place: Place) -> Field:

@@ -37,6 +37,9 @@ class Op:
     attributes: ClassVar[dict[str, Attribute]] = {}
     # Two inputs that a pattern may find in either order. The op's own operands never swap.
     either_order: ClassVar[tuple[int, int] | None] = None
+    # Attributes that may come as the last input instead, by its position. They fix shapes, so the
+    # input must be known while compiling; no rule but `check_types` ever sees it.
+    attribute_inputs: ClassVar[dict[int, str]] = {}
 
     # Each takes the op's inputs, so the signatures differ from op to op.
     check: ClassVar[Callable[..., None]]
@@ -113,18 +116,34 @@ class Op:
         node = Node(self, (), name, id)
         with blaming(node), assuming(node) as node.assumptions:
             node.inputs = as_values(inputs)
-            node.produce(self.infer([value.type for value in node.inputs], dtypes))
+            if len(node.inputs) - 1 in self.attribute_inputs:
+                node.op, node.inputs = self._absorbing(node.inputs, dtypes), node.inputs[:-1]
+            node.produce(node.op.infer([value.type for value in node.inputs], dtypes))
         return node
+
+    def _absorbing(self, inputs: Sequence[Value], dtypes: Sequence[DType | None] | None) -> Self:
+        """The op with its last input made an attribute."""
+        self.output_types([value.dtype for value in inputs], dtypes)
+        name, given = self.attribute_inputs[len(inputs) - 1], inputs[-1].constant
+        if given is None:
+            raise InvalidError(f"{name} fixes the output's shape, so it must be a constant")
+        return self.replace(**{name: given.reshape(-1)})
+
+    def output_types(
+        self, inputs: Sequence[DType], dtypes: Sequence[DType | None] | None = None
+    ) -> list[DType]:
+        """Check the rules that need no shapes, and fill in the output types that are None."""
+        outputs = self.ports.check(
+            inputs, [None] * self.output_count() if dtypes is None else dtypes
+        )
+        self.check_types(inputs, outputs)
+        return outputs
 
     def infer(
         self, inputs: Sequence[TensorType], dtypes: Sequence[DType | None] | None = None
     ) -> list[TensorType]:
         """Check every rule, and give the type of each output."""
-        given = [tensor.dtype for tensor in inputs]
-        outputs = self.ports.check(
-            given, [None] * self.output_count() if dtypes is None else dtypes
-        )
-        self.check_types(given, outputs)
+        outputs = self.output_types([tensor.dtype for tensor in inputs], dtypes)
         for name, attribute in self.attributes.items():
             for axis in attribute.axes_in(getattr(self, name)):
                 rank, shape = inputs[0].rank, show(inputs[0].shape)

@@ -1,6 +1,7 @@
-"""Normalisations."""
+"""Normalisations that find their statistics in each sample: layer, RMS and group norm."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -11,20 +12,38 @@ from opweld.ir.attributes import Axis
 from opweld.ir.graph import TensorType
 from opweld.ir.op import Op
 from opweld.ir.ports import Ports
-from opweld.tensor.dims import Shape
+from opweld.ops.channels import PerChannel, require_shape
+from opweld.ops.window import from_channels_first, to_channels_first
+from opweld.tensor.dims import Shape, product
 from opweld.tensor.dtypes import FLOATS, Array, DType, bf16, f32
-from opweld.tensor.shapes import may_match, show
+from opweld.tensor.shapes import may_equal, show
+
+PARAMETERS = (f32, bf16)
 
 
-class LayerNorm(Op):
-    """Give the axes from `begin_norm_axis` on a mean of 0 and a variance of 1, then scale by
-    `gamma` and shift by `beta`."""
+class Norm(Op, abstract=True):
+    """Parameters and statistics are f32, or have the type of the data."""
 
+    epsilon: float
+
+    def check_attributes(self) -> None:
+        require(self.epsilon >= 0, f"epsilon is {self.epsilon}; it cannot be negative")
+
+    def check_types(self, inputs: Sequence[DType], outputs: Sequence[DType]) -> None:
+        ports = (*self.ports.inputs[: len(inputs)], *self.ports.outputs)
+        for port, dtype in zip(ports, (*inputs, *outputs), strict=False):
+            found = f"{port.name} is {dtype} but src is {inputs[0]}"
+            require(dtype in (f32, inputs[0]), f"{found}; it may be {dtype} only if src is")
+
+    def inverse_deviation(self, variance: Field) -> Field:
+        return 1 / sqrt(variance + self.epsilon)
+
+
+class Standardizing(Norm, abstract=True):
     ports = Ports(
-        "src: T, gamma?: P, beta?: P -> dst: T, mean?: P, variance?: P", T=FLOATS, P=(f32, bf16)
+        "src: T, gamma?: P, beta?: P -> dst: T, mean?: P, variance?: P", T=FLOATS, P=PARAMETERS
     )
     keep_stats: bool = True
-    begin_norm_axis: Axis = -1
     use_affine: bool = True
     epsilon: float = 1e-5
 
@@ -32,31 +51,146 @@ class LayerNorm(Op):
         return 3 if self.keep_stats else 1
 
     def check_types(self, inputs: Sequence[DType], outputs: Sequence[DType]) -> None:
-        require(len(inputs) == 1 + 2 * self.use_affine, "gamma and beta go with use_affine")
-        require(len(outputs) == self.output_count(), "mean and variance go with keep_stats")
+        super().check_types(inputs, outputs)
+        wanted = "src, gamma and beta" if self.use_affine else "only src"
+        found = f"got {len(inputs)} inputs; with use_affine={self.use_affine}"
+        require(len(inputs) == 1 + 2 * self.use_affine, f"{found} it takes {wanted}")
+        wanted = "dst, mean and variance" if self.keep_stats else "only dst"
+        found = f"got {len(outputs)} outputs; with keep_stats={self.keep_stats}"
+        require(len(outputs) == self.output_count(), f"{found} it has {wanted}")
+
+
+class Trailing(Norm, abstract=True):
+    """Normalises the axes from `begin_norm_axis` on. Parameters have their shape, or are flat."""
+
+    begin_norm_axis: Axis = -1
+    epsilon: float = 1e-5
+
+    def axes(self, rank: int) -> tuple[int, ...]:
+        return tuple(range(rank)[self.begin_norm_axis :])
+
+    def check_parameters(self, src: TensorType, parameters: Sequence[TensorType]) -> None:
+        trailing = src.shape[self.begin_norm_axis :]
+        for name, tensor in zip(("gamma", "beta"), parameters, strict=False):
+            require_shape(name, tensor, (product(trailing),) if tensor.rank == 1 else trailing)
+
+    def affine(self, unit: Any, parameters: Sequence[Any]) -> Any:
+        """A field or an array, times gamma and plus beta if there are such."""
+        shaped = [p.reshape(unit.shape[self.begin_norm_axis :]) for p in parameters]
+        scaled = unit * shaped[0] if shaped else unit
+        return scaled + shaped[1] if len(shaped) > 1 else scaled
+
+
+class LayerNorm(Standardizing, Trailing):
+    """Give the axes from `begin_norm_axis` on a mean of 0 and a variance of 1, then scale by
+    `gamma` and shift by `beta`."""
 
     def check(self, src: TensorType, *affine: TensorType) -> None:
-        trailing = src.shape[self.begin_norm_axis :]
-        require(self.epsilon >= 0, f"epsilon is {self.epsilon}; it cannot be negative")
-        for name, tensor in zip(("gamma", "beta"), affine, strict=False):
-            fits = may_match(tensor.shape, trailing)
-            require(fits, f"{name} is {show(tensor.shape)}, not {show(trailing)}")
+        self.check_parameters(src, affine)
 
     def output_shape(self, src: TensorType, *affine: TensorType) -> list[Shape]:
         return [src.shape] + [src.shape[: self.begin_norm_axis]] * 2
 
     def formula(self, src: Field, *affine: Field) -> list[Field]:
-        axes, leading = range(src.rank)[self.begin_norm_axis :], src.shape[: self.begin_norm_axis]
+        axes, leading = self.axes(src.rank), src.shape[: self.begin_norm_axis]
         mean = src.mean(axes)
         centred = src - mean  # a second pass, since E[x^2] - E[x]^2 cancels
         variance = (centred * centred).mean(axes)
-        unit = centred * (1 / sqrt(variance + self.epsilon))
-        dst = unit * affine[0] + affine[1] if affine else unit
+        dst = self.affine(centred * self.inverse_deviation(variance), affine)
         return [dst, mean.reshape(leading), variance.reshape(leading)]
 
     def reference(self, src: Array, *affine: Array) -> list[Array]:
-        axes = tuple(range(src.ndim)[self.begin_norm_axis :])
-        mean, variance = src.mean(axes, keepdims=True), src.var(axes, keepdims=True)
-        unit = (src - mean) / np.sqrt(variance + self.epsilon)
-        dst = unit * affine[0] + affine[1] if affine else unit
+        axes = self.axes(src.ndim)
+        mean, variance = moments(src, axes)
+        dst = self.affine((src - mean) / np.sqrt(variance + self.epsilon), affine)
         return [dst, mean.squeeze(axes), variance.squeeze(axes)]
+
+
+class RMSNorm(Trailing):
+    """Divide by the root mean square of the axes from `begin_norm_axis` on, then scale by
+    `gamma`."""
+
+    ports = Ports("src: T, gamma?: P -> dst: T", T=FLOATS, P=FLOATS)
+
+    def check(self, src: TensorType, *gamma: TensorType) -> None:
+        self.check_parameters(src, gamma)
+
+    def output_shape(self, src: TensorType, *gamma: TensorType) -> Shape:
+        return src.shape
+
+    def formula(self, src: Field, *gamma: Field) -> Any:
+        square = (src * src).mean(self.axes(src.rank))
+        return self.affine(src * self.inverse_deviation(square), gamma)
+
+    def reference(self, src: Array, *gamma: Array) -> Any:
+        square = average(src**2, self.axes(src.ndim))
+        return self.affine(src / np.sqrt(square + self.epsilon), gamma)
+
+
+class GroupNorm(Standardizing, PerChannel):
+    """Give each of `groups` runs of channels in each sample a mean of 0 and a variance of 1, then
+    scale each channel by `gamma` and shift it by `beta`."""
+
+    groups: int
+
+    def check_attributes(self) -> None:
+        super().check_attributes()
+        require(self.groups > 0, f"groups is {self.groups}; it must be positive")
+
+    def check(self, src: TensorType, *affine: TensorType) -> None:
+        require(src.rank > 1, f"src is {show(src.shape)}; it needs a batch and channels")
+        (channels,) = self.channels(src)
+        divides = may_equal(channels // self.groups * self.groups, channels)
+        require(divides, f"groups is {self.groups}; it must divide the {channels} channels")
+        for name, tensor in zip(("gamma", "beta"), affine, strict=False):
+            require_shape(name, tensor, (channels,))
+
+    def output_shape(self, src: TensorType, *affine: TensorType) -> list[Shape]:
+        return [src.shape] + [(src.shape[0], self.groups)] * 2
+
+    def formula(self, src: Field, *affine: Field) -> list[Field]:
+        first = src.transpose(to_channels_first(self.data_format, src.rank))
+        batch, channels, *space = first.shape
+        members, ones = channels // self.groups, [1] * len(space)
+
+        def group_mean(x: Field) -> Field:
+            """Each channel is summed alone first, which suits either layout."""
+            means = x.mean(range(2, x.rank)).kept()
+            grouped = Field(
+                (batch, self.groups, members),
+                lambda at: means[at[0], at[1] * members + at[2], *zeros],
+            )
+            return grouped.mean([2]).reshape([batch, self.groups]).kept()
+
+        def by_channel(x: Field) -> Field:
+            return Field((batch, channels, *ones), lambda at: x[at[0], at[1] // members])
+
+        zeros = [0] * len(space)
+        mean = group_mean(first)
+        centred = first - by_channel(mean).kept()
+        variance = group_mean(centred * centred)
+        scale = by_channel(self.inverse_deviation(variance))
+        scale = (scale * affine[0].along(1, src.rank) if affine else scale).kept()
+        dst = centred * scale + affine[1].along(1, src.rank) if affine else centred * scale
+        return [dst.transpose(from_channels_first(self.data_format, src.rank)), mean, variance]
+
+    def reference(self, src: Array, *affine: Array) -> list[Array]:
+        first = src.transpose(to_channels_first(self.data_format, src.ndim))
+        grouped = first.reshape(len(src), self.groups, int(np.prod(first.shape[1:])) // self.groups)
+        mean, variance = moments(grouped, (2,))
+        unit = ((grouped - mean) / np.sqrt(variance + self.epsilon)).reshape(first.shape)
+        dst = unit.transpose(from_channels_first(self.data_format, src.ndim))
+        if affine:
+            dst = dst * self.spread(affine[0], src.ndim) + self.spread(affine[1], src.ndim)
+        return [dst, mean[..., 0], variance[..., 0]]
+
+
+def average(array: Array, axes: tuple[int, ...]) -> Array:
+    """The mean, with its axes kept. Of nothing it is NaN, with no warning."""
+    return np.asarray(array.sum(axes, keepdims=True) / np.prod([array.shape[a] for a in axes]))
+
+
+def moments(array: Array, axes: tuple[int, ...]) -> tuple[Array, Array]:
+    """The mean and the variance, with their axes kept."""
+    mean = average(array, axes)
+    return mean, average((array - mean) ** 2, axes)

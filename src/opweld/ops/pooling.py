@@ -7,6 +7,7 @@ from typing import Literal
 
 import numpy as np
 
+from opweld.errors import require
 from opweld.formula.expr import as_expr
 from opweld.formula.field import Field
 from opweld.ir.attributes import Ints
@@ -23,6 +24,9 @@ from opweld.ops.window import (
 )
 from opweld.tensor.dims import Dim, Shape, ceil_div, maximum, minimum, product
 from opweld.tensor.dtypes import FLOATS, Array, s8, u8
+from opweld.tensor.shapes import show
+
+UNSET_DILATIONS = ((), (1,) * 12)  # oneDNN writes its default with an entry for every possible axis
 
 
 class Pool(Windowed, abstract=True):
@@ -31,8 +35,15 @@ class Pool(Windowed, abstract=True):
     rounding_type: Literal["floor", "ceil"] = "floor"
     dilations: Ints = ()
 
+    def check_attributes(self) -> None:
+        super().check_attributes()
+        found = f"dilations is {show(self.dilations)} and kernel is {show(self.kernel)}"
+        fine = self.dilations in UNSET_DILATIONS or len(self.dilations) == len(self.kernel)
+        require(fine, f"{found}; they must have one length")
+
     def geometry(self, src: Shape) -> list[Slide]:
-        dilations = self.dilations or (1,) * len(self.kernel)
+        unset = self.dilations in UNSET_DILATIONS
+        dilations = (1,) * len(self.kernel) if unset else self.dilations
         return self.slides(src, self.kernel, dilations, self.rounding_type == "ceil")
 
     def output_shape(self, src: TensorType) -> Shape:

@@ -1,10 +1,12 @@
 """Softmax."""
 
 import math
+from collections.abc import Sequence
 from typing import Literal
 
 import numpy as np
 
+from opweld.errors import require
 from opweld.formula import operators as f
 from opweld.formula.field import Field
 from opweld.ir.attributes import Axis
@@ -12,7 +14,7 @@ from opweld.ir.graph import TensorType
 from opweld.ir.op import Op
 from opweld.ir.ports import Ports
 from opweld.tensor.dims import Shape
-from opweld.tensor.dtypes import FLOATS, Array
+from opweld.tensor.dtypes import FLOATS, Array, DType, f32
 
 
 class SoftMax(Op):
@@ -25,6 +27,11 @@ class SoftMax(Op):
     ports = Ports("src: S -> dst: D, stats?: f32", S=FLOATS, D=FLOATS)
     axis: Axis = 1
     mode: Literal["none", "inf_as_zero", "nan_as_zero"] = "none"
+
+    def check_types(self, inputs: Sequence[DType], outputs: Sequence[DType]) -> None:
+        src, dst = inputs[0], outputs[0]
+        fine = src is dst or f32 in (src, dst)
+        require(fine, f"src is {src} and dst is {dst}; they may differ only if one is f32")
 
     def output_shape(self, src: TensorType) -> list[Shape]:
         axis = self.axis % src.rank
@@ -50,3 +57,21 @@ class SoftMax(Op):
             void = peak == -np.inf if self.mode == "inf_as_zero" else np.isnan(weights)
             weights, stats = np.where(void, 0, weights), np.where(peak == -np.inf, peak, stats)
         return [weights, stats]
+
+
+class LogSoftmax(Op):
+    """x less the logarithm of the sum of exp(x) along `axis`."""
+
+    ports = Ports("src: T -> dst: T", T=FLOATS)
+    axis: Axis = -1
+
+    def output_shape(self, src: TensorType) -> Shape:
+        return src.shape
+
+    def formula(self, src: Field) -> Field:
+        shifted = src - src.max([self.axis])
+        return shifted - f.log(f.exp(shifted).sum([self.axis]))
+
+    def reference(self, src: Array) -> Array:
+        shifted = src - src.max(self.axis, keepdims=True, initial=-np.inf)
+        return np.asarray(shifted - np.log(np.exp(shifted).sum(self.axis, keepdims=True)))

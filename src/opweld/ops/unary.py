@@ -3,11 +3,15 @@
 import math
 from typing import Literal
 
+from opweld.errors import require
 from opweld.formula import operators as f
 from opweld.formula.field import Field, full
 from opweld.ir.op import Pointwise
 from opweld.ir.ports import Ports
-from opweld.tensor.dtypes import ALL, FLOATS, NUMBERS
+from opweld.tensor.dtypes import ALL, FLOATS, NUMBERS, f64
+
+_EXACT = Ports("src: T -> dst: T", T=(*FLOATS, f64))  # what needs no approximation works in f64
+GELU_SLOPE, GELU_CUBIC = math.sqrt(2 / math.pi), 0.044715  # of the tanh form
 
 
 class Unary(Pointwise, abstract=True):
@@ -33,6 +37,15 @@ class Clamp(Unary):
         return f.clip(x, self.min, self.max)
 
 
+class Elu(Unary):
+    """x where it is positive, and `alpha * (exp(x) - 1)` elsewhere."""
+
+    alpha: float
+
+    def formula(self, x: Field) -> Field:
+        return f.where(x > 0, x, self.alpha * f.expm1(x))
+
+
 class Erf(Unary):
     """The error function."""
 
@@ -55,8 +68,24 @@ class GELU(Unary):
     def formula(self, x: Field) -> Field:
         if self.mode == "gelu_erf":
             return 0.5 * x * (1 + f.erf(x * math.sqrt(0.5)))
-        slope = math.sqrt(2 / math.pi)
-        return 0.5 * x * (1 + f.tanh(x * (slope + 0.044715 * slope * (x * x))))
+        return 0.5 * x * (1 + f.tanh(x * (GELU_SLOPE + GELU_CUBIC * GELU_SLOPE * (x * x))))
+
+
+class HardSigmoid(Unary):
+    """`alpha * x + beta`, held between 0 and 1."""
+
+    alpha: float
+    beta: float
+
+    def formula(self, x: Field) -> Field:
+        return f.clip(x * self.alpha + self.beta, 0, 1)
+
+
+class HardSwish(Unary):
+    """x times `x / 6 + 1/2`, the latter held between 0 and 1."""
+
+    def formula(self, x: Field) -> Field:
+        return x * f.clip(x * (1 / 6) + 0.5, 0, 1)
 
 
 class IsNaN(Pointwise):
@@ -68,11 +97,29 @@ class IsNaN(Pointwise):
         return f.isnan(x)
 
 
+class LeakyReLU(Unary):
+    """x where it is not negative, and `alpha * x` elsewhere."""
+
+    alpha: float
+
+    def formula(self, x: Field) -> Field:
+        return f.where(x < 0, x * self.alpha, x)
+
+
 class Log(Unary):
     """The natural logarithm."""
 
     def formula(self, x: Field) -> Field:
         return f.log(x)
+
+
+class Mish(Unary):
+    """`x * tanh(log(1 + exp(x)))`."""
+
+    def formula(self, x: Field) -> Field:
+        power = f.exp(f.minimum(x, 20))  # from there on the tanh is 1
+        grown = power * (power + 2)
+        return x * (grown / (grown + 2))
 
 
 class Pow(Unary):
@@ -96,6 +143,15 @@ class Pow(Unary):
         return power if self.beta > 0 else 1 / power
 
 
+class Reciprocal(Unary):
+    """1 over x."""
+
+    ports = _EXACT
+
+    def formula(self, x: Field) -> Field:
+        return 1 / x
+
+
 class ReLU(Unary):
     """x where it is positive, and 0 elsewhere."""
 
@@ -105,6 +161,15 @@ class ReLU(Unary):
         return f.maximum(x, 0)
 
 
+class Round(Unary):
+    """The nearest whole number, ties to even."""
+
+    ports = _EXACT
+
+    def formula(self, x: Field) -> Field:
+        return f.rint(x)
+
+
 class Sigmoid(Unary):
     """The logistic function."""
 
@@ -112,8 +177,23 @@ class Sigmoid(Unary):
         return 1 / (1 + f.exp(-x))
 
 
+class SoftPlus(Unary):
+    """`log(1 + exp(beta * x)) / beta`."""
+
+    beta: float = 1.0
+
+    def check_attributes(self) -> None:
+        require(self.beta != 0, "beta is 0; it must be another number, since it divides")
+
+    def formula(self, x: Field) -> Field:
+        scaled = x * self.beta
+        return (f.maximum(scaled, 0) + f.log1p(f.exp(-abs(scaled)))) * (1 / self.beta)
+
+
 class Sqrt(Unary):
     """The square root."""
+
+    ports = _EXACT
 
     def formula(self, x: Field) -> Field:
         return f.sqrt(x)
@@ -121,6 +201,8 @@ class Sqrt(Unary):
 
 class Square(Unary):
     """x times x."""
+
+    ports = Ports("src: T -> dst: T", T=NUMBERS)
 
     def formula(self, x: Field) -> Field:
         return x * x
