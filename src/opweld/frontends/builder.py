@@ -1,29 +1,60 @@
-"""Build a graph in Python."""
+"""The public graph, which is built from values or from ops on logical tensors."""
 
-from collections.abc import Mapping, Sequence
+from __future__ import annotations
 
-from opweld.errors import require
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from opweld.errors import InvalidError, UnsupportedError, blaming, require
+from opweld.frontends.onednn import document, export
+from opweld.frontends.onednn.importer import import_listing
+from opweld.frontends.onednn.listing import Listing
+from opweld.frontends.onednn.operation import Operation, make_operation
+from opweld.frontends.onednn.partitions import Partition, partitions
 from opweld.ir import graph as ir
 from opweld.ir.graph import Key, TensorType, Value, as_values
 from opweld.ir.interpreter import run_reference
+from opweld.ir.op import Op
+from opweld.partition.registry import Fusion
 from opweld.tensor.dims import Dim, Symbol
 from opweld.tensor.dtypes import Array, as_dtype
+from opweld.tensor.logical import LogicalTensor
+
+FPMATH_MODES = ("strict", "bf16", "f16", "tf32", "any")
+_MIXED = "a graph is built with input() and output(), or with add_op(), but not with both"
 
 
 class Graph:
-    """Name the inputs, apply ops to them, and name the outputs.
+    """Name the inputs, apply ops to them, and name the outputs:
 
-    graph = Graph()
-    x = graph.input("x", ("batch", 784))
-    graph.output("y", ops.ReLU()(x @ weights + bias))
+        graph = Graph()
+        x = graph.input("x", ("batch", 784))
+        graph.output("y", ops.ReLU()(x @ weights + bias))
+
+    Or, as in oneDNN Graph, add ops on logical tensors in any order, with `add_op`.
+    `fpmath_mode` permits arithmetic in a narrower type, and never demands it.
     """
 
-    def __init__(self) -> None:
+    def __init__(
+        self, engine: str = "cpu", *, fpmath_mode: str = "strict", fpmath_on_integers: bool = False
+    ) -> None:
+        if engine == "gpu":
+            raise UnsupportedError("opweld has no GPU engine; use engine='cpu'")
+        require(engine == "cpu", f"engine is {engine!r}; it must be 'cpu'")
+        modes = ", ".join(FPMATH_MODES)
+        require(fpmath_mode in FPMATH_MODES, f"fpmath_mode is {fpmath_mode!r}; use one of {modes}")
+        self.fpmath_mode, self.fpmath_on_integers = fpmath_mode, bool(fpmath_on_integers)
         self._inputs: dict[Key, Value] = {}
         self._outputs: dict[Key, Value] = {}
+        self._ops: dict[int, Operation] = {}
+        self._next_id = 0
+        self._listing: Listing | None = None  # once finalised
 
     def input(self, name: str, shape: Sequence[int | str], dtype: object = "f32") -> Value:
         """A size given as a string is chosen by each run. Equal strings mean equal sizes."""
+        self._check_open(mixed=bool(self._ops))
         require(name not in self._inputs, f"there already is an input {name!r}")
         sizes: list[Dim] = []
         for size in shape:
@@ -34,13 +65,110 @@ class Graph:
         return self._inputs[name]
 
     def output(self, name: str, value: Value | Array) -> None:
+        self._check_open(mixed=bool(self._ops))
         require(name not in self._outputs, f"there already is an output {name!r}")
         (self._outputs[name],) = as_values([value])
 
+    def add_op(
+        self,
+        kind: str | Op,
+        inputs: Sequence[LogicalTensor],
+        outputs: Sequence[LogicalTensor],
+        attrs: Mapping[str, Any] | None = None,
+        *,
+        id: int | None = None,
+        name: str = "",
+    ) -> Operation:
+        """Check an op's rules, as far as they can be yet, and add it. `id` defaults to a new one."""
+        self._check_open(mixed=bool(self._inputs or self._outputs))
+        id = self._next_id if id is None else id
+        return self._add(make_operation(id, name, kind, attrs or {}, inputs, outputs))
+
+    def _add(self, operation: Operation) -> Operation:
+        if (other := self._ops.setdefault(operation.id, operation)) is not operation:
+            raise InvalidError(f"{operation}: {other} already has that id")
+        self._next_id = max(self._next_id, operation.id + 1)
+        return operation
+
+    def _check_open(self, mixed: bool) -> None:
+        require(not mixed, _MIXED)
+        require(self._listing is None, "the graph is finalised, so nothing can be added to it")
+
+    def finalize(self) -> None:
+        """Refuse cycles, two producers of a tensor and two descriptions of one. Add no more."""
+        self._listing = self._listed()
+
+    @property
+    def is_finalized(self) -> bool:
+        return self._listing is not None
+
+    def _listed(self) -> Listing:
+        if self._listing is not None:
+            return self._listing
+        if not (self._inputs or self._outputs):
+            return Listing(self._ops.values())
+        graph = self.to_ir()
+        return Listing(export.operations(graph, export.logical_tensors(graph)))
+
+    @property
+    def ops(self) -> tuple[Operation, ...]:
+        """Every op, producers first."""
+        return tuple(self._listed().ops)
+
+    def partitions(
+        self, policy: str = "fusion", *, fusions: Iterable[Fusion] | None = None
+    ) -> list[Partition]:
+        """Groups of ops, in an order that they can run in. "debug" gives each op its own."""
+        return partitions(self._listed(), policy, fusions)
+
     def reference(self, inputs: Mapping[Key, object]) -> dict[Key, Array]:
         """The outputs by NumPy, op by op in double precision: slow, but plainly right."""
-        return run_reference(self.to_ir(), inputs)
+        return run_reference(self.to_ir(inputs), inputs)
 
-    def to_ir(self) -> ir.Graph:
+    def to_ir(self, constants: Mapping[Key, object] | None = None) -> ir.Graph:
+        """`constants` give the sizes and the attributes that depend on them."""
+        if self._ops:
+            return import_listing(
+                self._listed(), constants if isinstance(constants, Mapping) else {}
+            )
         require(self._outputs, "the graph has no outputs; name one with graph.output(name, value)")
         return ir.Graph(self._inputs, self._outputs)
+
+    @classmethod
+    def loads(cls, text: str | bytes) -> Graph:
+        """A finalised graph from oneDNN's Graph JSON."""
+        found = document.read(text)
+        graph = cls(fpmath_mode=found.fpmath_mode, fpmath_on_integers=found.fpmath_on_integers)
+        for position, operation in enumerate(found.ops):
+            with blaming(f"graph[{position}]"):
+                graph._add(operation)
+        graph.finalize()
+        return graph
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> Graph:
+        with blaming(os.fspath(path)):
+            try:
+                with Path(path).open("rb") as file:
+                    data = file.read(document.MOST_BYTES + 1)
+            except OSError as error:
+                raise InvalidError(f"cannot read it: {error.strerror}") from None
+            return cls.loads(data)
+
+    def dumps(self) -> str:
+        """The graph as oneDNN's Graph JSON, which holds no data: constants become inputs."""
+        return document.write(self._listed(), self.fpmath_mode, self.fpmath_on_integers)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        text = self.dumps()
+        try:
+            Path(path).write_text(text, "utf-8")
+        except OSError as error:
+            raise InvalidError(f"{os.fspath(path)}: cannot write it: {error.strerror}") from None
+
+    def __eq__(self, other: object) -> bool:
+        """The same ops on the same logical tensors, and the same `fpmath_mode`."""
+        return isinstance(other, Graph) and self._compared() == other._compared()
+
+    def _compared(self) -> object:
+        return self.ops, self.fpmath_mode, self.fpmath_on_integers

@@ -1,6 +1,7 @@
 """Tell what kind of model a caller has passed, and import it."""
 
 import os
+from collections.abc import Mapping
 from pathlib import Path
 
 from opweld.errors import InvalidError
@@ -8,9 +9,12 @@ from opweld.frontends.builder import Graph
 from opweld.ir import graph as ir
 
 
-def load(source: object) -> ir.Graph:
+def load(source: object, constants: Mapping[ir.Key, object] | None = None) -> ir.Graph:
+    """`constants` are not bound here, but shapes and attributes may depend on them."""
+    if isinstance(source, str | os.PathLike) and Path(source).suffix.lower() == ".json":
+        source = Graph.load(source)
     if isinstance(source, Graph):
-        return source.to_ir()
+        return source.to_ir(constants)
     import onnx  # only now: it takes longer to import than all of opweld
 
     from opweld.frontends.onnx import import_model

@@ -1,0 +1,1 @@
+"""oneDNN Graph's model: ops on logical tensors, its JSON, and its partitions."""

@@ -1,0 +1,47 @@
+"""Partitions: the groups of ops that a caller compiles and runs one at a time."""
+
+import itertools
+from collections.abc import Iterable, Sequence
+
+from opweld.errors import require
+from opweld.frontends.onednn.importer import sketch
+from opweld.frontends.onednn.listing import Listing
+from opweld.frontends.onednn.operation import Operation
+from opweld.partition.driver import partition
+from opweld.partition.registry import Fusion
+
+POLICIES = ("fusion", "debug")
+
+_ids = itertools.count()
+
+
+class Partition:
+    """`inputs` and `outputs` are its ports. The caller runs one that is not `supported`."""
+
+    def __init__(self, ops: Sequence[Operation], whole: Listing, kind: str) -> None:
+        self.id, self.ops, self.kind = next(_ids), tuple(ops), kind
+        self.supported = all(op.kind != "Wildcard" for op in ops)
+        inside = {op.id for op in ops}
+        made = dict.fromkeys(tensor.id for op in ops for tensor in op.outputs)
+        read = dict.fromkeys(tensor.id for op in ops for tensor in op.inputs)
+
+        def leaves(id: int) -> bool:
+            return id not in read or any(op.id not in inside for op in whole.readers[id])
+
+        self.inputs = tuple(whole.tensors[id] for id in read if id not in made)
+        self.outputs = tuple(whole.tensors[id] for id in made if leaves(id))
+
+    def __repr__(self) -> str:
+        note = "" if self.supported else ", unsupported"
+        return f"<Partition {self.id}: {' + '.join(op.kind for op in self.ops)}{note}>"
+
+
+def partitions(listing: Listing, policy: str, fusions: Iterable[Fusion] | None) -> list[Partition]:
+    """Every op in exactly one partition, producers first."""
+    require(policy in POLICIES, f"policy is {policy!r}; it must be 'fusion' or 'debug'")
+    by_id: dict[int | None, Operation] = {op.id: op for op in listing.ops}
+    found = []
+    for part in partition(sketch(listing), [] if policy == "debug" else fusions):
+        ops = [by_id[node.id] for node in part.nodes]
+        found.append(Partition(ops, listing, part.fusion.kind if part.fusion else "undef"))
+    return found + [Partition([op], listing, "undef") for op in listing.ops if not op.outputs]

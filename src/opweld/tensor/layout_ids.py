@@ -1,0 +1,44 @@
+"""Opaque layout ids: a number that stands for a layout, for as long as the process lives.
+
+The low bits of an id name the backend that owns the layout, and the rest count that backend's
+layouts.
+"""
+
+import numbers
+import threading
+
+from opweld.errors import InvalidError, require
+from opweld.tensor.layout import Layout
+
+BACKEND_BITS = 4
+BACKENDS = {1: "cpu"}  # none is 0, so that a zeroed field is never a valid id
+_CPU = 1
+
+_lock = threading.Lock()
+_ids: dict[Layout, int] = {}
+_layouts: dict[int, Layout] = {}
+
+
+def layout_id(layout: Layout) -> int:
+    """The id of this layout and of every layout equal to it."""
+    require(isinstance(layout, Layout), f"only a Layout has a layout id, not {layout!r}")
+    require(isinstance(layout.nbytes, int), f"{layout} has unknown sizes, and so no layout id")
+    with _lock:
+        found = _ids.setdefault(layout, len(_ids) << BACKEND_BITS | _CPU)
+        _layouts.setdefault(found, layout)
+    return found
+
+
+def layout_of(id: int) -> Layout:
+    """The layout that an id stands for."""
+    if not isinstance(id, numbers.Integral) or id not in _layouts:
+        raise InvalidError(
+            f"no layout has the id {id!r}; an id is valid only in the process that made it"
+        )
+    return _layouts[id]
+
+
+def backend_of(id: int) -> str:
+    """The name of the backend that owns a layout id."""
+    layout_of(id)
+    return BACKENDS[id % (1 << BACKEND_BITS)]

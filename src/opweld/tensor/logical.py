@@ -1,0 +1,221 @@
+"""Logical tensors: what is known about a tensor before there is any data.
+
+Any part may be unknown, which is spelled None: the number type, the rank (`shape` is None), a
+size or a stride.
+"""
+
+from __future__ import annotations
+
+import builtins
+import numbers
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+from opweld.errors import InvalidError, blaming, require
+from opweld.tensor import layout_ids
+from opweld.tensor.dtypes import DType, as_dtype, f32, s32, s64
+from opweld.tensor.layout import Layout
+
+Partial: TypeAlias = tuple[int | None, ...]
+
+MAX_RANK = 12
+UNKNOWN = -(2**63)  # how oneDNN spells an unknown size or stride; before version 3 it was -1
+LAYOUT_TYPES = ("undef", "any", "strided", "opaque")
+PROPERTIES = ("undef", "variable", "constant", "host_scalar")
+HOST_SCALARS = (s32, s64, f32)
+
+
+@dataclass(frozen=True, init=False, repr=False, eq=False)
+class LogicalTensor:
+    """An id, a number type, a shape, a layout and a property.
+
+    `layout` is "strided" (row-major unless `strides` are given), "any" (the compiler chooses),
+    "undef", a `Layout`, or a layout id. The last two make the tensor opaque.
+    """
+
+    id: int
+    dtype: DType | None
+    shape: Partial | None
+    layout_type: str
+    strides: Partial | None
+    layout_id: int | None
+    property: str
+
+    def __init__(
+        self,
+        id: int,
+        dtype: object,
+        shape: Sequence[int | None] | None = None,
+        layout: str | int | Layout = "strided",
+        *,
+        strides: Sequence[int | None] | None = None,
+        property: str = "undef",
+    ) -> None:
+        fields = vars(self)
+        fields.update(id=as_id(id, "tensor"), strides=None, layout_id=None, property=property)
+        with blaming(f"tensor {id}"):
+            fields["dtype"] = None if dtype is None or dtype == "undef" else as_dtype(dtype)
+            fields["shape"] = _partial(shape, "shape")
+            fields["layout_type"] = layout if isinstance(layout, str) else "opaque"
+            _check_choice("layout", self.layout_type, LAYOUT_TYPES)
+            _check_choice("property", property, PROPERTIES)
+            if self.layout_type == "strided":
+                fields["strides"] = _strides(self.shape, _partial(strides, "strides"))
+            elif strides is not None:
+                raise InvalidError(f"it has strides, so its layout cannot be {self.layout_type}")
+            if self.layout_type == "opaque":
+                self._adopt(layout)
+            if property == "host_scalar":
+                valid = self.shape == () and self.dtype in HOST_SCALARS
+                require(
+                    valid, f"it is {self.type}; a host scalar has rank 0 and is s32, s64 or f32"
+                )
+
+    def _adopt(self, layout: str | int | Layout) -> None:
+        if isinstance(layout, str):
+            raise InvalidError("an opaque tensor takes a Layout or a layout id as its layout")
+        id = layout_ids.layout_id(layout) if isinstance(layout, Layout) else layout
+        real = layout_ids.layout_of(id)
+        fits = self.dtype in (None, real.dtype) and self.admits(real.shape)
+        require(fits, f"it is {self.type}, but its layout is {real}")
+        vars(self).update(layout_id=int(id), dtype=real.dtype, shape=real.shape)
+
+    @builtins.property
+    def rank(self) -> int | None:
+        return None if self.shape is None else len(self.shape)
+
+    @builtins.property
+    def type(self) -> str:
+        """The number type and the shape, as text."""
+        return f"{self.dtype or 'undef'}{_show(self.shape)}"
+
+    @builtins.property
+    def is_concrete(self) -> bool:
+        """Whether the place of every element is known."""
+        placed = self.layout_type == "opaque" or (_known(self.shape) and _known(self.strides))
+        return placed and self.dtype is not None
+
+    @builtins.property
+    def layout(self) -> Layout:
+        if self.layout_id is not None:
+            return layout_ids.layout_of(self.layout_id)
+        if not self.is_concrete:
+            raise InvalidError(
+                f"{self} has no memory layout or size yet; "
+                "that needs a number type, every size, and strides or a layout id"
+            )
+        shape: Any = self.shape
+        strides: Any = self.strides
+        return Layout(shape, self.dtype, strides=strides)
+
+    @builtins.property
+    def nbytes(self) -> int:
+        """The memory that it needs, gaps and padding included."""
+        size = self.layout.nbytes
+        assert isinstance(size, int)
+        return size
+
+    def admits(self, shape: Sequence[object]) -> bool:
+        """Whether nothing that is known about the two shapes tells them apart."""
+        if self.shape is None:
+            return True
+        pairs = zip(self.shape, shape, strict=False)
+        differ = any(a is not None and isinstance(b, int) and a != b for a, b in pairs)
+        return len(shape) == len(self.shape) and not differ
+
+    def replace(self, **changes: Any) -> LogicalTensor:
+        """A copy with other arguments. A new shape or layout drops the old strides."""
+        layout = self.layout_type if self.layout_id is None else self.layout_id
+        strides = None if changes.keys() & {"shape", "layout"} else self.strides
+        kept: dict[str, Any] = {"id": self.id, "dtype": self.dtype, "shape": self.shape}
+        kept["layout"] = "strided" if changes.get("strides") is not None else layout
+        return LogicalTensor(**kept | {"strides": strides, "property": self.property} | changes)
+
+    def is_identical(self, other: LogicalTensor) -> bool:
+        """Whether every field is the same."""
+        return vars(self) == vars(other)
+
+    def is_similar(
+        self, other: LogicalTensor, *, ignore_id: bool = False, ignore_dtype: bool = False
+    ) -> bool:
+        """Whether they place every element alike, however that is spelled. `==` means this too."""
+        return (
+            (ignore_id or self.id == other.id)
+            and (ignore_dtype or self.dtype is other.dtype)
+            and (self.shape, self.property) == (other.shape, other.property)
+            and self._placement() == other._placement()
+        )
+
+    def _placement(self) -> object:
+        if not self.is_concrete:
+            return self.layout_type, self.strides
+        return {name: part for name, part in vars(self.layout).items() if name != "dtype"}
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, LogicalTensor) and (
+            self.is_identical(other) or self.is_similar(other)
+        )
+
+    def __hash__(self) -> int:
+        return hash((self.id, self.dtype, self.shape, self.property))
+
+    def __repr__(self) -> str:
+        words = [f"tensor {self.id}:", self.type, self.layout_type]
+        if self.layout_id is not None:
+            words.append(f"{self.layout_id}")
+        elif self.strides is not None:
+            words.append(_show(self.strides))
+        return " ".join(words + [self.property] * (self.property != "undef"))
+
+
+def as_id(id: Any, noun: str) -> int:
+    if not _is_integer(id) or not 0 <= int(id) < 2**64:
+        raise InvalidError(f"{noun} id {id!r} must be an integer from 0 to 2**64 - 1")
+    return int(id)
+
+
+def _is_integer(value: object) -> bool:
+    return type(value) is int or (isinstance(value, numbers.Integral) and type(value) is not bool)
+
+
+def _check_choice(name: str, value: object, choices: tuple[str, ...]) -> None:
+    if value not in choices:
+        raise InvalidError(f"{name} is {value!r}; it must be one of {', '.join(choices)}")
+
+
+def _partial(given: Any, name: str) -> Partial | None:
+    if given is None:
+        return None
+    try:
+        entries = [None if n is None or n in (-1, UNKNOWN) else n for n in given]
+    except (TypeError, ValueError):
+        raise InvalidError(f"{name} is {given!r}; it must be a list of integers") from None
+    if len(entries) > MAX_RANK:
+        raise InvalidError(f"{name} has {len(entries)} entries; the highest rank is {MAX_RANK}")
+    for n in entries:
+        if n is not None and not (_is_integer(n) and 0 <= int(n) < 2**63):
+            raise InvalidError(f"{name} has {n!r}; use an integer from 0 up, or -1 if unknown")
+    return tuple(None if n is None else int(n) for n in entries)
+
+
+def _strides(shape: Partial | None, given: Partial | None) -> Partial | None:
+    if given is not None:
+        if shape is None or len(shape) != len(given):
+            raise InvalidError(f"strides {_show(given)} need one entry for each of {_show(shape)}")
+        return given
+    if shape is None or None in shape:
+        return shape and (None,) * len(shape)
+    strides = [1]
+    for size in reversed(shape):
+        strides.append(strides[-1] * (size or 1))
+    return tuple(reversed(strides[:-1]))
+
+
+def _known(entries: Partial | None) -> bool:
+    return entries is not None and None not in entries
+
+
+def _show(entries: Partial | None) -> str:
+    words = ["..."] if entries is None else ["?" if n is None else str(n) for n in entries]
+    return f"[{', '.join(words)}]"
