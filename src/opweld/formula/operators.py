@@ -162,3 +162,25 @@ def ceil(x: T) -> T:
 def rint(x: T) -> T:
     """Round to the nearest whole number, ties to even."""
     return x._call("rint", x)
+
+
+def sin(x: T) -> T:
+    return x._call("sin", x)
+
+
+def cos(x: T) -> T:
+    return x._call("cos", x)
+
+
+def arctan(x: T) -> T:
+    return x._call("arctan", x)
+
+
+def power(base: T, exponent: object) -> T:
+    """Of floats, with the special cases of C's `pow`."""
+    return base._call("power", base, exponent)
+
+
+def fmod(a: T, b: object) -> T:
+    """The exact remainder of floats, with the sign of `a`."""
+    return a._call("fmod", a, b)

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from opweld.errors import UnsupportedError
 from opweld.formula.expr import Apply, Constant
-from opweld.jit import maths
+from opweld.jit import maths, wide_maths
 from opweld.jit.values import Val, intrinsic, larger, select, smaller
 from opweld.tensor.dtypes import f64
 
@@ -55,6 +55,11 @@ SINGLE_PRECISION: dict[str, Callable[..., Val]] = {
     "log1p": maths.log1p,
     "tanh": maths.tanh,
     "erf": maths.erf,
+    "sin": wide_maths.sin,
+    "cos": wide_maths.cos,
+    "arctan": wide_maths.arctan,
+    "power": wide_maths.power,
+    "fmod": wide_maths.fmod,
 }
 
 

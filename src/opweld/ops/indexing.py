@@ -11,7 +11,8 @@ from opweld.ir.graph import TensorType
 from opweld.ir.op import Op
 from opweld.ir.ports import Ports
 from opweld.tensor.dims import Dim, Shape
-from opweld.tensor.dtypes import ALL, Array, s32, s64
+from opweld.tensor.dtypes import ALL, FLOATS, Array, s32, s64
+from opweld.tensor.shapes import may_equal, may_fit, may_match, show
 
 
 def out_of_range(size: Dim) -> str:
@@ -20,6 +21,7 @@ def out_of_range(size: Dim) -> str:
 
 def from_start(index: Expr, size: Dim) -> Expr:
     """A negative index counts from the end."""
+    index = index.astype(s64)
     return where(index < 0, index + size, index)
 
 
@@ -47,3 +49,101 @@ class Gather(Op):
         size = src.shape[self.axis]
         require(((-size <= indices) & (indices < size)).all(), out_of_range(size))
         return np.take(src, indices, self.axis)
+
+
+def check_elements(src: TensorType, indices: TensorType, axis: int) -> None:
+    """The rule for indices that each stand for one element."""
+    sizes = enumerate(zip(indices.shape, src.shape, strict=False))
+    fits = src.rank == indices.rank and all(may_fit(*n) for a, n in sizes if a != axis % src.rank)
+    require(fits, f"indices {show(indices.shape)} do not fit {show(src.shape)} off axis {axis}")
+
+
+def element_at(at: At, indices: Field, shape: Shape, axis: int) -> At:
+    """The coordinates `at`, with the one on `axis` taken from `indices`."""
+    axis %= len(shape)
+    return (*at[:axis], from_start(indices[at], shape[axis]), *at[axis + 1 :])
+
+
+def slices_shape(src: Shape, indices: Shape, batch_axes: int = 0) -> Shape:
+    """The shape of the slices that rows of coordinates stand for."""
+    depth = indices[-1] if indices else None
+    shapes = f"indices {show(indices)} into {show(src)}"
+    require(isinstance(depth, int), f"{shapes}: their last axis must have a fixed size")
+    assert isinstance(depth, int)
+    fits = 0 <= batch_axes < len(indices) and batch_axes + depth <= len(src)
+    require(fits, f"{shapes}: there are too few axes for rows of {depth} coordinates")
+    require(may_match(src[:batch_axes], indices[:batch_axes]), f"{shapes}: the batches differ")
+    return indices[:-1] + src[batch_axes + depth :]
+
+
+def slice_at(at: At, indices: Field, shape: Shape, batch_axes: int = 0) -> At:
+    """The coordinates in a tensor of `shape` of one element of such slices."""
+    row = at[: indices.rank - 1]
+    sizes = enumerate(shape[batch_axes:][: indices.shape[-1]])  # type: ignore[misc]
+    picked = (from_start(indices[(*row, i)], size) for i, size in sizes)
+    return (*at[:batch_axes], *picked, *at[len(row) :])
+
+
+class GatherElements(Op):
+    """Each element of `indices` picks one of `src`, in its own row along `axis`."""
+
+    ports = Gather.ports
+    axis: Axis = 0
+
+    def output_shape(self, src: TensorType, indices: TensorType) -> Shape:
+        check_elements(src, indices, self.axis)
+        return indices.shape
+
+    def formula(self, src: Field, indices: Field) -> Field:
+        complaint = out_of_range(src.shape[self.axis])
+        return Field(
+            indices.shape,
+            lambda at: src.checked(element_at(at, indices, src.shape, self.axis), complaint),
+        )
+
+
+class GatherND(Op):
+    """Each row of `indices` holds the leading coordinates of a slice of `src`.
+
+    The first `batch_axes` axes are shared by both, and the coordinates start after them.
+    """
+
+    ports = Gather.ports
+    batch_axes: int = 0
+
+    def output_shape(self, src: TensorType | Field, indices: TensorType | Field) -> Shape:
+        return slices_shape(src.shape, indices.shape, self.batch_axes)
+
+    def formula(self, src: Field, indices: Field) -> Field:
+        complaint = f"an index is out of range for {show(src.shape)}"
+        return Field(
+            self.output_shape(src, indices),
+            lambda at: src.checked(slice_at(at, indices, src.shape, self.batch_axes), complaint),
+        )
+
+
+class Resample(Op):
+    """Along `axis`, output `i` is the sum over `t` of `weights[i, t] * src[indices[i, t]]`.
+
+    Every separable interpolation is one of these for each axis.
+    """
+
+    ports = Ports("src: T, indices: I, weights: f32 -> dst: T", T=FLOATS, I=(s64, s32))
+    axis: Axis
+
+    def output_shape(self, src: TensorType, indices: TensorType, weights: TensorType) -> Shape:
+        fits = indices.rank == weights.rank == 2 and all(
+            map(may_equal, indices.shape, weights.shape)
+        )
+        shapes = f"indices are {show(indices.shape)} and weights {show(weights.shape)}"
+        require(fits, f"{shapes}; they must be matrices of one shape")
+        axis = self.axis % src.rank
+        return (*src.shape[:axis], indices.shape[0], *src.shape[axis + 1 :])
+
+    def formula(self, src: Field, indices: Field, weights: Field) -> Field:
+        axis = self.axis % src.rank
+        taps = Gather(axis=axis).formula(src, indices)
+        total = (taps * weights.reshape((*weights.shape, *[1] * (src.rank - axis - 1)))).sum(
+            [axis + 1]
+        )
+        return total.reshape(total.shape[: axis + 1] + total.shape[axis + 2 :])

@@ -1,0 +1,181 @@
+"""Signs, rounding, remainders, powers and trigonometry, element by element."""
+
+import math
+
+from opweld.formula import operators as f
+from opweld.formula.field import Field, full
+from opweld.ir.op import Pointwise
+from opweld.ir.ports import Ports
+from opweld.tensor.dtypes import FLOATS, INTEGERS, NUMBERS
+
+# From here on x * x + 1 rounds to x * x in every type, so the inverse hyperbolics are log(2x).
+_HUGE = 2.0**28
+
+
+class Exact(Pointwise, abstract=True):
+    ports = Ports("src: T -> dst: T", T=NUMBERS)
+
+
+class Negate(Exact):
+    """Minus x."""
+
+    def formula(self, x: Field) -> Field:
+        return -x
+
+
+class Sign(Exact):
+    """-1, 0 or 1. NaN stays NaN."""
+
+    def formula(self, x: Field) -> Field:
+        ones = f.where(x > 0, 1, x)
+        return ones if x.dtype.kind == "unsigned" else f.where(x < 0, -1, ones)
+
+
+class Floor(Exact):
+    """The greatest whole number that is at most x."""
+
+    def formula(self, x: Field) -> Field:
+        return f.floor(x) if x.dtype.is_float else x
+
+
+class Ceil(Exact):
+    """The least whole number that is at least x."""
+
+    def formula(self, x: Field) -> Field:
+        return f.ceil(x) if x.dtype.is_float else x
+
+
+class Remainder(Pointwise):
+    """What dividing leaves. It has the divisor's sign, as in Python, or if `truncated` the
+    dividend's, as in C. An integer divided by zero leaves 0."""
+
+    ports = Ports("src_0: T, src_1: T -> dst: T", T=(*FLOATS, *INTEGERS))
+    truncated: bool = False
+
+    def formula(self, a: Field, b: Field) -> Field:
+        if a.dtype.is_float:
+            rest = f.fmod(a, b)
+        else:
+            rest = f.where(f.equal(b, 0), 0, a - f.quotient(a, b) * b)
+        if self.truncated:
+            return rest
+        return f.where(((rest < 0) & (b > 0)) | ((rest > 0) & (b < 0)), rest + b, rest)
+
+
+class Power(Pointwise):
+    """`src_0` to the power of `src_1`. Integers wrap, and negative powers of them truncate."""
+
+    ports = Ports("src_0: T, src_1: T -> dst: T", T=(*FLOATS, *INTEGERS))
+
+    def formula(self, base: Field, exponent: Field) -> Field:
+        if base.dtype.is_float:
+            return f.power(base, exponent)
+        result, square = full((), 1).astype(base.dtype), base
+        for bit in range(base.dtype.bits):
+            result = f.where(f.equal((exponent >> bit) & 1, 1), result * square, result)
+            square = square * square
+        return f.where((exponent < 0) & ~f.equal(abs(base), 1), 0, result)
+
+
+class Real(Pointwise, abstract=True):
+    ports = Ports("src: T -> dst: T", T=FLOATS)
+
+
+class Expm1(Real):
+    """exp(x) - 1, accurate near 0."""
+
+    def formula(self, x: Field) -> Field:
+        return f.expm1(x)
+
+
+class Log1p(Real):
+    """log(1 + x), accurate near 0."""
+
+    def formula(self, x: Field) -> Field:
+        return f.log1p(x)
+
+
+class Sin(Real):
+    """The sine."""
+
+    def formula(self, x: Field) -> Field:
+        return f.sin(x)
+
+
+class Cos(Real):
+    """The cosine."""
+
+    def formula(self, x: Field) -> Field:
+        return f.cos(x)
+
+
+class Tan(Real):
+    """The tangent."""
+
+    def formula(self, x: Field) -> Field:
+        return f.sin(x) / f.cos(x)
+
+
+class Asin(Real):
+    """The inverse sine."""
+
+    def formula(self, x: Field) -> Field:
+        return f.arctan(x / f.sqrt((1 - x) * (1 + x)))
+
+
+class Acos(Real):
+    """The inverse cosine."""
+
+    def formula(self, x: Field) -> Field:
+        return 2 * f.arctan(f.sqrt((1 - x) / (1 + x)))
+
+
+class Atan(Real):
+    """The inverse tangent."""
+
+    def formula(self, x: Field) -> Field:
+        return f.arctan(x)
+
+
+class Sinh(Real):
+    """The hyperbolic sine."""
+
+    def formula(self, x: Field) -> Field:
+        return f.tanh(x) * _cosh(x)
+
+
+class Cosh(Real):
+    """The hyperbolic cosine."""
+
+    def formula(self, x: Field) -> Field:
+        return _cosh(x)
+
+
+class Asinh(Real):
+    """The inverse hyperbolic sine."""
+
+    def formula(self, x: Field) -> Field:
+        size = abs(x)
+        near = f.log1p(size + x * x / (1 + f.sqrt(1 + x * x)))
+        result = f.where(size < _HUGE, near, f.log(size) + math.log(2))
+        return f.where(x < 0, -result, result)
+
+
+class Acosh(Real):
+    """The inverse hyperbolic cosine."""
+
+    def formula(self, x: Field) -> Field:
+        near = f.log1p(x - 1 + f.sqrt(x - 1) * f.sqrt(x + 1))
+        return f.where(x < _HUGE, near, f.log(x) + math.log(2))
+
+
+class Atanh(Real):
+    """The inverse hyperbolic tangent."""
+
+    def formula(self, x: Field) -> Field:
+        return 0.5 * (f.log1p(x) - f.log1p(-x))
+
+
+def _cosh(x: Field) -> Field:
+    root = f.exp(0.5 * abs(x))  # exp(x) itself overflows before cosh(x) does
+    return 0.5 * root * root + 0.5 / (root * root)

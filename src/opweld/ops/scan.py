@@ -1,0 +1,118 @@
+"""Ops in which each step along an axis builds on the step before."""
+
+from typing import Any, Literal
+
+import numpy as np
+
+from opweld.errors import require
+from opweld.formula import operators as f
+from opweld.formula.expr import Fold
+from opweld.formula.field import Field, table
+from opweld.formula.interpret import interpret
+from opweld.ir.attributes import Axis
+from opweld.ir.graph import TensorType
+from opweld.ir.op import Op
+from opweld.ir.ports import Ports
+from opweld.tensor.dims import Shape
+from opweld.tensor.dtypes import NUMBERS, Array, f32
+from opweld.tensor.shapes import may_match, show
+
+_GATES = {"rnn": 1, "gru": 3, "gru_reset_after": 3, "lstm": 4}
+_ACTIVATIONS = {"rnn": 1, "gru": 2, "gru_reset_after": 2, "lstm": 3}
+
+
+class Cumulative(Op):
+    """The running sum (or product, maximum or minimum) along `axis`, each element included."""
+
+    ports = Ports("src: T -> dst: T", T=NUMBERS)
+    axis: Axis
+    fold: Fold = "add"
+
+    def output_shape(self, src: TensorType) -> Shape:
+        return src.shape
+
+    def reference(self, src: Array) -> Array:
+        return np.asarray(getattr(np, self.fold).accumulate(src, self.axis))
+
+
+class Recurrence(Op):
+    """Run a recurrent cell over time, in one direction, and give every state that it goes through.
+
+    `inputs` [time, batch, gates, units] are already multiplied by their weights. `weights`
+    [gates, units, units] multiply the hidden state from the right. `initial` [states, batch, units]
+    holds the hidden state and, for an LSTM, the cell state. The result is [time + 1, states,
+    batch, units]. Where `active` [time, batch] is false, a step changes nothing.
+
+    An LSTM's gates are input, output, forget and cell, and `extra` [gates, units] holds its
+    peepholes. A GRU's are update, reset and new, and `extra` is added to the state's products.
+    """
+
+    ports = Ports("inputs: T, weights: T, extra: T, initial: T, active: boolean -> dst: T", T=[f32])
+    cell: Literal["rnn", "gru", "gru_reset_after", "lstm"]
+    activations: tuple[Literal["sigmoid", "tanh", "relu"], ...]
+    clip: float | None = None
+
+    def output_shape(self, inputs: TensorType, *others: TensorType) -> Shape:
+        count, gates, states = _ACTIVATIONS[self.cell], _GATES[self.cell], 1 + (self.cell == "lstm")
+        require(len(self.activations) == count, f"a {self.cell} cell takes {count} activations")
+        require(inputs.rank == 4, f"inputs are {inputs}; they need 4 axes")
+        time, batch, _, units = inputs.shape
+        wanted = [(time, batch, gates, units), (gates, units, units), (gates, units)]
+        wanted += [(states, batch, units), (time, batch)]
+        for port, tensor, shape in zip(self.ports.inputs, (inputs, *others), wanted, strict=True):
+            require(may_match(tensor.shape, shape), f"{port.name} is {tensor}, not {show(shape)}")
+        return (time + 1, states, batch, units)
+
+    def step(self, inputs: Field, weights: Field, extra: Field, state: Field, keep: Any) -> Any:
+        """One batch row's next states, as a list of vectors.
+
+        `keep` stores a vector, so that a product that reads it many times does not recompute it.
+        """
+        hidden = row(state, 0)
+
+        def gate(number: int, vector: Field = hidden) -> Field:
+            terms = vector.along(0, 2) * row(weights, number)
+            return terms.sum([0]).reshape(hidden.shape)
+
+        def activated(which: int, number: int, more: Field) -> Field:
+            total = row(inputs, number) + more
+            limited = total if self.clip is None else f.clip(total, -self.clip, self.clip)
+            return _activate(self.activations[which], limited)
+
+        if self.cell == "rnn":
+            return [activated(0, 0, gate(0) + row(extra, 0))]
+        if self.cell == "lstm":
+            old = row(state, 1)
+            admit, forget = (activated(0, n, gate(n) + row(extra, n) * old) for n in (0, 2))
+            cell = forget * old + admit * activated(1, 3, gate(3))
+            emit = activated(0, 1, gate(1) + row(extra, 1) * cell)
+            return [emit * _activate(self.activations[2], cell), cell]
+        update, reset = (activated(0, n, gate(n) + row(extra, n)) for n in (0, 1))
+        if self.cell == "gru":
+            new = activated(1, 2, gate(2, keep(reset * hidden)) + row(extra, 2))
+        else:
+            new = activated(1, 2, reset * (gate(2) + row(extra, 2)))
+        return [(1 - update) * new + update * hidden]
+
+    def reference(
+        self, inputs: Array, weights: Array, extra: Array, initial: Array, active: Array
+    ) -> Array:
+        states = np.stack([initial] * (len(inputs) + 1))
+        for time, batch in np.ndindex(active.shape):
+            state = states[time, :, batch]
+            if active[time, batch]:
+                fields = map(table, (inputs[time, batch], weights, extra, state))
+                new = self.step(*fields, keep=lambda vector: table(interpret(vector)))
+                state = np.stack([interpret(vector) for vector in new])
+            states[time + 1, :, batch] = state
+        return states
+
+
+def row(field: Field, *leading: Any) -> Field:
+    return Field(field.shape[len(leading) :], lambda at: field[(*leading, *at)])
+
+
+def _activate(name: str, x: Field) -> Field:
+    if name == "sigmoid":
+        return 1 / (1 + f.exp(-x))
+    return f.tanh(x) if name == "tanh" else f.maximum(x, 0)
