@@ -106,6 +106,58 @@ class LayerNorm(Standardizing, Trailing):
         return [dst, mean.squeeze(axes), variance.squeeze(axes)]
 
 
+class LayerNormBackward(Trailing):
+    """The gradients of LayerNorm, given its statistics. They do not depend on `beta`."""
+
+    ports = Ports(
+        "src: T, diff_dst: T, mean: P, variance: P, gamma?: P, beta?: P -> "
+        "diff_src: T, diff_gamma?: P, diff_beta?: P",
+        T=FLOATS,
+        P=PARAMETERS,
+    )
+    use_affine: bool = True
+
+    def output_count(self) -> int:
+        return 3 if self.use_affine else 1
+
+    def check_types(self, inputs: Sequence[DType], outputs: Sequence[DType]) -> None:
+        super().check_types(inputs, outputs)
+        wanted = "diff_src, diff_gamma and diff_beta" if self.use_affine else "only diff_src"
+        found = f"got {len(outputs)} outputs; with use_affine={self.use_affine}"
+        require(len(outputs) == self.output_count(), f"{found} it has {wanted}")
+        found = f"got {len(inputs)} inputs with use_affine={self.use_affine}"
+        require((len(inputs) > 4) == self.use_affine, f"{found}; gamma goes with use_affine")
+
+    def check(self, src: TensorType, diff: TensorType, *others: TensorType) -> None:
+        require_shape("diff_dst", diff, src.shape)
+        for name, tensor in zip(("mean", "variance"), others, strict=False):
+            require_shape(name, tensor, src.shape[: self.begin_norm_axis])
+        self.check_parameters(src, others[2:])
+
+    def output_shape(self, src: TensorType, *others: TensorType) -> list[Shape]:
+        return [src.shape] + [gamma.shape for gamma in others[3:4]] * 2
+
+    def formula(self, src: Field, diff: Field, *others: Field) -> list[Field]:
+        axes, gamma = self.axes(src.rank), others[2:3]
+        mean, variance = (x.reshape([*x.shape, *[1] * len(axes)]) for x in others[:2])
+        inverse = self.inverse_deviation(variance).kept()
+        unit, scaled = (src - mean) * inverse, self.affine(diff, gamma)
+        diff_src = (scaled - scaled.mean(axes) - unit * (scaled * unit).mean(axes)) * inverse
+        sums = (x.sum(range(axes[0])) for x in (diff * unit, diff))
+        return [diff_src, *(x.reshape(g.shape) for g in gamma for x in sums)]
+
+    def reference(self, src: Array, diff: Array, *others: Array) -> list[Array]:
+        axes, gamma = self.axes(src.ndim), others[2:3]
+        mean, variance = (np.expand_dims(x, axes) for x in others[:2])
+        deviation = np.sqrt(variance + self.epsilon)
+        unit, scaled = (src - mean) / deviation, self.affine(diff, gamma)
+        diff_src = (
+            scaled - average(scaled, axes) - unit * average(scaled * unit, axes)
+        ) / deviation
+        sums = (x.sum(tuple(range(axes[0]))) for x in (diff * unit, diff))
+        return [diff_src, *(x.reshape(g.shape) for g in gamma for x in sums)]
+
+
 class RMSNorm(Trailing):
     """Divide by the root mean square of the axes from `begin_norm_axis` on, then scale by
     `gamma`."""

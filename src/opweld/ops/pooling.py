@@ -3,7 +3,7 @@
 import math
 from dataclasses import replace
 from functools import reduce
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 
@@ -23,14 +23,15 @@ from opweld.ops.window import (
     window_field,
 )
 from opweld.tensor.dims import Dim, Shape, ceil_div, maximum, minimum, product
-from opweld.tensor.dtypes import FLOATS, Array, s8, u8
+from opweld.tensor.dtypes import FLOATS, Array, f32, s8, u8
 from opweld.tensor.shapes import show
 
 UNSET_DILATIONS = ((), (1,) * 12)  # oneDNN writes its default with an entry for every possible axis
 
 
-class Pool(Windowed, abstract=True):
-    ports = Ports("src: T -> dst: T", T=FLOATS)
+class Pooling(Windowed, abstract=True):
+    """The geometry that pooling shares with its gradients."""
+
     kernel: Ints
     rounding_type: Literal["floor", "ceil"] = "floor"
     dilations: Ints = ()
@@ -46,10 +47,27 @@ class Pool(Windowed, abstract=True):
         dilations = (1,) * len(self.kernel) if unset else self.dilations
         return self.slides(src, self.kernel, dilations, self.rounding_type == "ceil")
 
-    def output_shape(self, src: TensorType) -> Shape:
-        slides = self.geometry(src.shape)
-        batch, channels, *_ = permuted(src.shape, to_channels_first(self.data_format, src.rank))
+    def pooled_shape(self, src: Shape) -> Shape:
+        slides = self.geometry(src)
+        batch, channels, *_ = self.inward_shape(src)
         return self.arranged(batch, channels, slides)
+
+    def inward_shape(self, shape: Shape) -> Shape:
+        return permuted(shape, to_channels_first(self.data_format, len(shape)))
+
+    def inward(self, x: Any) -> Any:
+        """A field or an array, from the op's format to channels first."""
+        return x.transpose(to_channels_first(self.data_format, len(x.shape)))
+
+    def outward(self, x: Any) -> Any:
+        return x.transpose(from_channels_first(self.data_format, len(x.shape)))
+
+
+class Pool(Pooling, abstract=True):
+    ports = Ports("src: T -> dst: T", T=FLOATS)
+
+    def output_shape(self, src: TensorType) -> Shape:
+        return self.pooled_shape(src.shape)
 
     def pool(self, src: Field, slides: list[Slide]) -> Field:
         """On channels-first tensors."""
@@ -58,15 +76,11 @@ class Pool(Windowed, abstract=True):
     def pool_reference(self, src: Array, slides: list[Slide]) -> Array:
         raise NotImplementedError
 
-    def formula(self, src: Field) -> Field:
-        first = src.transpose(to_channels_first(self.data_format, src.rank))
-        pooled = self.pool(first, self.geometry(src.shape))
-        return pooled.transpose(from_channels_first(self.data_format, src.rank))
+    def formula(self, src: Field) -> Any:
+        return self.outward(self.pool(self.inward(src), self.geometry(src.shape)))
 
-    def reference(self, src: Array) -> Array:
-        first = src.transpose(to_channels_first(self.data_format, src.ndim))
-        pooled = self.pool_reference(first, self.geometry(src.shape))
-        return pooled.transpose(from_channels_first(self.data_format, src.ndim))
+    def reference(self, src: Array) -> Any:
+        return self.outward(self.pool_reference(self.inward(src), self.geometry(src.shape)))
 
 
 class MaxPool(Pool):
@@ -84,17 +98,15 @@ class MaxPool(Pool):
         return reduce(np.maximum, (seen for _, seen in window_arrays(src, slides, lowest)))
 
 
-class AvgPool(Pool):
-    """The mean of each window. Padding counts as zeros unless `exclude_pad`; what overhangs the
-    padding never counts."""
+class Averaging(Pooling, abstract=True):
+    """Padding counts as zeros unless `exclude_pad`; what overhangs the padding never counts."""
 
     exclude_pad: bool
 
-    def pool(self, src: Field, slides: list[Slide]) -> Field:
-        windows = window_field(src, slides, 0)
-        shape = windows.shape[: src.rank]
-        counts = Field(shape, lambda at: as_expr(product(map(self._counted, slides, at[2:]))))
-        return windows.sum(range(src.rank, windows.rank)).reshape(shape) / counts
+    def counts(self, slides: list[Slide]) -> Field:
+        """How many taps count, at each position."""
+        shape = [slide.count for slide in slides]
+        return Field(shape, lambda at: as_expr(product(map(self._counted, slides, at))).astype(f32))
 
     def _counted(self, slide: Slide, position: Dim) -> Dim:
         """How many taps of one window count."""
@@ -105,13 +117,24 @@ class AvgPool(Pool):
         first, last = (ceil_div(edge - start, slide.dilation) for edge in (low, high))
         return maximum(minimum(last, slide.taps) - maximum(first, 0), 1)
 
-    def pool_reference(self, src: Array, slides: list[Slide]) -> Array:
-        counted = np.ones((1, 1, *src.shape[2:]))
-        inner = slides
+    def counts_reference(self, slides: list[Slide]) -> Array:
+        counted = np.ones(np.array([1, 1, *(slide.size for slide in slides)]))
         if not self.exclude_pad:
             pads = np.array([(0, 0)] * 2 + [(s.before, s.after) for s in slides])
             counted = np.pad(counted, pads, constant_values=1)
-            inner = [replace(s, before=0, after=0) for s in slides]
+            slides = [replace(s, before=0, after=0) for s in slides]
+        counts = reduce(np.add, (seen for _, seen in window_arrays(counted, slides, 0)))
+        return np.asarray(np.maximum(counts, 1))
+
+
+class AvgPool(Averaging, Pool):
+    """The mean of each window."""
+
+    def pool(self, src: Field, slides: list[Slide]) -> Field:
+        windows = window_field(src, slides, 0)
+        totals = windows.sum(range(src.rank, windows.rank)).reshape(windows.shape[: src.rank])
+        return totals / self.counts(slides).kept()
+
+    def pool_reference(self, src: Array, slides: list[Slide]) -> Array:
         totals = reduce(np.add, (seen for _, seen in window_arrays(src, slides, 0)))
-        counts = reduce(np.add, (seen for _, seen in window_arrays(counted, inner, 0)))
-        return np.asarray(totals / np.maximum(counts, 1))
+        return np.asarray(totals / self.counts_reference(slides))

@@ -1,4 +1,4 @@
-"""Softmax."""
+"""Softmax, its logarithm, and their gradients."""
 
 import math
 from collections.abc import Sequence
@@ -13,6 +13,7 @@ from opweld.ir.attributes import Axis
 from opweld.ir.graph import TensorType
 from opweld.ir.op import Op
 from opweld.ir.ports import Ports
+from opweld.ops.channels import require_shape
 from opweld.tensor.dims import Shape
 from opweld.tensor.dtypes import FLOATS, Array, DType, f32
 
@@ -75,3 +76,41 @@ class LogSoftmax(Op):
     def reference(self, src: Array) -> Array:
         shifted = src - src.max(self.axis, keepdims=True, initial=-np.inf)
         return np.asarray(shifted - np.log(np.exp(shifted).sum(self.axis, keepdims=True)))
+
+
+class AxisBackward(Op, abstract=True):
+    def check(self, diff: TensorType, dst: TensorType) -> None:
+        require_shape("diff_dst", diff, dst.shape)
+
+    def output_shape(self, diff: TensorType, dst: TensorType) -> Shape:
+        return dst.shape
+
+
+class SoftMaxBackward(AxisBackward):
+    """The gradient of SoftMax, from its output."""
+
+    ports = Ports("diff_dst: S, dst: S -> diff_src: D", S=FLOATS, D=FLOATS)
+    axis: Axis = 1
+
+    def check_types(self, inputs: Sequence[DType], outputs: Sequence[DType]) -> None:
+        found = f"diff_src is {outputs[0]} but diff_dst is {inputs[0]}"
+        require(outputs[0] in (inputs[0], f32), f"{found}; it must have that type, or f32")
+
+    def formula(self, diff: Field, dst: Field) -> Field:
+        return dst * (diff - (diff * dst).sum([self.axis]))
+
+    def reference(self, diff: Array, dst: Array) -> Array:
+        return np.asarray(dst * diff - dst * np.sum(diff * dst, self.axis, keepdims=True))
+
+
+class LogSoftmaxBackward(AxisBackward):
+    """The gradient of LogSoftmax, from its output."""
+
+    ports = Ports("diff_dst: T, dst: T -> diff_src: T", T=FLOATS)
+    axis: Axis = -1
+
+    def formula(self, diff: Field, dst: Field) -> Field:
+        return diff - f.exp(dst) * diff.sum([self.axis])
+
+    def reference(self, diff: Array, dst: Array) -> Array:
+        return np.asarray(diff - np.exp(dst) * diff.sum(self.axis, keepdims=True))

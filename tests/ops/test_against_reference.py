@@ -1,0 +1,59 @@
+"""Every op alone, as machine code, on random shapes, strides and attributes."""
+
+import os
+import zlib
+
+import numpy as np
+import pytest
+
+from opweld.compiler.pipeline import compile_graph
+from opweld.ir.graph import Graph
+from opweld.jit.target import TARGETS
+from opweld.tensor.layout import Layout
+from tests.helpers import assert_close, build, check, fenced
+from tests.ops.cases import CASES, Dice
+
+LONG = os.environ.get("HYPOTHESIS_PROFILE") == "long"
+
+
+def uses(kind, salt):
+    """Pointwise ops share nearly all their code, so they need fewer draws."""
+    plain = not any(word in kind for word in ("Norm", "Pool", "Interpolate", "SoftMax"))
+    for number in range(12 if LONG else 1 if plain else 2):
+        dice = Dice(zlib.crc32(kind.encode()), salt, number)
+        yield dice, CASES[kind](dice)
+
+
+@pytest.mark.parametrize("kind", CASES)
+def test_with_some_sizes_unknown(kind):
+    for dice, case in uses(kind, 0):
+        unknown = {n for array in case.arrays for n in array.shape if n > 1 and dice.flag()}
+        shapes = [[f"n{n}" if n in unknown else n for n in array.shape] for array in case.arrays]
+        check(case.apply, *case.arrays, shapes=shapes, isa=dice.pick(*TARGETS), tolerance=2e-5)
+
+
+def scattered(dice, array):
+    """A layout with permuted axes and gaps, and the array in it. The gaps hold NaN."""
+    strides, span = [0] * array.ndim, dice.pick(1, 1, 1, 2)
+    for axis in dice.rng.permutation(array.ndim):
+        strides[axis], span = span, span * array.shape[axis] + dice.pick(0, 0, 3)
+    layout = Layout(array.shape, array.dtype, strides=strides)
+    memory = fenced(np.full(layout.span, np.nan if array.dtype.kind == "f" else 1, array.dtype))
+    steps = [stride * array.itemsize for stride in strides]
+    view = np.lib.stride_tricks.as_strided(memory, array.shape, steps)
+    view[...] = array
+    return layout, view
+
+
+@pytest.mark.parametrize("kind", CASES)
+def test_on_any_strides(kind):
+    for dice, case in uses(kind, 1):
+        graph, feed = build(case.apply, *case.arrays)
+        expected, inner = graph.reference(feed), graph.to_ir()
+        blank = {key: np.full_like(array, 77) for key, array in expected.items()}
+        placed = {key: scattered(dice, array) for key, array in (feed | blank).items()}
+        inner = Graph(inner.inputs, inner.outputs, {key: p[0] for key, p in placed.items()})
+        program = compile_graph(inner, threads=2, target=TARGETS[dice.pick(*TARGETS)].hosted())
+        got = program.run({k: placed[k][1] for k in feed}, out={k: placed[k][1] for k in blank})
+        for key, array in expected.items():
+            assert_close(got[key], array, 2e-5)
