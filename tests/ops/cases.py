@@ -231,4 +231,4 @@ def interpolate(kind, dice):
     } | dice.pick({"sizes": dice.ints(1, 20, rank)}, {"scales": scales})
     src = dice.data(shape)
     diff = dice.data(result_shape(ops.Interpolate(**attributes), src))
-    return Case(kind(**attributes), [src, diff][: len(kind.ports.inputs)])
+    return Case(kind(**attributes), [src, diff][: len(kind.ports.inputs) - 1])
