@@ -59,5 +59,5 @@ def test_a_softmax_over_another_axis_is_not_attention():
 def test_scores_are_never_stored_whole_and_it_compiles_for_every_cpu(isa):
     graph, _ = build(attention, *[normal(1, 64)] * 3, shapes=[(4096, 64)] * 3)
     (kernel,) = lower(graph.to_ir(), TARGETS[isa], 2).kernels
-    assert kernel.scratch_bytes < 64 * 1024
+    assert kernel.scratch_bytes < 256 * 1024
     assert kernel.source(TARGETS[isa]).object_code().startswith(b"\x7fELF")

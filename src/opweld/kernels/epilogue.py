@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from opweld.formula.expr import Expr, Given
+from opweld.formula.expr import Expr
 from opweld.formula.field import At, Field, stored
 from opweld.ir.graph import Node, Value
 from opweld.ir.op import Pointwise
@@ -13,7 +13,7 @@ from opweld.kernels.scope import Store
 from opweld.tensor.dims import Shape
 
 
-def held(total: Given, shape: Shape, at: At) -> Field:
+def held(total: Expr, shape: Shape, at: At) -> Field:
     """A result of which the kernel holds only the element `at`."""
     here = tuple(0 if size == 1 else i for i, size in zip(at, shape, strict=True))
 
