@@ -20,6 +20,7 @@ class Entry:
     prepared: tuple[str, ...]  # kernels that ran once, while compiling
     layouts: tuple[str, ...]
     refusal: str
+    near_misses: tuple[str, ...]
 
     @property
     def title(self) -> str:
@@ -44,6 +45,7 @@ class Explanation:
             details += [f"run:  {text}" for text in entry.kernels]
             details += [f"{'into' if details else 'view'}: {text}" for text in entry.layouts]
             details += [f"split up: {entry.refusal}"] * bool(entry.refusal)
+            details += [f"near miss: {text}" for text in entry.near_misses]
             lines += [f"        {detail}" for detail in details]
         return "\n".join(lines)
 
@@ -53,12 +55,13 @@ def explain(lowered: Lowered, once: Sequence[Kernel], target: Target, threads: i
     entries = tuple(
         Entry(
             tuple(node.op.kind for node in stage.nodes),
-            stage.nodes[0].name if stage.nodes else "",
+            next((node.name for node in stage.nodes if node.name), ""),
             stage.pattern,
             tuple(k.describe() for k in stage.kernels if id(k) not in early),
             tuple(k.describe() for k in stage.kernels if id(k) in early),
             tuple(map(repr, stage.layouts)),
             stage.refusal,
+            stage.near_misses,
         )
         for stage in lowered.stages
     )

@@ -6,7 +6,8 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from opweld.formula.field import Field, stored, table
+from opweld.formula.expr import Check, Expr, walk
+from opweld.formula.field import At, Field, stored, table
 from opweld.ir.graph import Node, Value
 from opweld.ir.op import as_list
 from opweld.jit.target import Target
@@ -32,6 +33,7 @@ class Steps:
         self.target, self.threads, self.wishes = target, threads, wishes
         self.kernels: list[Kernel] = []
         self.places: dict[Value, Place] = {}
+        self.checkers: dict[Buffer, Node] = {}  # the op that each fault speaks of
         self._copies: dict[tuple[Place, Layout], Place] = {}
 
     def place(self, value: Value) -> Place:
@@ -138,5 +140,19 @@ def compose(nodes: Iterable[Node], fields: dict[Value, Field], steps: Steps) -> 
                     raise Declined(f"{node} reads a value that the kernel does not keep")
                 fields[value] = steps.field(value)
         results = as_list(node.op.formula(*(fields[value] for value in node.inputs)))
+        if any(value.dtype.is_integer for value in node.inputs[1:]):  # indices or zero points
+            results = [_answering(node, result, steps) for result in results]
         fields.update((v, x.astype(v.dtype)) for v, x in zip(node.outputs, results, strict=False))
     return fields
+
+
+def _answering(node: Node, field: Field, steps: Steps) -> Field:
+    """The same field. Those of its checks that no earlier op answers for are the node's."""
+
+    def element(at: At) -> Expr:
+        for expr in walk([field[at]]):
+            if isinstance(expr, Check):
+                steps.checkers.setdefault(expr.fault, node)
+        return field[at]
+
+    return Field(field.shape, element)

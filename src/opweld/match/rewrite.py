@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from opweld.errors import InternalError, require
 from opweld.ir.graph import Graph, Node, Value
+from opweld.match.claims import Claims
 from opweld.match.patterns import OneOp, Pattern
 from opweld.match.search import Match, matches_at
 
@@ -30,15 +31,16 @@ def rule(pattern: Pattern) -> Callable[[Callable[..., Value | None]], Rule]:
 def rewrite(graph: Graph, rules: Sequence[Rule]) -> Graph:
     """One sweep, in which no two matches overlap. Without any, the graph itself comes back."""
     found: dict[Node, tuple[Rule, Match]] = {}
-    claimed: set[Node] = set()
+    claims = Claims(graph)
     for each in rules:
-        for seed in graph.nodes:
-            for match in matches_at(each.pattern, seed, graph, claimed):
+        kinds = each.pattern.first_kinds
+        for seed in (node for node in graph.nodes if isinstance(node.op, kinds)):
+            for match in matches_at(each.pattern, seed, claims):
                 last = match.nodes[-1]
-                trial = each.build(**match.named) if len(last.outputs) == 1 else None
+                trial = each.build(**match.named) if last.outputs == (match.result,) else None
                 if trial is not None and trial.type == match.result.type:
                     found[last] = each, match
-                    claimed.update(match.nodes)
+                    claims.add(match.nodes)
                     break
 
     def replace(node: Node, new: Mapping[Value, Value]) -> list[Value] | None:

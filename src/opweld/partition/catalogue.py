@@ -1,64 +1,229 @@
-"""Every fusion. A pattern only groups ops; each keeps its attributes, and no kernel is named."""
+"""Every built-in fusion.
 
-from opweld.ir.graph import Node
-from opweld.ir.op import Pointwise
-from opweld.match.patterns import Pattern, having, subgraph
+A pattern only groups ops. Each keeps its attributes and no kernel is named, so one pattern serves
+every number type and post-op. A second pattern is what to try if no kernel takes the first.
+"""
+
+from opweld.ir.op import Op, Pointwise, View
+from opweld.match.patterns import (
+    OneOp,
+    Pattern,
+    anything,
+    branches,
+    context,
+    either,
+    exposed,
+    feeders,
+    having,
+    named,
+    optional,
+    repeat,
+    subgraph,
+)
+from opweld.ops.binary import Add, Binary, Maximum, Minimum, Multiply, Select, Subtract
+from opweld.ops.cast import Cast, Reorder
+from opweld.ops.channels import BiasAdd
 from opweld.ops.convolution import Convolution
+from opweld.ops.indexing import Gather
+from opweld.ops.interpolation import Interpolate
 from opweld.ops.matmul import MatMul
-from opweld.ops.normalization import LayerNorm
+from opweld.ops.movement import Concat, StaticReshape, StaticTranspose
+from opweld.ops.normalization import Norm
 from opweld.ops.pooling import Pool
-from opweld.ops.reduction import Reduction
-from opweld.ops.softmax import SoftMax
-from opweld.partition.registry import Tier, fusion
+from opweld.ops.positional import Dropout
+from opweld.ops.quantization import Decoding, Encoding
+from opweld.ops.reduction import ReduceSum, Reduction
+from opweld.ops.softmax import LogSoftmax, SoftMax
+from opweld.ops.transposed import Spreading
+from opweld.ops.unary import Exp, ReLU, ReLUBackward
+from opweld.partition import conditions as c
+from opweld.partition.fusion import Fusion, Tier, define
 
-MOST_POST_OPS = 24
+# oneDNN's longest chain is a bias, a batch norm, 20 post-ops, a cast and a quantisation. More in
+# one kernel would only spill registers.
+MOST_OPS = 24
+MOST_REPEATED = 8  # producers that a norm computes again in each of its passes
 
+# ---- What feeds an op ----
 
-def keeps_shape(node: Node) -> bool:
-    """A post-op that broadcast its input to a larger shape would repeat the work before it."""
-    made = [value for value in node.inputs if value.producer]
-    return any(value.shape == node.outputs[0].shape for value in made)
-
-
-def over_last_axis(node: Node) -> bool:
-    assert isinstance(node.op, SoftMax)
-    return node.op.axis in (-1, node.inputs[0].rank - 1)
-
-
-post_ops = subgraph(having(Pointwise).where(keeps_shape), at_most=MOST_POST_OPS)
-
-
-@fusion(Tier.BLOCK, kind="sdp")
-def attention() -> Pattern:
-    scores = having(MatMul) >> post_ops
-    return scores >> having(SoftMax).where(over_last_axis) >> having(MatMul) >> post_ops
-
-
-@fusion(Tier.ANCHORED, kind="convolution_post_ops")
-def convolution() -> Pattern:
-    return having(Convolution) >> post_ops
+views = repeat(having(View), at_most=3)
+decoded = having(Decoding).given(c.is_unshared) >> repeat(
+    having(View, Cast).given(c.is_unshared), at_most=3
+)
+operand = optional(decoded)
+prepared = anything(c.is_source) >> repeat(having(View, Encoding), at_most=4)
+weights = either(
+    optional(prepared) >> decoded,
+    having(Cast).where(c.widens).given(c.is_unshared) >> views,
+    anything(),
+)
 
 
-@fusion(Tier.ANCHORED, kind="matmul_post_ops")
-def matmul() -> Pattern:
-    return having(MatMul) >> post_ops
+def producers(*kinds: type[Op], at_most: int = MOST_OPS) -> Pattern:
+    """Formulas compose, so these are computed where they are read, and never stored."""
+    return feeders(having(*kinds).given(c.is_read_in_step).given(c.runs_as_often), at_most=at_most)
 
 
-@fusion(Tier.ANCHORED, kind="pooling_post_ops")
+cheap_producers = producers(
+    *(Add, Subtract, Multiply, Maximum, Minimum, Select, BiasAdd, ReLU, ReLUBackward),
+    *(Cast, Decoding, Gather),
+    at_most=MOST_REPEATED,
+)
+
+# ---- What follows an op ----
+
+# Dequantisation belongs to its reader. Output 1 is a dropout's mask.
+post_op = having(Pointwise).but(Decoding).exposing(1).given(c.keeps_shape).given(c.runs_as_often)
+post_ops = subgraph(post_op.of(rest=operand), at_most=MOST_OPS)
+# A result that others read too can still be prepared for the next product, as in pre-activation.
+second_result = optional(
+    exposed()
+    >> subgraph(post_op.given(c.reads_nothing_new), at_most=MOST_OPS)
+    >> context(having(MatMul, Convolution, Decoding))
+)
+
+
+def product(kind: type[Op]) -> OneOp:
+    return having(kind).of(operand, weights, rest=operand)
+
+
+def with_post_ops(kind: type[Op]) -> list[Pattern]:
+    return [
+        product(kind) >> post_ops >> second_result,
+        having(kind) >> subgraph(post_op, at_most=MOST_OPS),
+    ]
+
+
+# ---- One kernel ----
+
+
+@define(Tier.BLOCK, kind="sdp")
+def attention() -> list[Pattern]:
+    """Scaled, masked, causal, multi-query or grouped-query, with dropout and statistics."""
+    head = repeat(having(View, Decoding, Cast).given(c.is_unshared), at_most=6)
+    between = subgraph(having(Pointwise, StaticTranspose, StaticReshape), at_most=MOST_OPS)
+    softmax = between >> having(SoftMax).exposing(1) >> between
+    mix = either(having(MatMul).of(anything(), head), having(MatMul).at(1).of(head))
+    tail = post_ops >> views >> repeat(having(Reorder, Cast, Encoding), at_most=3)
+    return [
+        having(MatMul).of(head, head) >> softmax >> mix >> tail,
+        having(MatMul) >> softmax >> having(MatMul) >> post_ops,
+    ]
+
+
+@define(Tier.ANCHORED, kind="convolution_post_ops")
+def convolution() -> list[Pattern]:
+    return with_post_ops(Convolution)
+
+
+@define(Tier.ANCHORED, kind="convtranspose_post_ops")
+def transposed_convolution() -> list[Pattern]:
+    return with_post_ops(Spreading)
+
+
+@define(Tier.ANCHORED, kind="matmul_post_ops")
+def matmul() -> list[Pattern]:
+    return with_post_ops(MatMul)
+
+
+@define(Tier.ANCHORED, kind="pooling_post_ops")
 def pooling() -> Pattern:
-    return having(Pool) >> post_ops
+    requantized = optional(views >> having(Encoding))
+    return having(Pool).of(operand) >> post_ops >> requantized >> second_result
 
 
-@fusion(Tier.ANCHORED, kind="reduction_post_ops")
-def reduction() -> Pattern:
-    return having(Reduction) >> post_ops
+@define(Tier.ANCHORED, kind="interpolate_post_ops")
+def interpolation() -> Pattern:
+    return having(Interpolate).of(operand) >> post_ops
 
 
-@fusion(Tier.ANCHORED, kind="misc_post_ops")
+@define(Tier.ANCHORED)
 def normalization() -> Pattern:
-    return having(LayerNorm, SoftMax) >> post_ops
+    norm = having(Norm, SoftMax, LogSoftmax).but(Pointwise).exposing(1, 2, 3, 4)
+    return norm >> post_ops >> second_result >> cheap_producers
 
 
-@fusion(Tier.CHAIN, kind="pointwise_post_ops")
+@define(Tier.ANCHORED, kind="reduction_post_ops")
+def reduction() -> list[Pattern]:
+    """The first pattern is any norm or softmax that is spelled out in simple ops."""
+    on_rows = having(Pointwise, Reduction).but(Decoding).given(c.stays_in_rows)
+    rows = subgraph(on_rows.given(c.runs_as_often), at_most=MOST_OPS)
+    return [
+        having(Reduction).where(c.reduces_rows) >> rows >> producers(Pointwise, Gather),
+        having(Reduction) >> post_ops >> producers(Pointwise, Gather),
+    ]
+
+
+@define(Tier.ANCHORED)
+def concat() -> list[Pattern]:
+    """A plain one runs no kernel if its producers write straight into it."""
+    return [having(Concat).of(rest=decoded) >> post_ops, having(Concat)]
+
+
+@define(Tier.ANCHORED)
+def formula() -> Pattern:
+    """Any other op that the general kernel runs: gathers, padding, gradients, a user's ops."""
+    anchor = having().but(Pointwise, View, Concat).where(c.has_formula).exposing(1, 2)
+    return anchor >> post_ops >> producers(Gather)
+
+
+@define(Tier.CHAIN, kind="unary_post_ops")
 def pointwise() -> Pattern:
-    return having(Pointwise) >> post_ops
+    """Any graph of pointwise ops of one shape, with any number of results: sums, reorders, ..."""
+    member = having(Pointwise).exposing()
+    rest = subgraph(member.given(c.keeps_shape).given(c.runs_as_often), at_most=MOST_OPS)
+    return member >> rest >> producers(Pointwise)
+
+
+@define(Tier.CHAIN)
+def view() -> Pattern:
+    """Channel shuffle and the like: only the layout changes."""
+    return repeat(having(View), at_least=1, at_most=MOST_OPS)
+
+
+# ---- Blocks, which a framework hands over whole and which run as several kernels ----
+
+
+@define(Tier.BLOCK, kind="sdp", grouping=True)
+def attention_backward() -> Pattern:
+    converted = repeat(having(Dropout, Cast), at_most=2)
+    gradient = having(MatMul).at(None) >> optional(having(ReduceSum))
+    scores = having(MatMul) >> subgraph(having(Pointwise).but(Exp), at_most=MOST_OPS)
+    excess = having(Subtract).of(having(MatMul) >> converted, having(Multiply) >> having(ReduceSum))
+    of_logits = having(Multiply).of(anything(), excess) >> exposed()
+    of_scores = of_logits >> optional(having(Binary)) >> converted
+    return (
+        scores
+        >> having(Exp)
+        >> branches(converted >> gradient, of_scores >> branches(gradient, gradient))
+    )
+
+
+@define(Tier.BLOCK, kind="matmul_post_ops", grouping=True)
+def gated_mlp() -> Pattern:
+    projection = having(MatMul).of(named("x"), weights, rest=operand)
+    gating = having(Multiply).of(anything(), projection >> optional(having(BiasAdd)))
+    return projection >> post_ops >> gating >> optional(having(Cast)) >> product(MatMul) >> post_ops
+
+
+@define(Tier.BLOCK, kind="matmul_post_ops", grouping=True)
+def scaled_matmul() -> Pattern:
+    """Only on inputs, since any other binary op is better as its producer's post-op."""
+    scaling = having(Binary).of(rest=anything(c.is_source))
+    return scaling >> post_ops >> product(MatMul) >> post_ops
+
+
+@define(Tier.BLOCK, kind="residual_conv_blocks", grouping=True)
+def residual_block() -> Pattern:
+    x = named("x") >> operand
+    step = having(Convolution).of(anything(), weights) >> repeat(having(Pointwise), at_most=5)
+    shortcut = having(Add).of(anything(), x >> optional(step))
+    return x >> repeat(step, at_least=2, at_most=3) >> shortcut >> post_ops
+
+
+@define(Tier.BLOCK, kind="convolution_post_ops", grouping=True)
+def convolution_depthwise() -> Pattern:
+    return product(Convolution) >> post_ops >> product(Convolution).where(c.is_grouped) >> post_ops
+
+
+CATALOGUE = tuple(value for value in globals().values() if isinstance(value, Fusion))

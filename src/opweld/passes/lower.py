@@ -6,7 +6,7 @@ After:  a list of kernels over buffers. Each partition reads its inputs where th
 """
 
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from opweld.errors import UnsupportedError, blaming
 from opweld.ir.graph import Graph, Key, Node, Value
@@ -15,7 +15,8 @@ from opweld.kernels.families import plan_region
 from opweld.kernels.planning import Declined
 from opweld.kernels.region import Region, Steps
 from opweld.partition.driver import Partition, partition
-from opweld.partition.registry import FUSIONS, Fusion
+from opweld.partition.registry import Fusion, chosen
+from opweld.partition.verbose import log
 from opweld.passes.wishes import gather_wishes
 from opweld.runtime.kernel import Kernel
 from opweld.tensor.layout import Layout
@@ -28,6 +29,7 @@ class Stage:
 
     nodes: tuple[Node, ...]
     pattern: str = ""
+    near_misses: tuple[str, ...] = ()
     kernels: list[Kernel] = field(default_factory=list)
     layouts: list[Layout] = field(default_factory=list)
     refusal: str = ""  # why its ops had to be partitioned again
@@ -56,7 +58,8 @@ def lower(
     wishes = gather_wishes(graph, {graph.outputs[key]: place for key, place in outputs.items()})
     steps = Steps(target, threads, wishes)
     steps.places.update((graph.inputs[key], place) for key, place in inputs.items())
-    stages = _lower_all(graph, list(FUSIONS.values() if fusions is None else fusions), steps, graph)
+    fusions = [f for f in chosen(fusions) if not (f.grouping or f.replacement)]
+    stages = [s for part in partition(graph, fusions) for s in _lower(part, fusions, steps, graph)]
     planned = len(steps.kernels)
     for key, place in outputs.items():
         steps.copy(steps.place(graph.outputs[key]), place)
@@ -64,36 +67,49 @@ def lower(
     return Lowered(inputs, outputs, stages + copies)
 
 
-def _lower_all(graph: Graph, fusions: list[Fusion], steps: Steps, whole: Graph) -> list[Stage]:
-    return [s for part in partition(graph, fusions) for s in _lower(part, fusions, steps, whole)]
-
-
-def _lower(part: Partition, fusions: list[Fusion], steps: Steps, whole: Graph) -> list[Stage]:
+def _lower(
+    part: Partition, fusions: list[Fusion], steps: Steps, whole: Graph, refused: bool = False
+) -> list[Stage]:
     """If no kernel takes the partition whole, its ops are partitioned without that pattern."""
     region, planned = Region(part.nodes, part.outputs), len(steps.kernels)
-    stage = Stage(part.nodes, part.fusion.name if part.fusion else "")
+    stage = Stage(part.nodes, part.fusion.name if part.fusion else "", part.near_misses)
+    if refused:
+        return _split(part, fusions, steps, whole)
     try:
         with blaming(part.nodes[0]):
             plan_region(region, steps)
     except Declined as refusal:
-        if part.fusion is None:
+        if len(part.nodes) == 1:
             raise UnsupportedError(f"{part.nodes[0]}: no kernel can run it: {refusal}") from None
         stage.refusal = str(refusal)
-        body = Graph(dict(enumerate(region.inputs)), dict(enumerate(part.outputs)))
-        return [
-            stage,
-            *_lower_all(body, [f for f in fusions if f is not part.fusion], steps, whole),
-        ]
+        log.debug("no kernel takes %s whole: %s", list(part.nodes), refusal)
+        return [stage, *_split(part, fusions, steps, whole)]
     stage.kernels = steps.kernels[planned:]
     stage.layouts = [steps.places[value].layout for value in part.outputs]
-    for fault in (b for kernel in stage.kernels for b in kernel.buffers if b.role == "fault"):
-        fault.label = f"{_integer_sources(region, whole)}{part.nodes[0]}: {fault.label}"
+    for fault in {b for kernel in stage.kernels for b in kernel.buffers if b.role == "fault"}:
+        node = steps.checkers.get(fault, part.nodes[0])
+        fault.label = f"{_integer_sources(node, whole)}{node}: {fault.label}"
     return [stage]
 
 
-def _integer_sources(region: Region, graph: Graph) -> str:
+def _split(part: Partition, fusions: list[Fusion], steps: Steps, whole: Graph) -> list[Stage]:
+    fusions = [
+        replace(fusion, patterns=others) if fusion is part.fusion else fusion
+        for fusion in fusions
+        if (others := tuple(p for p in fusion.patterns if p is not part.pattern))
+    ]
+    inputs = Region(part.nodes, part.outputs).inputs
+    body = Graph(dict(enumerate(inputs)), dict(enumerate(part.outputs)))
+    return [
+        stage
+        for piece in partition(body, fusions)
+        for stage in _lower(piece, fusions, steps, whole, refused=piece.nodes == part.nodes)
+    ]
+
+
+def _integer_sources(node: Node, graph: Graph) -> str:
     """The inputs that a bad index can have come from."""
-    pending = [value for value in region.inputs if value.dtype.is_integer]
+    pending = [value for value in node.inputs if value.dtype.is_integer]
     seen = set(pending)
     while pending:
         if producer := pending.pop().producer:

@@ -1,0 +1,95 @@
+"""When an op is worth fusing. A near miss quotes the first line of the condition that stopped it."""
+
+from opweld.ir.graph import Node, Value
+from opweld.ir.op import Pointwise
+from opweld.match.state import State
+from opweld.ops.convolution import Convolution
+from opweld.ops.indexing import Gather
+from opweld.ops.quantization import Decoding
+from opweld.ops.reduction import Reduction
+from opweld.tensor.dtypes import f32
+
+CONSTANT_DEPTH = 6  # ops to look back through: weights are rarely prepared by more
+
+
+def is_constant(value: Value, depth: int = CONSTANT_DEPTH) -> bool:
+    """Whether constants alone decide it, so that it can be computed once, while compiling."""
+    if value.producer is None or not depth:
+        return value.constant is not None
+    return all(is_constant(source, depth - 1) for source in value.producer.inputs)
+
+
+def is_source(value: Value) -> bool:
+    return value.producer is None
+
+
+def _from_match(node: Node, match: State) -> list[Value]:
+    return [value for value in node.inputs if value.producer in match.nodes]
+
+
+def keeps_shape(node: Node, match: State) -> bool:
+    """Broadcasting a result would repeat the work before it."""
+    return all(value.shape == node.outputs[0].shape for value in _from_match(node, match))
+
+
+def runs_as_often(node: Node, match: State) -> bool:
+    """Work on constants is done once, so it does not join work that every run does."""
+    return is_constant(node.outputs[0]) == is_constant(match.nodes[0].outputs[0])
+
+
+def reads_nothing_new(node: Node, match: State) -> bool:
+    """An op that waits for another kernel is better as a post-op of that one."""
+    return all(value.producer in match.nodes or is_constant(value) for value in node.inputs)
+
+
+def is_unshared(node: Node, match: State) -> bool:
+    """Nothing else may read an operand that is converted on the way in."""
+    (value,), graph = node.outputs, match.graph
+    return value not in graph.results and all(r in match.nodes for r in graph.readers[value])
+
+
+def is_read_in_step(node: Node, match: State) -> bool:
+    """A producer that its reader broadcasts would be computed many times over.
+
+    Gathers and dequantisation are little more than a load, so they may be. What they read is
+    compact, and stays in memory.
+    """
+    value = node.outputs[0]
+    for reader in match.graph.readers[value]:
+        if isinstance(reader.op, Decoding | Gather):
+            return False
+        whole = reader.outputs[0] if isinstance(reader.op, Pointwise) else reader.inputs[0]
+        if whole.shape != value.shape and not isinstance(node.op, Gather | Decoding):
+            return False
+    return True
+
+
+def stays_in_rows(node: Node, match: State) -> bool:
+    """Only ops on the rows that were reduced, or on their results, share the loops."""
+    first = match.nodes[0]
+    rows, results = first.inputs[0].shape, first.outputs[0].shape
+    if isinstance(node.op, Reduction):
+        return (node.inputs[0].shape, node.outputs[0].shape) == (rows, results)
+    return node.outputs[0].shape in (rows, results)
+
+
+def reduces_rows(node: Node) -> bool:
+    """Only when the last axis is reduced and kept, and others are not, does each task own a row."""
+    rows, results = node.inputs[0].shape, node.outputs[0].shape
+    kept = len(rows) == len(results) > 1 and results[-1] == 1 != rows[-1]
+    return kept and any(size != 1 for size in results)
+
+
+def has_formula(node: Node) -> bool:
+    """An op with a kernel of its own takes no post-ops."""
+    return hasattr(node.op, "formula")
+
+
+def widens(node: Node) -> bool:
+    """Only a cast from a narrower float is left to a product."""
+    return node.inputs[0].dtype.is_float and node.outputs[0].dtype is f32
+
+
+def is_grouped(node: Node) -> bool:
+    """The second convolution must be depthwise or grouped."""
+    return isinstance(node.op, Convolution) and node.op.groups > 1

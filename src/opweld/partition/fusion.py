@@ -1,0 +1,84 @@
+"""What a fusion is: a named pass of the partitioner."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from enum import IntEnum
+from typing import Literal, TypeAlias
+
+from opweld.errors import blaming, require
+from opweld.ir.graph import Value
+from opweld.match.combinators import checked
+from opweld.match.patterns import Pattern
+from opweld.match.rewrite import Rule
+
+Engine: TypeAlias = Literal["any", "cpu", "gpu"]
+
+
+class Tier(IntEnum):
+    """Priorities. Higher ones choose first, and among equals the order of declaration decides."""
+
+    CHAIN = 10  # only pointwise ops, or only views
+    ANCHORED = 20  # one op and its post-ops
+    BLOCK = 30  # several heavy ops
+    USER = 40
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Fusion:
+    """Of several patterns, the first that matches wins. If no kernel takes it, the next may."""
+
+    name: str
+    priority: int
+    kind: str  # of the partitions that it makes
+    patterns: tuple[Pattern, ...]
+    engine: Engine = "any"
+    # Its matches are a unit for the caller of `partitions()`, but not one kernel: `compile` skips it.
+    grouping: bool = False
+    replacement: Callable[..., Value | None] | None = None  # what `compile` puts in a match's place
+
+    def __post_init__(self) -> None:
+        with blaming(f"fusion {self.name!r}"):
+            require(isinstance(self.priority, int), f"priority is {self.priority!r}, not an integer")
+            engines = ("any", "cpu", "gpu")
+            require(self.engine in engines, f"engine is {self.engine!r}, not one of {engines}")
+            require(self.patterns, "it has no pattern")
+            for pattern in self.patterns:
+                require(checked(pattern).first_kinds, "its pattern matches no op")
+            self.rules  # noqa: B018 - they refuse a pattern that ignores attributes
+
+    @property
+    def rules(self) -> list[Rule]:
+        return [Rule(p, self.replacement) for p in self.patterns] if self.replacement else []
+
+    def __repr__(self) -> str:
+        return f"<Fusion {self.name}, priority {self.priority:d}, kind {self.kind}>"
+
+
+def define(
+    priority: int = Tier.USER,
+    *,
+    kind: str = "misc_post_ops",
+    engine: Engine = "any",
+    grouping: bool = False,
+) -> Callable[[Callable[[], Pattern | Sequence[Pattern]]], Fusion]:
+    """Make a fusion, under a function's name, of the pattern or the patterns that it returns."""
+    require(not callable(priority), "write @define(), with the parentheses")
+
+    def decorate(make: Callable[[], Pattern | Sequence[Pattern]]) -> Fusion:
+        made = make()
+        patterns = tuple(made) if isinstance(made, Sequence) else (made,)
+        return Fusion(make.__name__, priority, kind, patterns, engine, grouping)
+
+    return decorate
+
+
+def replacing(
+    pattern: Pattern, priority: int = Tier.USER
+) -> Callable[[Callable[..., Value | None]], Fusion]:
+    """Make a fusion that replaces each match by the value that a function builds.
+
+    The function gets the named values as keywords, and may return None to leave a match alone.
+    """
+    return lambda build: Fusion(
+        build.__name__, priority, "misc_post_ops", (pattern,), replacement=build
+    )
