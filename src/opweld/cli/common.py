@@ -13,6 +13,7 @@ from opweld.compiler.pipeline import compile_graph
 from opweld.compiler.program import Program
 from opweld.frontends.sources import load
 from opweld.ir.graph import Graph
+from opweld.partition.registry import select
 
 Model = Annotated[
     Path | None, typer.Argument(help="The model's file.", show_default="a built-in ResNet-50")
@@ -26,18 +27,29 @@ Shapes = Annotated[
 ]
 Threads = Annotated[int | None, typer.Option(help="Threads to use.", show_default="one a CPU")]
 Seed = Annotated[int, typer.Option(min=0, help="Seed of the random inputs.")]
+Without = Annotated[list[str] | None, typer.Option(help="A fusion to leave out, by name.")]
 
 # Names come from the model, so nothing printed is markup.
 console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
 
 
-def compile_model(model: Path | None, threads: int | None) -> tuple[Graph, Program, float]:
+def load_model(model: Path | None) -> Graph:
+    return load(model or resnet50())
+
+
+def compile_model(
+    model: Path | None, threads: int | None, without: list[str] | None
+) -> tuple[Graph, Program, float]:
     """The graph, its program and the seconds that took, with a progress bar meanwhile."""
     source, terminal = model or resnet50(), Console(stderr=True)
+    fusions = select(without=without or ())
     with Progress(console=terminal, transient=True, disable=not terminal.is_terminal) as bar:
         task, start = bar.add_task("Compiling", total=None), time.perf_counter()
         graph = load(source)
         program = compile_graph(
-            graph, threads=threads, progress=lambda n, of: bar.update(task, completed=n, total=of)
+            graph,
+            threads=threads,
+            fusions=fusions,
+            progress=lambda n, of: bar.update(task, completed=n, total=of),
         )
     return graph, program, time.perf_counter() - start

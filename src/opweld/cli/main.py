@@ -4,8 +4,9 @@ import sys
 
 import typer
 
-from opweld.cli.common import Model, Threads, compile_model, console
+from opweld.cli.common import Model, Threads, Without, compile_model, console
 from opweld.cli.run import run
+from opweld.cli.verify import verify
 from opweld.errors import OpweldError
 
 app = typer.Typer(
@@ -15,12 +16,13 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 app.command()(run)
+app.command()(verify)
 
 
 @app.command()
-def explain(model: Model = None, threads: Threads = None) -> None:
+def explain(model: Model = None, threads: Threads = None, without: Without = None) -> None:
     """Print a model's partitions, kernels and layouts, and what could not be fused."""
-    console.print(compile_model(model, threads)[1].explain())
+    console.print(compile_model(model, threads, without)[1].explain())
 
 
 def main() -> None:

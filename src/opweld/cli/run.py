@@ -5,15 +5,13 @@ import time
 from collections.abc import Callable
 from typing import Annotated
 
-import numpy as np
 import typer
 
-from opweld.cli.common import Files, Model, Seed, Shapes, Threads, compile_model, console
+from opweld.cli.common import Files, Model, Seed, Shapes, Threads, Without, compile_model, console
 from opweld.cli.inputs import gather_inputs
+from opweld.compiler.verify import relative_error, tolerance_for
 from opweld.ir.interpreter import run_reference
-from opweld.tensor.dtypes import Array
 
-TOLERANCE = 1e-4
 TIMING_SECONDS = 1.0
 
 
@@ -23,10 +21,11 @@ def run(
     shapes: Shapes = None,
     threads: Threads = None,
     seed: Seed = 0,
+    without: Without = None,
     check: Annotated[bool, typer.Option(help="Compare with the NumPy reference.")] = False,
 ) -> None:
     """Compile and run a model. Prints what was fused, the compile time and the latency."""
-    graph, program, seconds = compile_model(model, threads)
+    graph, program, seconds = compile_model(model, threads, without)
     inputs = gather_inputs(program.inputs, files or [], shapes or [], seed)
     outputs = program.run(inputs)
     console.print(program.explanation.heading)
@@ -38,11 +37,11 @@ def run(
     console.print(f"compile  {seconds:.2f} s")
     console.print(f"latency  {median_seconds(lambda: program.run(inputs)) * 1e3:.3f} ms")
     if check:
-        expected = run_reference(graph, inputs)
+        expected, tolerance = run_reference(graph, inputs), tolerance_for(graph)
         error = max(relative_error(outputs[key], array) for key, array in expected.items())
-        verdict = "ok" if error <= TOLERANCE else f"FAILED, over {TOLERANCE:g}"
+        verdict = "ok" if error <= tolerance else f"FAILED, over {tolerance:g}"
         console.print(f"error    {error:.1e} of the largest output, against NumPy: {verdict}")
-        if error > TOLERANCE:
+        if error > tolerance:
             raise typer.Exit(1)
 
 
@@ -53,14 +52,3 @@ def median_seconds(call: Callable[[], object]) -> float:
         call()
         times.append(time.perf_counter() - start)
     return statistics.median(times)
-
-
-def relative_error(got: Array, expected: Array) -> float:
-    """The largest error over the largest value. Infinities and NaN must match exactly."""
-    a, b = got.astype(np.float64), expected.astype(np.float64)
-    finite = np.isfinite(a) & np.isfinite(b)
-    if not np.array_equal(a[~finite], b[~finite], equal_nan=True):
-        return np.inf
-    return float(
-        np.abs(a[finite] - b[finite]).max(initial=0) / (np.abs(b[finite]).max(initial=0) or 1)
-    )

@@ -1,5 +1,7 @@
 """From a graph to a program."""
 
+import logging
+import time
 from collections.abc import Callable, Iterable, Mapping
 
 from opweld.compiler.constants import precompute, split_constant
@@ -10,7 +12,9 @@ from opweld.errors import require
 from opweld.ir.graph import Graph, Key, Value
 from opweld.ir.signature import as_array, check_names
 from opweld.jit.target import Target, host
-from opweld.partition.registry import Fusion
+from opweld.match.rewrite import rewrite
+from opweld.partition.registry import Fusion, chosen
+from opweld.partition.verbose import log
 from opweld.passes.lower import lower
 from opweld.runtime.pool import thread_count
 from opweld.runtime.schedule import Schedule
@@ -28,7 +32,9 @@ def compile_graph(
     fusions: Iterable[Fusion] | None = None,
 ) -> Program:
     target, threads = target or host(), thread_count(threads)
+    start, fusions = time.perf_counter(), chosen(fusions)
     graph = bind_constants(graph, constants or {})
+    graph = rewrite(graph, [rule for fusion in fusions for rule in fusion.rules])
     for transform in PASSES:
         graph = transform(graph)
     lowered = lower(graph, target, threads, fusions)
@@ -41,7 +47,11 @@ def compile_graph(
     precompute(once, always, target, threads)
     places = [*lowered.inputs.values(), *lowered.outputs.values()]
     schedule = Schedule(always, [place.buffer for place in places], target, threads)
-    return Program(graph, lowered, schedule, explain(lowered, once, target, threads))
+    explanation = explain(lowered, once, target, threads)
+    for kernel in kernels if log.isEnabledFor(logging.DEBUG) else ():
+        log.debug("kernel: %s", kernel.describe())
+    log.info("compiled %s, in %.2f s", explanation.heading, time.perf_counter() - start)
+    return Program(graph, lowered, schedule, explanation)
 
 
 def bind_constants(graph: Graph, constants: Mapping[Key, object]) -> Graph:

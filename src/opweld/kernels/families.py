@@ -10,7 +10,16 @@ from opweld.kernels.serial import plan_serial
 from opweld.kernels.transposed import plan_transposed
 
 # Each returns False for ops that are not its business, and raises `Declined` if it cannot run them.
-FAMILIES = (plan_views, plan_concat, plan_attention, plan_convolution, plan_transposed, plan_matmul, plan_serial, plan_general,)
+FAMILIES = (
+    plan_views,
+    plan_concat,
+    plan_attention,
+    plan_convolution,
+    plan_transposed,
+    plan_matmul,
+    plan_serial,
+    plan_general,
+)
 
 
 def plan_region(region: Region, steps: Steps) -> None:

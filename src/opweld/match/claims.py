@@ -61,7 +61,9 @@ class Claims:
 
     def _exits(self, nodes: Collection[Node]) -> Iterator[Node]:
         inside = set(nodes)
-        return (n for n in nodes if any(is_needed_outside(v, inside, self.graph) for v in n.outputs))
+        return (
+            n for n in nodes if any(is_needed_outside(v, inside, self.graph) for v in n.outputs)
+        )
 
 
 def is_needed_outside(value: Value, nodes: Container[Node], graph: Graph) -> bool:

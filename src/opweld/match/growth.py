@@ -50,7 +50,9 @@ class Subgraph(Growing):
                 ways.append((node.outputs[self.member.result], state))
                 queue.add(reader for value in node.outputs for reader in state.readers(value))
             elif node not in state.nodes:
-                if not state.exposed.issuperset(v for v in node.inputs if v.producer in state.nodes):
+                if not state.exposed.issuperset(
+                    v for v in node.inputs if v.producer in state.nodes
+                ):
                     break
         return reversed(ways)
 

@@ -33,11 +33,12 @@ from opweld.ops.pooling import Pool
 from opweld.ops.positional import Dropout
 from opweld.ops.quantization import Decoding, Encoding
 from opweld.ops.reduction import ReduceSum, Reduction
-from opweld.ops.softmax import LogSoftmax, SoftMax
+from opweld.ops.softmax import LogSoftmax, SoftMax, SoftMaxBackward
 from opweld.ops.transposed import Spreading
-from opweld.ops.unary import Exp, ReLU, ReLUBackward
+from opweld.ops.unary import Exp, ReLU
+from opweld.ops.unary_backward import ReLUBackward
 from opweld.partition import conditions as c
-from opweld.partition.fusion import Fusion, Tier, define
+from opweld.partition.definition import Fusion, Tier, define
 
 # oneDNN's longest chain is a bias, a batch norm, 20 post-ops, a cast and a quantisation. More in
 # one kernel would only spill registers.
@@ -105,8 +106,9 @@ def attention() -> list[Pattern]:
     softmax = between >> having(SoftMax).exposing(1) >> between
     mix = either(having(MatMul).of(anything(), head), having(MatMul).at(1).of(head))
     tail = post_ops >> views >> repeat(having(Reorder, Cast, Encoding), at_most=3)
+    reshaped_mask = feeders(having(StaticReshape).of(anything(c.is_source)), at_most=2)
     return [
-        having(MatMul).of(head, head) >> softmax >> mix >> tail,
+        having(MatMul).of(head, head) >> softmax >> mix >> tail >> reshaped_mask,
         having(MatMul) >> softmax >> having(MatMul) >> post_ops,
     ]
 
@@ -189,9 +191,12 @@ def attention_backward() -> Pattern:
     converted = repeat(having(Dropout, Cast), at_most=2)
     gradient = having(MatMul).at(None) >> optional(having(ReduceSum))
     scores = having(MatMul) >> subgraph(having(Pointwise).but(Exp), at_most=MOST_OPS)
-    excess = having(Subtract).of(having(MatMul) >> converted, having(Multiply) >> having(ReduceSum))
-    of_logits = having(Multiply).of(anything(), excess) >> exposed()
-    of_scores = of_logits >> optional(having(Binary)) >> converted
+    of_weights = having(MatMul) >> converted
+    excess = having(Subtract).of(of_weights, having(Multiply) >> having(ReduceSum))
+    of_logits = either(
+        having(Multiply).of(anything(), excess), having(SoftMaxBackward).at(1).of(of_weights)
+    )
+    of_scores = of_logits >> exposed() >> optional(having(Binary)) >> converted
     return (
         scores
         >> having(Exp)

@@ -1,4 +1,4 @@
-"""When an op is worth fusing. A near miss quotes the first line of the condition that stopped it."""
+"""When an op is worth fusing. A near miss quotes the first line of the condition that failed."""
 
 from opweld.ir.graph import Node, Value
 from opweld.ir.op import Pointwise

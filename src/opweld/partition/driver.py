@@ -14,7 +14,7 @@ from opweld.match.claims import Claims, is_needed_outside
 from opweld.match.patterns import Pattern
 from opweld.match.search import Match, best_at
 from opweld.ops.markers import Wildcard
-from opweld.partition.fusion import Engine, Fusion
+from opweld.partition.definition import Engine, Fusion
 from opweld.partition.registry import chosen
 from opweld.partition.verbose import log
 

@@ -5,7 +5,7 @@ from difflib import get_close_matches
 
 from opweld.errors import InvalidError, require
 from opweld.partition.catalogue import CATALOGUE
-from opweld.partition.fusion import Engine, Fusion
+from opweld.partition.definition import Engine, Fusion
 
 __all__ = ["Fusion", "chosen", "disable", "enable", "register", "select"]
 

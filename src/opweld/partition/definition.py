@@ -32,13 +32,15 @@ class Fusion:
     kind: str  # of the partitions that it makes
     patterns: tuple[Pattern, ...]
     engine: Engine = "any"
-    # Its matches are a unit for the caller of `partitions()`, but not one kernel: `compile` skips it.
+    # A match is a unit for the caller of `partitions()`, but not one kernel: `compile` skips it.
     grouping: bool = False
     replacement: Callable[..., Value | None] | None = None  # what `compile` puts in a match's place
 
     def __post_init__(self) -> None:
         with blaming(f"fusion {self.name!r}"):
-            require(isinstance(self.priority, int), f"priority is {self.priority!r}, not an integer")
+            require(
+                isinstance(self.priority, int), f"priority is {self.priority!r}, not an integer"
+            )
             engines = ("any", "cpu", "gpu")
             require(self.engine in engines, f"engine is {self.engine!r}, not one of {engines}")
             require(self.patterns, "it has no pattern")

@@ -1,0 +1,29 @@
+"""Extend the compiler with your own ops and patterns, and check the result. See docs/fusion.md."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from opweld.compiler.verify import Verdict, verify_graph
+from opweld.frontends.sources import load
+from opweld.partition.definition import Fusion
+
+__all__ = [
+    *("Pointwise", "View", "maths", "pointwise"),
+    *("anything", "branches", "context", "either", "exposed", "feeders", "having", "named", "op"),
+    *("optional", "post_ops", "repeat", "resume", "subgraph"),
+    *("Fusion", "Tier", "define", "disable", "enable", "register", "replacing", "select", "verify"),
+]
+
+
+def verify(
+    source: object,
+    inputs: Mapping[Any, object],
+    *,
+    fusions: Iterable[Fusion] | None = None,
+    tolerance: float | None = None,
+) -> Verdict:
+    """Compile a model, and compare it with the op-by-op reference on these inputs.
+
+    The verdict is true if they agree. If not, its `culprit` is the first op that differs.
+    """
+    return verify_graph(load(source, inputs), inputs, fusions, tolerance)
