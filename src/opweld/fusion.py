@@ -8,10 +8,33 @@ from opweld.frontends.sources import load
 from opweld.partition.definition import Fusion
 
 __all__ = [
-    *("Pointwise", "View", "maths", "pointwise"),
-    *("anything", "branches", "context", "either", "exposed", "feeders", "having", "named", "op"),
-    *("optional", "post_ops", "repeat", "resume", "subgraph"),
-    *("Fusion", "Tier", "define", "disable", "enable", "register", "replacing", "select", "verify"),
+    "Fusion",
+    "Pointwise",
+    "Tier",
+    "View",
+    "anything",
+    "branches",
+    "context",
+    "define",
+    "disable",
+    "either",
+    "enable",
+    "exposed",
+    "feeders",
+    "having",
+    "maths",
+    "named",
+    "op",
+    "optional",
+    "pointwise",
+    "post_ops",
+    "register",
+    "repeat",
+    "replacing",
+    "resume",
+    "select",
+    "subgraph",
+    "verify",
 ]
 
 

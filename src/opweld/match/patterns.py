@@ -30,8 +30,21 @@ from opweld.match.growth import Feeders, Subgraph
 from opweld.match.one_op import OneOp, checked_kinds
 
 __all__ = [
-    *("OneOp", "Pattern", "anything", "branches", "context", "either", "exposed", "feeders"),
-    *("having", "named", "op", "optional", "repeat", "resume", "subgraph"),
+    "OneOp",
+    "Pattern",
+    "anything",
+    "branches",
+    "context",
+    "either",
+    "exposed",
+    "feeders",
+    "having",
+    "named",
+    "op",
+    "optional",
+    "repeat",
+    "resume",
+    "subgraph",
 ]
 
 MOST_ROUNDS = 100  # each is a few frames of Python's stack

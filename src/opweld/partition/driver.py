@@ -56,7 +56,8 @@ def partition(
         notes = tuple(_in_words(f, m) for f, m in lost if not (m.nodes and inside >= set(m.nodes)))
         for note in notes:
             log.debug("near miss: %s", note)
-        return Partition(nodes, outputs, *makers.get(nodes[-1], (None, None)), notes)
+        fusion, pattern = makers.get(nodes[-1], (None, None))
+        return Partition(nodes, outputs, fusion, pattern, notes)
 
     return [finished(nodes) for nodes in _in_order(claims)]
 
