@@ -17,6 +17,12 @@ _SSE = ("64bit", "cmov", "cx8", "fxsr", "mmx", "sse", "sse2", "sse3", "ssse3", "
 _AVX2 = (*_SSE, "avx", "avx2", "bmi", "bmi2", "f16c", "fma")
 _AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl")
 
+_DOTS = {
+    "avx2": {"avxvnni": "u8s8"},
+    "avx512": {"avx512vnni": "u8s8", "avx512bf16": "bf16"},
+    "neon": {"dotprod": "s8s8", "bf16": "bf16"},
+}
+
 
 @dataclass(frozen=True)
 class Target:
@@ -28,6 +34,7 @@ class Target:
     fma: bool
     l1_bytes: int = 32 * KIB
     l2_bytes: int = 512 * KIB
+    dots: tuple[str, ...] = ()  # narrow products that one instruction sums: "u8s8", "s8s8", "bf16"
 
     triple: str = "x86_64-unknown-linux-gnu"
     cpu: str = "x86-64"
@@ -44,6 +51,12 @@ class Target:
     def has(self, feature: str) -> bool:
         """Ask before using an intrinsic: one that the CPU lacks aborts the process."""
         return feature in self.features
+
+    def extended(self, *features: str) -> Target:
+        """With more instructions, and plans that use the dot products among them."""
+        features = tuple(dict.fromkeys((*self.features, *features)))
+        usable = {name: dot for name, dot in _DOTS.get(self.isa, {}).items() if name in features}
+        return replace(self, features=features, dots=tuple(sorted(set(usable.values()))))
 
     def hosted(self) -> Target:
         """The same plans in this machine's instructions: slow perhaps, but they can be run."""
@@ -86,7 +99,9 @@ def _detect(cap: str) -> Target:
     else:
         plan = TARGETS["neon" if found.is_arm and cap != "baseline" else "baseline"]
     l1, l2 = _cache_bytes(1) or plan.l1_bytes, _cache_bytes(2) or plan.l2_bytes
-    return replace(plan, l1_bytes=l1, l2_bytes=l2, triple=triple, cpu=cpu, features=features)
+    return replace(
+        plan, l1_bytes=l1, l2_bytes=l2, triple=triple, cpu=cpu, features=features
+    ).extended()
 
 
 def _cache_bytes(level: int) -> int | None:

@@ -14,9 +14,17 @@ from llvmlite import ir
 
 from opweld.errors import InternalError
 from opweld.jit.trace import builder, call, mangle
-from opweld.tensor.dtypes import DType, boolean, f16, f32, f64
+from opweld.tensor.dtypes import DType, bf16, boolean, f16, f32, f64
 
-_FLOAT_TYPES = {f16: ir.HalfType(), f32: ir.FloatType(), f64: ir.DoubleType()}
+
+class _BrainFloat(ir.Type):  # type: ignore[misc]
+    """Only intrinsics take it. llvmlite has no class for it."""
+
+    def _to_string(self) -> str:
+        return "bfloat"
+
+
+_FLOAT_TYPES = {bf16: _BrainFloat(), f16: ir.HalfType(), f32: ir.FloatType(), f64: ir.DoubleType()}
 
 
 @cache

@@ -24,6 +24,7 @@ class Dot:
 
     sum_type: DType = f32
     depth: int = 1  # elements of K that one instruction takes
+    spare: int = 0  # registers that it needs for itself
 
     def splat(self, a: Pointer, lanes: int) -> Val:
         return a.load().splat(lanes)
@@ -41,6 +42,12 @@ class Strip:
 
     starts: Sequence[Pointer]
     step: Int
+    unroll: int = UNROLL
+
+    def row(self, dot: Dot, first: Int, k: int, columns: Sequence[int]) -> list[Val]:
+        """The vectors of a panel at step `first + k`, where `first` is a multiple of `unroll`."""
+        start, pitch = self.starts[0] + first * self.step, columns[0] * dot.depth
+        return [dot.load(start + (self.step * k + j * pitch), n) for j, n in enumerate(columns)]
 
 
 class Tile:
@@ -63,35 +70,33 @@ class Tile:
         self, a: Strip, b: Strip, depth: Int, each_trip: Callable[[Val], None] | None = None
     ) -> None:
         """sums += a @ b"""
-        whole = depth // UNROLL * UNROLL
+        whole = depth // b.unroll * b.unroll
         if not isinstance(whole, int) or whole:
-            with loop(0, whole, UNROLL) as k:
+            with loop(0, whole, b.unroll) as k:
                 if each_trip:
                     each_trip(k)
-                self._add_steps(a, b, k, UNROLL)
+                self._add_steps(a, b, k, b.unroll)
         if isinstance(depth, int):
-            self._add_steps(a, b, whole, depth % UNROLL)
+            self._add_steps(a, b, whole, depth % b.unroll)
         else:
             with loop(whole, depth) as k:
                 self._add_steps(a, b, k, 1)
 
     def _add_steps(self, a: Strip, b: Strip, first: Int, count: int) -> None:
-        dot, a_shift, b_shift = self.dot, first * a.step, first * b.step
-        rows, panel = [row + a_shift for row in a.starts], b.starts[0] + b_shift
+        dot, shift = self.dot, first * a.step
+        rows = [row + shift for row in a.starts]
         for k in range(count):
-            b_row = [
-                dot.load(panel + (b.step * k + j * self.columns[0]), lanes)
-                for j, lanes in enumerate(self.columns)
-            ]
+            b_row = b.row(dot, first, k, self.columns)
             for row, sums in zip(rows, self.sums, strict=True):
                 splats = {n: dot.splat(row + a.step * k, n) for n in dict.fromkeys(self.columns)}
                 for total, b_kj in zip(sums, b_row, strict=True):
                     total.value = dot.add_product(total.value, splats[b_kj.lanes], b_kj)
 
 
-def tallest(vectors: int, target: Target) -> int:
+def tallest(vectors: int, target: Target, spare: int = 0) -> int:
     """The most rows that leave room for a row of b, a splat and, without FMA, a product."""
-    return min((target.registers - vectors - 1 - (not target.fma)) // vectors, MOST_ROWS)
+    free = target.registers - vectors - 1 - max(spare, not target.fma)
+    return min(free // vectors, MOST_ROWS)
 
 
 def cycles(rows: float, vectors: int) -> float:

@@ -1,74 +1,87 @@
 """Plan a contraction: merge its axes, choose its tiling and pack `b`."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 
-from opweld.formula.expr import TRUE, ZERO, Given, Load
-from opweld.formula.field import stored
+from opweld.formula.expr import TRUE, ZERO, Expr, Given, Load, substitute
 from opweld.kernels.axes import Space, as_load
 from opweld.kernels.brgemm import Dot
 from opweld.kernels.contraction import Contraction
+from opweld.kernels.decoding import Decoding
+from opweld.kernels.packing import pack, tabulate_decoding
 from opweld.kernels.region import Steps
 from opweld.kernels.scope import Store
-from opweld.kernels.tiling import plan_tiling
-from opweld.tensor.dims import Index, product
-from opweld.tensor.dtypes import f32
-from opweld.tensor.layout import Layout
+from opweld.kernels.tiling import Sizes, plan_tiling
+from opweld.tensor.dims import Dim, Index, ceil_div, product
 from opweld.tensor.memory import Place
-
-TOTAL = Given(f32, (), "sum")
 
 
 @dataclass(frozen=True)
 class Product:
     """`a` has the axes (*outer, *summed) and `b` (*outer, *summed, column).
 
-    Either may be broadcast along an outer axis. Those along which `b` is become rows.
+    Either may be broadcast along an outer axis. Those along which `b` is become rows. For a dot
+    that takes several elements at once, `a` is consecutive along its last axis and may be read
+    up to a multiple of that many.
     """
 
     outer: tuple[Index, ...]
+    summed: tuple[Index, ...]
     column: Index
     a: Place
     b: Place
+    dot: Dot = Dot()  # noqa: RUF009 - it is frozen
+    decoding: tuple[Expr, ...] = ()  # the scale of `b`'s codes, and perhaps their zero point
+    renamed: Mapping[Index, Dim] = field(default_factory=dict)  # indices that the stores still use
+
+    @property
+    def total(self) -> Given:
+        return Given(self.dot.sum_type, (), "sum")
 
 
 def contract(operands: Product, stores: Sequence[Store], steps: Steps) -> None:
-    outer, a, b = operands.outer, operands.a, operands.b
-    summed = tuple(map(Index, a.shape[len(outer) :]))
-    varies = [stride != 0 for stride in b.layout.strides[: len(outer)]]
-    batch = tuple(index for index, own in zip(outer, varies, strict=True) if own)
-    space = Space(stores, [stored(a)[(*outer, *summed)]])
+    outer, column, a, b, dot = operands.outer, operands.column, operands.a, operands.b, operands.dot
+    summed, factors = operands.summed, operands.decoding
+    own = [stride != 0 for stride in b.layout.strides[: len(outer)]]
+    own = [
+        varies or any(i in x.indices for x in factors) for i, varies in zip(outer, own, strict=True)
+    ]
+    batch = tuple(index for index, varies in zip(outer, own, strict=True) if varies)
+    if dot.depth > 1:  # the innermost index counts instructions, not elements
+        summed = (*summed[:-1], Index(ceil_div(summed[-1].extent, dot.depth)))
+    position = a.layout.locate((*outer, *summed[:-1], summed[-1] * dot.depth))
+    space = Space(stores, [Load(a.dtype.wide, (TRUE, ZERO), a.buffer, a.dtype, position), *factors])
+    space.roots = substitute(space.roots, operands.renamed)
     rows = space.merge([index for index in outer if index not in batch])
     *taps, run = space.merge(summed) or [Index(1)]
     count, height, tap_count = (product(i.extent for i in group) for group in (batch, rows, taps))
-    columns = operands.column.extent
-    tiling = plan_tiling(count, height, columns, tap_count, run.extent, steps.target, steps.threads)
+    step_bytes = dot.depth * b.dtype.bits / 8
+    sizes = Sizes(count, height, column.extent, tap_count, run.extent, step_bytes, bool(factors))
+    tiling = plan_tiling(sizes, dot, steps.target, steps.threads)
 
-    own = [axis for axis in range(b.layout.rank) if axis >= len(outer) or varies[axis]]
-    shape = [b.shape[axis] for axis in own]
-    matrices = b.viewed(b.layout.restrided(shape, [b.layout.strides[axis] for axis in own]))
-    packed = steps.arranged(matrices, panel_layout(matrices.layout, len(batch), tiling.width))
-    start = packed.layout.locate((*batch, *[0] * (len(summed) + 1)))
-    first = Load(b.dtype.wide, (TRUE, ZERO), packed.buffer, b.dtype, start)
+    kept = [axis for axis in range(b.layout.rank) if axis >= len(outer) or own[axis]]
+    matrices = b.layout.restrided(
+        *([sizes[a] for a in kept] for sizes in (b.shape, b.layout.strides))
+    )
+    decoding: Decoding | None = None
+    if factors:
+        indices = (*batch, column, *taps, run)
+        decoding = tabulate_decoding(
+            b.dtype, space.others[1:], indices, column, tiling.width, steps
+        )
     steps.kernels.append(
         Contraction(
             batch=batch,
             rows=tuple(rows),
-            column=operands.column,
+            column=column,
             taps=tuple(taps),
             run=run,
             a=as_load(space.others[0]),
-            b=first,
-            total=TOTAL,
+            b=pack(b.viewed(matrices), batch, tiling.width, dot.depth, steps),
+            total=operands.total,
             stores=space.stores,
-            dot=Dot(),
+            dot=dot,
             tiling=tiling,
+            decoding=decoding,
         )
     )
-
-
-def panel_layout(b: Layout, batch_rank: int, width: int) -> Layout:
-    """For each batch, panels of `width` columns, each with all of K."""
-    last = b.rank - 1
-    order = [*range(batch_rank), last, *range(batch_rank, last)]
-    return Layout.dense(b.shape, b.dtype, order, [(width, last)])

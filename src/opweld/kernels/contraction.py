@@ -15,6 +15,7 @@ from opweld.jit.lanes import first_lanes, part
 from opweld.jit.memory import Pointer
 from opweld.jit.values import Int, Val, smaller
 from opweld.kernels.brgemm import Dot, Strip, Tile, vector_lanes
+from opweld.kernels.decoding import Decoding
 from opweld.kernels.scope import Scope, Span, Store
 from opweld.kernels.tiling import Tiling
 from opweld.runtime.kernel import Frame, Kernel
@@ -36,6 +37,7 @@ class Contraction(Kernel):
     stores: tuple[Store, ...]
     dot: Dot
     tiling: Tiling
+    decoding: Decoding | None = None
 
     @cached_property
     def row_count(self) -> Dim:
@@ -44,6 +46,17 @@ class Contraction(Kernel):
     @cached_property
     def depth(self) -> Dim:
         return product(index.extent for index in self.taps) * self.run.extent
+
+    @cached_property
+    def b_step(self) -> int:
+        """Elements of `b`'s buffer in one step of one panel."""
+        halved = self.decoding and self.decoding.packing > 1
+        return self.tiling.width // 2 if halved else self.tiling.width * self.dot.depth
+
+    @cached_property
+    def panel_size(self) -> Dim:
+        packing = self.decoding.packing if self.decoding else 1
+        return ceil_div(self.depth, packing) * packing * self.b_step
 
     @cached_property
     def tiles(self) -> Dim:
@@ -89,9 +102,11 @@ class Contraction(Kernel):
         return tuple(store.to.buffer for store in self.stores)
 
     def describe(self) -> str:
+        depth = self.depth * self.dot.depth
         batch = "".join(f"{index.extent} x " for index in self.batch)
-        sizes = f"{batch}({self.row_count} x {self.depth}) @ ({self.depth} x {self.column.extent})"
-        return f"contraction {sizes}, {self.tiling}"
+        sizes = f"{batch}({self.row_count} x {depth}) @ ({depth} x {self.column.extent})"
+        codes = self.decoding.codes if self.decoding else self.b.stored
+        return f"contraction {sizes}, {self.a.stored} x {codes}, {self.tiling}"
 
     def emit(self, frame: Frame, task: Val) -> None:
         _Task(self, frame, task).emit()
@@ -159,7 +174,7 @@ class _Task:
         origin = dict.fromkeys((*plan.taps, plan.run), 0)
         a_rows = [row.bind(origin).pointer(plan.a) for row in rows]
         strides = [self.size(stride_of(plan.a.offset, index) or 0) for index in origin]
-        b_panel = self.scope.pointer(plan.b) + panel * self.size(plan.depth * t.width)
+        b_panel = self.scope.pointer(plan.b) + panel * self.size(plan.panel_size)
         first: Int = 0 if plan.passes == 1 else turn * t.segments
         with loop(first, smaller(first + t.segments, self.size(plan.segments))) as segment:
             tap, piece = unflatten(segment, [None, self.size(plan.pieces)])
@@ -168,17 +183,23 @@ class _Task:
             shift = sum(i * stride for i, stride in zip(at, strides, strict=True))
             even = plan.pieces == 1 or plan.run.extent % t.segment == 0
             depth = smaller(run, t.segment) if even else smaller(run - start, t.segment)
-            b = b_panel + (tap * run + start) * t.width
-            a = Strip([row + shift for row in a_rows], strides[-1])
-            sums.add_products(a, Strip([b], t.width), depth, self._fetcher(b, depth, tile))
+            b = b_panel + (tap * run + start) * plan.b_step
+            a, strip = Strip([row + shift for row in a_rows], strides[-1]), Strip([b], plan.b_step)
+            if plan.decoding:
+                scope = self.scope.bind(dict(zip(origin, at[-len(origin) :], strict=True)))
+                scope = scope.bind({plan.decoding.panel: panel})
+                strip = plan.decoding.strip(b, t.width, scope, plan.run, t.lanes)
+            sums.add_products(a, strip, depth, self._fetcher(b, depth, tile))
 
     def _fetcher(self, b: Pointer, depth: Int, tile: Val) -> Callable[[Val], None] | None:
         """Each row tile fetches its share of the panel that lies one block ahead."""
         plan, t = self.plan, self.tiling
         if not t.by_columns:
             return None
-        pace = self.size(ceil_div(t.width * plan.b.stored.bits // 8, plan.tiles))  # bytes a step
-        ahead = b + (self.panels[1] - self.panels[0]) * self.size(plan.depth * t.width)
+        pace = self.size(
+            ceil_div(plan.b_step * plan.b.stored.bits // 8, plan.tiles)
+        )  # bytes a step
+        ahead = b + (self.panels[1] - self.panels[0]) * self.size(plan.panel_size)
         share = ahead.cast(u8) + tile * depth * pace
         return lambda k: (share + k * pace).prefetch(level=2)
 

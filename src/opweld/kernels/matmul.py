@@ -1,10 +1,12 @@
-"""A matrix product with its bias and post-ops, as one contraction."""
+"""A matrix product with its operands' decoding, its bias and its post-ops, as one contraction."""
 
+from opweld.formula.field import At
 from opweld.ir.graph import Node
-from opweld.kernels.contract import TOTAL, Product, contract
 from opweld.kernels.epilogue import follow, held, stores_of
-from opweld.kernels.planning import Declined
+from opweld.kernels.operands import Anchored
+from opweld.kernels.product import multiply
 from opweld.kernels.region import Region, Steps
+from opweld.kernels.staging import Sum
 from opweld.ops.matmul import MatMul
 from opweld.tensor.dims import Index
 from opweld.tensor.memory import Place
@@ -12,28 +14,26 @@ from opweld.tensor.shapes import broadcast
 
 
 def plan_matmul(region: Region, steps: Steps) -> bool:
-    if not region.of_kind(MatMul):
+    if not (products := region.of_kind(MatMul)):
         return False
-    node, *after = region.nodes
-    if not isinstance(node.op, MatMul):
-        raise Declined(f"{node} comes before the product")
-    a, b = left_of(node, steps), right_of(node, steps)
-    batch, (rows, depth), columns = broadcast(a.shape[:-2], b.shape[:-2]), a.shape[-2:], b.shape[-1]
-    outer, column = tuple(map(Index, (*batch, rows))), Index(columns)
-    a = a.viewed(a.layout.stretched((*batch, rows, depth)))
-    strides = b.layout.stretched((*batch, depth, columns)).strides
-    b = b.viewed(
-        b.layout.restrided((*batch, rows, depth, columns), (*strides[:-2], 0, *strides[-2:]))
+    parts = Anchored(region, products, steps)
+    op, (src, weights, *bias), (dst,) = parts.node.op, parts.node.inputs, parts.node.outputs
+    assert isinstance(op, MatMul)
+    left, right = op.left(src.shape, 1), op.right(weights.shape, 1)
+    batch = tuple(map(Index, broadcast(left[:-2], right[:-2])))
+    row, depth, column = Index(left[-2]), Index(left[-1]), Index(right[-1])
+    a_at = op.left((*batch, row, depth), depth)[-src.rank :] if src.rank > 1 else (depth,)
+    b_at = (
+        op.right((*batch, depth, column), depth)[-weights.rank :] if weights.rank > 1 else (depth,)
     )
-
-    src, weights, *bias = node.inputs
-    at = outer[:-1] + outer[-1:] * (src.rank > 1) + (column,) * (weights.rank > 1)
-    dst, order = node.outputs[0], range(len(at))
-    result = held(TOTAL, dst.shape, at)
-    fields = follow(dst, result + steps.field(bias[0]) if bias else result, after, order, steps)
-    contract(
-        Product(outer, column, a, b), stores_of(region.outputs, fields, at, order, steps), steps
-    )
+    a_order = sorted(range(src.rank), key=lambda axis: a_at[axis] is depth)
+    loops = Sum((*batch, row), (depth,), column, a_at, b_at, a_order)
+    product = multiply(loops, parts.operand(src), parts.operand(weights), steps)
+    at: At = batch + (row,) * (src.rank > 1) + (column,) * (weights.rank > 1)
+    result, order = held(product.total, dst.shape, at), range(len(at))
+    result = result + parts.field(bias[0]) if bias else result
+    fields = follow(dst, result, parts.post_ops(), order, steps)
+    product.finish(stores_of(region.outputs, fields, at, order, steps))
     return True
 
 

@@ -6,10 +6,14 @@ None of this changes a result. Every sum is added up in the order of K, whatever
 from dataclasses import dataclass
 
 from opweld.jit.target import Target
-from opweld.kernels.brgemm import UNROLL, cycles, tallest
+from opweld.kernels.brgemm import Dot, cycles, tallest
+from opweld.kernels.decoding import NIBBLES
 from opweld.tensor.dims import Dim, estimate
 
 MOST_VECTORS = 8
+DECODED_VECTORS = 4  # each also holds its codes, its scale and its offset
+MANY_ROWS = 840  # stands for an unknown count: every height divides it
+B_LOAD_COST = 2.01  # against a load of `a`; just enough to prefer 6x2 to 4x3
 DEEPEST = 1024  # K in one pass: beyond it, a block that fits L2 gets too narrow to reuse `a`
 L2_SHARE = 4  # a block of `b` takes this part of L2, beside the next block and the passing rows
 TILES_PER_PASS = 12  # a task with several passes reads its panels from L3, which takes rows to pay
@@ -43,58 +47,72 @@ class Tiling:
         )
 
 
-def plan_tiling(
-    batch: Dim, rows: Dim, columns: Dim, taps: Dim, run: Dim, target: Target, threads: int
-) -> Tiling:
-    count, m, n = (max(estimate(size), 1) for size in (batch, rows, columns))
-    height, vectors = _register_tile(m if isinstance(rows, int) else None, n, target)
-    width = vectors * target.lanes
-    segment, segments = _passes(taps, run)
-    depth = max(estimate(taps * run), 1)
+@dataclass(frozen=True)
+class Sizes:
+    """Of a contraction. `run` counts the steps of the innermost sum."""
+
+    batch: Dim
+    rows: Dim
+    columns: Dim
+    taps: Dim
+    run: Dim
+    step_bytes: float  # of `b`, for one step of one column
+    decoded: bool
+
+
+def plan_tiling(sizes: Sizes, dot: Dot, target: Target, threads: int) -> Tiling:
+    count, m, n = (max(estimate(size), 1) for size in (sizes.batch, sizes.rows, sizes.columns))
+    known_rows = m if isinstance(sizes.rows, int) else None
+    most_vectors = DECODED_VECTORS if sizes.decoded else MOST_VECTORS
+    height, vectors = _register_tile(known_rows, n, most_vectors, dot.spare + sizes.decoded, target)
+    width, depth = vectors * target.lanes, max(estimate(sizes.taps * sizes.run), 1)
+    segment, segments = _passes(sizes.taps, sizes.run, known_rows is not None and m <= height)
     block_depth = min(depth, segment * segments)
-    all_tiles, all_panels = -(-m // height), -(-n // width)
-    panels = _clamp(target.l2_bytes // L2_SHARE // (4 * block_depth * width), all_panels)
-    products = (
-        count * m * n * depth // (threads * TASKS_PER_THREAD) if threads > 1 else TASK_PRODUCTS
-    )
-    products = max(min(products, TASK_PRODUCTS), FEWEST_PRODUCTS)
-    if isinstance(rows, int) and all_tiles == 1:
+    panel_bytes = sizes.step_bytes * block_depth * width
+    panels = _clamp(int(target.l2_bytes / L2_SHARE / panel_bytes), -(-n // width))
+    fair = count * m * n * depth // (threads * TASKS_PER_THREAD) if threads > 1 else TASK_PRODUCTS
+    products = max(min(fair, TASK_PRODUCTS), FEWEST_PRODUCTS)
+    if known_rows and m <= height:
         panels = _clamp(products // (height * width * depth), panels)
     tiles = max(products // (height * width * panels * block_depth), 1)
     if depth > block_depth:
         tiles = max(tiles, TILES_PER_PASS)
     # Threads each read their own part of one operand, and all of the other.
-    by_columns = n * depth * 4 > target.l2_bytes // 2 and (n > m / 4 or not isinstance(rows, int))
+    large = n * depth * sizes.step_bytes > target.l2_bytes / 2
+    by_columns = large and (n > m / 4 or not known_rows)
     return Tiling(height, width, target.lanes, segment, segments, tiles, panels, by_columns)
 
 
-def _register_tile(rows: int | None, columns: int, target: Target) -> tuple[int, int]:
+def _register_tile(
+    rows: int | None, columns: int, most_vectors: int, spare: int, target: Target
+) -> tuple[int, int]:
     """The height and the vectors of the tile that covers the result in the fewest cycles."""
+    count = rows or MANY_ROWS
 
     def height(vectors: int) -> int:
-        return min(tallest(vectors, target), rows or MOST_VECTORS)
+        return min(tallest(vectors, target, spare), count)
 
     def cost(vectors: int) -> tuple[float, float]:
         whole, rest = divmod(-(-columns // target.lanes), vectors)
-        tiles = -(-(rows or 840) // height(vectors))
-        tall = -(-(rows or 840) * 8 // tiles) / 8
-        time = whole * cycles(tall, vectors) + (cycles(tall, rest) if rest else 0)
+        tiles = -(-count // height(vectors))
+        time = whole * cycles(count / tiles, vectors) + (cycles(count / tiles, rest) if rest else 0)
         # Among equals, the fewest loads for each product. Those of `b` come from further away.
-        loads = (height(vectors) + 2.01 * vectors) / (height(vectors) * vectors)
-        return round(tiles * time / (rows or 840), 1), loads
+        loads = (height(vectors) + B_LOAD_COST * vectors) / (height(vectors) * vectors)
+        return round(tiles * time / count, 1), loads
 
-    usable = [v for v in range(1, MOST_VECTORS + 1) if tallest(v, target) > 0]
-    vectors = min(usable, key=cost)
+    vectors = min((v for v in range(1, most_vectors + 1) if height(v) > 0), key=cost)
     return height(vectors), vectors
 
 
-def _passes(taps: Dim, run: Dim) -> tuple[int, int]:
+def _passes(taps: Dim, run: Dim, one_tile: bool) -> tuple[int, int]:
     """Near-equal blocks of K: whole taps if they are short, and otherwise pieces of one."""
     if not isinstance(run, int):
         return DEEPEST, 1
+    if one_tile:  # `b` is read once, so there is nothing to keep in cache
+        return max(run, 1), max(estimate(taps), 1)
     pieces = max(-(-run // DEEPEST), 1)
     if pieces > 1:
-        return -(-run // (pieces * UNROLL)) * UNROLL, 1
+        return -(-run // (pieces * NIBBLES)) * NIBBLES, 1
     most, count = DEEPEST // max(run, 1), max(estimate(taps), 1)
     return max(run, 1), -(-count // -(-count // most))
 

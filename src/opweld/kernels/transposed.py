@@ -9,37 +9,36 @@ The gradient of the weights has a row for each tap and input channel, and sums o
 
 import itertools
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import gcd
 
-from opweld.formula.expr import Expr, as_expr
-from opweld.formula.field import Field, stored
-from opweld.ir.graph import Node
+from opweld.formula.expr import as_expr
+from opweld.formula.field import At, full, stored
 from opweld.kernels.axes import as_load
-from opweld.kernels.contract import TOTAL, Product, contract
-from opweld.kernels.convolution import _padded
+from opweld.kernels.convolution import window_sum
 from opweld.kernels.epilogue import follow
 from opweld.kernels.nest import plan_nest
+from opweld.kernels.operands import Anchored
 from opweld.kernels.planning import Declined
+from opweld.kernels.product import multiply
 from opweld.kernels.region import Region, Steps
 from opweld.kernels.scope import Store
+from opweld.kernels.staging import Sum
 from opweld.ops.transposed import Correlating, Spreading
-from opweld.ops.window import Slide, from_channels_first, permuted, to_channels_first
-from opweld.tensor.dims import Dim, Index, ceil_div, maximum
-from opweld.tensor.layout import Layout
-from opweld.tensor.memory import Place
+from opweld.ops.window import Slide, channels_last, from_channels_first, permuted
+from opweld.tensor.dims import Dim, Index, Shape, ceil_div, maximum, minimum
 
 
 def plan_transposed(region: Region, steps: Steps) -> bool:
-    if not region.of_kind(Spreading, Correlating):
+    if not (anchors := region.of_kind(Spreading, Correlating)):
         return False
-    node, *after = region.nodes
-    if isinstance(node.op, Spreading):
-        _spread(node.op, region, steps)
-    elif isinstance(node.op, Correlating) and not after:
-        _correlate(node.op, node, steps)
+    parts = Anchored(region, anchors, steps)
+    if isinstance(parts.node.op, Spreading):
+        _spread(parts.node.op, parts, region, steps)
+    elif isinstance(parts.node.op, Correlating) and len(region.nodes) == 1:
+        _correlate(parts.node.op, parts, steps)
     else:
-        raise Declined("only a transposed convolution that comes first takes other ops")
+        raise Declined("the gradient of weights takes no other ops")
     return True
 
 
@@ -77,109 +76,78 @@ def phases(slide: Slide) -> Iterator[Phase]:
             yield Phase(first, count, last, taps, tap_step, source, source_step)
 
 
-def _spread(op: Spreading, region: Region, steps: Steps) -> None:
-    node, *after = region.nodes
-    (src, weights, *bias), dst = node.inputs, node.outputs[0]
-    rank, slides = src.rank, op.windows(dst.shape, weights.shape, src.shape)
-    first, back = to_channels_first(op.data_format, rank), from_channels_first(op.data_format, rank)
-    order = (first[0], *first[2:], first[1])
-    filters = steps.strided(weights).transposed(op.forward.weights_order(rank))
-    if depthwise := _is_depthwise(filters, op.groups):
-        tap_major = Layout.dense(filters.shape, filters.dtype, (*range(2, rank), 1, 0))
-        filters = steps.arranged(filters, tap_major)
+def _spread(op: Spreading, parts: Anchored, region: Region, steps: Steps) -> None:
+    (src, weights, *bias), (dst,) = parts.node.inputs, parts.node.outputs
+    slides, order = (
+        op.windows(dst.shape, weights.shape, src.shape),
+        channels_last(op.data_format, src.rank),
+    )
     axes = [list(phases(slide)) for slide in slides]
-    pixels = _surrounded(steps.strided(src).transposed(first), axes, steps)
-    places = [steps.allot(value, order) for value in region.outputs]
+    reads = {
+        axis: _reads(each, src.shape[axis]) for axis, each in zip(order[1:-1], axes, strict=True)
+    }
+    borders = {axis: read for axis, read in reads.items() if read != (0, src.shape[axis])}
+    a, b, post_ops = parts.operand(src), parts.operand(weights), parts.post_ops()
+    places, copies = [steps.allot(value, order) for value in region.outputs], None
     for phase in itertools.product(*axes):
-        operands = _phase_product(pixels, filters, phase, op.groups)
-        (group, batch, *moves), column = operands.outer, operands.column
-        space = (i * s.stride + p.first for i, s, p in zip(moves, slides, phase, strict=True))
-        at = permuted((batch, group * column.extent + column, *space), back)
-        untouched = any(p.taps == 0 for p in phase)
-        total = as_expr(0.0) if untouched else _summed(operands) if depthwise else TOTAL
-        result = Field(dst.shape, lambda _, total=total: total)  # type: ignore[misc]
-        result = result + steps.field(bias[0]).along(first[1], rank) if bias else result
-        fields = follow(dst, result, after, order, steps)
+        loops, at = _phase_sum(op, slides, phase, src.shape[0], weights.shape)
+        copies = loops.copies if copies is None else copies
+        loops = replace(loops, borders=borders, copies=copies)
+        product = None if any(p.taps == 0 for p in phase) else multiply(loops, a, b, steps)
+        result = full(dst.shape, product.total if product else as_expr(0.0))
+        result = result + parts.field(bias[0]).along(order[-1], dst.rank) if bias else result
+        fields = follow(dst, result, post_ops, order, steps)
         pairs = zip(places, region.outputs, strict=True)
         stores = [Store(as_load(stored(place)[at]), fields[value][at]) for place, value in pairs]
-        _finish(operands, total, stores, steps)
+        if product:
+            product.finish(stores)
+        else:
+            steps.kernels.append(plan_nest((*loops.outer, loops.column), stores, steps.target))
 
 
-def _surrounded(pixels: Place, axes: Sequence[Sequence[Phase]], steps: Steps) -> Place:
-    """The (batch, channels, *space) tensor, with enough zeros on both sides for every phase."""
-    borders = []
-    for size, axis in zip(pixels.shape[2:], axes, strict=True):
-        before: Dim = 0
-        end = size
-        for phase in (phase for phase in axis if phase.taps != 0):
-            before, end = maximum(before, -phase.source), maximum(end, phase.end)
-        borders.append(Slide(size, 1, 1, 1, before, end - size, before + end))
-    padded = _padded(pixels, borders, steps)
-    return padded.viewed(padded.layout.sliced((0, 0, *(b.before for b in borders)), padded.shape))
+def _reads(axis: Sequence[Phase], size: Dim) -> tuple[Dim, Dim]:
+    """A range that holds the input and whatever any phase reads around it."""
+    start: Dim = 0
+    for phase in (phase for phase in axis if phase.taps != 0):
+        start, size = minimum(start, phase.source), maximum(size, phase.end)
+    return start, size
 
 
-def _phase_product(pixels: Place, filters: Place, phase: Sequence[Phase], groups: int) -> Product:
-    depth, width = filters.shape[0] // groups, filters.shape[1]
-    outer = tuple(map(Index, (groups, pixels.shape[0], *(p.count for p in phase))))
-    shape = (*(index.extent for index in outer), *(p.taps for p in phase), depth)
-
-    batch_step, channel_step, *space_steps = pixels.layout.strides
-    moves = list(zip(space_steps, phase, strict=True))
-    window = [*space_steps, *(step * p.source_step for step, p in moves)]
-    strides = (channel_step * depth, batch_step, *window, channel_step)
-    a = pixels.layout.restrided(shape, strides, sum(step * p.source for step, p in moves))
-
-    depth_step, column_step, *tap_steps = filters.layout.strides
-    moves = list(zip(tap_steps, phase, strict=True))
-    window = [*[0] * len(phase), *(-step * p.tap_step for step, p in moves)]
-    strides = (depth_step * depth, 0, *window, depth_step, column_step)
-    b = filters.layout.restrided((*shape, width), strides, sum(s * p.last_tap for s, p in moves))
-    return Product(outer, Index(width), pixels.viewed(a), filters.viewed(b))
-
-
-def _correlate(op: Correlating, node: Node, steps: Steps) -> None:
-    given, dst = node.inputs[:: -1 if op.image_input else 1], node.outputs[0]
-    rank, slides = dst.rank, op.windows(given[0].shape, dst.shape, given[1].shape)
-    first = to_channels_first(op.data_format, rank)
-    image, response = (steps.strided(value).transposed(first) for value in given)
-    image = _padded(image, slides, steps)
-    axes = op.forward.weights_order(rank)
-    filters = steps.allot(dst, (*axes[2:], axes[1], axes[0])).transposed(axes)
-    if depthwise := _is_depthwise(filters, op.groups):
-        response = steps.contiguous_along(response, (0, *range(2, rank), 1))
-
-    outputs, inputs, *taps = filters.shape
-    outer, column = tuple(map(Index, (op.groups, *taps, inputs))), Index(outputs // op.groups)
-    shape = (*(index.extent for index in outer), response.shape[0], *response.shape[2:])
-    batch_step, channel_step, *space_steps = image.layout.strides
-    moves = list(zip(space_steps, slides, strict=True))
-    rows = [channel_step * inputs, *(step * s.dilation for step, s in moves), channel_step]
-    a = image.layout.restrided(shape, (*rows, batch_step, *(step * s.stride for step, s in moves)))
-    batch_step, channel_step, *space_steps = response.layout.strides
-    b = response.layout.restrided(
-        (*shape, column.extent),
-        (channel_step * column.extent, *[0] * (rank - 1), batch_step, *space_steps, channel_step),
+def _phase_sum(
+    op: Spreading, slides: Sequence[Slide], phase: Sequence[Phase], batch: Dim, weights: Shape
+) -> tuple[Sum, At]:
+    """The sum, and the coordinates of its result."""
+    rank = len(weights)
+    inputs, width, *_ = permuted(weights, op.forward.weights_order(rank))
+    group, image = Index(op.groups), Index(batch)
+    pixel, taps = [Index(p.count) for p in phase], [Index(p.taps) for p in phase]
+    channel, column = Index(inputs // op.groups), Index(width)
+    source, back = group * channel.extent + channel, from_channels_first(op.data_format, rank)
+    moves = list(zip(phase, slides, pixel, taps, strict=True))
+    seen = [p.source + i + tap * p.source_step for p, _, i, tap in moves]
+    used = [p.last_tap - tap * p.tap_step for p, _, _, tap in moves]
+    written = [p.first + i * slide.stride for p, slide, i, _ in moves]
+    loops = Sum(
+        outer=(group, image, *pixel),
+        summed=(*taps, channel),
+        column=column,
+        a_at=permuted((image, source, *seen), back),
+        b_at=op.forward.in_weights((source, column, *used)),
+        a_order=channels_last(op.data_format, rank),
+        in_order=True,
+        depthwise=op.groups > 1 and channel.extent == width == 1,
     )
-    operands = Product(outer, column, image.viewed(a), response.viewed(b))
-    total = _summed(operands) if depthwise else TOTAL
-    to = stored(filters)[(outer[0] * column.extent + column, outer[-1], *outer[1:-1])]
-    _finish(operands, total, [Store(as_load(to), total.astype(dst.dtype))], steps)
+    return loops, permuted((image, group * width + column, *written), back)
 
 
-def _is_depthwise(filters: Place, groups: int) -> bool:
-    """Such groups are too narrow for the matrix kernel, so vectors run across them instead."""
-    return groups > 1 and filters.shape[:2] == (groups, 1)
-
-
-def _summed(operands: Product) -> Expr:
-    """A product of one column, as a formula."""
-    a, b, kept = stored(operands.a), stored(operands.b), len(operands.outer)
-    terms = Field(a.shape, lambda at: a[at] * b[(*at, 0)])
-    return terms.sum(range(kept, a.rank))[(*operands.outer, *[0] * (a.rank - kept))]
-
-
-def _finish(operands: Product, total: Expr, stores: Sequence[Store], steps: Steps) -> None:
-    if total is TOTAL:
-        contract(operands, stores, steps)
-    else:
-        steps.kernels.append(plan_nest((*operands.outer, operands.column), stores, steps.target))
+def _correlate(op: Correlating, parts: Anchored, steps: Steps) -> None:
+    """The forward convolution's sum, with its pixels and its taps trading places."""
+    image, response = parts.node.inputs[:: -1 if op.image_input else 1]
+    (dst,), axes = parts.node.outputs, op.forward.weights_order(image.rank)
+    slides = op.windows(image.shape, dst.shape, response.shape)
+    forward, at = window_sum(op.forward, slides, image.shape, dst.shape)
+    group, *pixels = forward.outer
+    loops = replace(forward, outer=(group, *forward.summed), summed=tuple(pixels), b_at=at)
+    product = multiply(loops, parts.operand(image), parts.operand(response), steps)
+    to = stored(steps.allot(dst, (*axes[2:], axes[1], axes[0])))[forward.b_at]
+    product.finish([Store(as_load(to), product.total.astype(dst.dtype))])

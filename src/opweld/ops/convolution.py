@@ -5,7 +5,6 @@ from typing import Literal
 import numpy as np
 
 from opweld.errors import require
-from opweld.formula.field import Field
 from opweld.ir.attributes import Ints
 from opweld.ir.graph import TensorType
 from opweld.ir.ports import Ports
@@ -16,17 +15,16 @@ from opweld.ops.window import (
     permuted,
     to_channels_first,
     window_arrays,
-    window_field,
 )
 from opweld.tensor.dims import Shape
-from opweld.tensor.dtypes import FLOATS, Array
+from opweld.tensor.dtypes import FLOATS, Array, s32
 from opweld.tensor.shapes import may_equal, may_match, show
 
 
 class Convolution(Windowed):
     """Slide filters over the spatial axes, in `groups` independent groups of channels."""
 
-    ports = Ports("src: T, weights: T, bias?: T -> dst: T", T=FLOATS)
+    ports = Ports("src: T, weights: T, bias?: T -> dst: T", T=(*FLOATS, s32))
     dilations: Ints
     groups: int = 1
     weights_format: Literal["OIX", "XIO"] = "XIO"
@@ -35,6 +33,11 @@ class Convolution(Windowed):
         """The weights' axes in the order (outputs, inputs, *taps)."""
         first = (0, 1, *range(2, rank))
         return first if self.weights_format == "OIX" else (rank - 1, rank - 2, *range(rank - 2))
+
+    def in_weights(self, at: Shape) -> Shape:
+        """Coordinates (output, input, *taps) in the weights' own order."""
+        order = self.weights_order(len(at))
+        return tuple(at[order.index(axis)] for axis in range(len(at)))
 
     def geometry(self, src: Shape, weights: Shape) -> list[Slide]:
         return self.slides(src, permuted(weights, self.weights_order(len(src)))[2:], self.dilations)
@@ -57,27 +60,13 @@ class Convolution(Windowed):
             )
         return self.arranged(batch, outputs, self.geometry(src.shape, weights.shape))
 
-    def formula(self, src: Field, weights: Field, bias: Field | None = None) -> Field:
-        """Suits groups too narrow for the matrix kernel, such as depthwise ones."""
-        rank, slides = src.rank, self.geometry(src.shape, weights.shape)
-        seen = window_field(src.transpose(to_channels_first(self.data_format, rank)), slides, 0)
-        filters = weights.transpose(self.weights_order(rank))
-        (outputs, inputs, *taps), (batch, _, *moves) = filters.shape, seen.shape
-        seen = seen.reshape((batch, self.groups, 1, inputs, *moves))
-        ones = [1] * len(slides)
-        filters = filters.reshape((self.groups, outputs // self.groups, inputs, *ones, *taps))
-        total = (seen * filters).sum([3, *range(rank + 2, seen.rank)])
-        dst = total.reshape((batch, outputs, *(slide.count for slide in slides)))
-        dst = dst if bias is None else dst + bias.along(1, rank)
-        return dst.transpose(from_channels_first(self.data_format, rank))
-
     def reference(self, src: Array, weights: Array, bias: Array | None = None) -> Array:
         rank, slides = src.ndim, self.geometry(src.shape, weights.shape)
         first = src.transpose(to_channels_first(self.data_format, rank))
         filters = weights.transpose(self.weights_order(rank))
         (outputs, inputs), batch = filters.shape[:2], len(src)
         space = np.array([slide.count for slide in slides])
-        total = np.zeros((batch, self.groups, outputs // self.groups, space.prod()))
+        total = np.zeros((batch, self.groups, outputs // self.groups, space.prod()), src.dtype)
         for taps, seen in window_arrays(first, slides, 0):
             matrices = filters[(..., *taps)].reshape(self.groups, outputs // self.groups, inputs)
             total += matrices.copy() @ seen.reshape(batch, self.groups, inputs, space.prod())

@@ -8,10 +8,11 @@ from opweld.ir.graph import TensorType
 from opweld.ir.op import Op
 from opweld.ir.ports import Ports
 from opweld.tensor.dims import Shape
-from opweld.tensor.dtypes import FLOATS, Array, DType, f32
+from opweld.tensor.dtypes import FLOATS, Array, DType, f32, f64, s32, s64, u32, u64
 from opweld.tensor.shapes import broadcast, may_equal, may_stretch, show
 
 T = TypeVar("T")
+_TYPES = (*FLOATS, f64, s32, s64, u32, u64)
 
 
 class MatMul(Op):
@@ -21,7 +22,7 @@ class MatMul(Op):
     axis. Sums are always kept in f32, which every `accumulation_mode` permits.
     """
 
-    ports = Ports("src: T, weights: T, bias?: T -> dst: D", T=FLOATS, D=FLOATS)
+    ports = Ports("src: T, weights: T, bias?: T -> dst: D", T=_TYPES, D=_TYPES)
     transpose_a: bool = False
     transpose_b: bool = False
     accumulation_mode: Literal["strict", "relaxed", "any", "f32", "s32", "f16"] = "strict"

@@ -27,6 +27,11 @@ def from_channels_first(data_format: DataFormat, rank: int) -> Ints:
     return tuple(range(rank)) if data_format == "NCX" else (0, *range(2, rank), 1)
 
 
+def channels_last(data_format: DataFormat, rank: int) -> Ints:
+    """The axes of a tensor in that format, in the order (batch, *space, channels)."""
+    return (0, *range(2, rank), 1) if data_format == "NCX" else tuple(range(rank))
+
+
 def permuted(shape: Shape, order: Sequence[int]) -> Shape:
     return tuple(shape[axis] for axis in order)
 

@@ -1,0 +1,98 @@
+"""The instructions that multiply and add several narrow elements at once.
+
+Each has a real form, used where the CPU has it, and a portable one that gives the same sums, so
+that its tiling and packing can be tested anywhere. Integer sums are exact in 32 bits: nothing
+saturates.
+"""
+
+from dataclasses import dataclass
+
+from opweld.jit.memory import Pointer
+from opweld.jit.target import Target
+from opweld.jit.trace import call, current, mangle
+from opweld.jit.values import Val, fma, shuffle
+from opweld.kernels.brgemm import Dot
+from opweld.tensor.dtypes import DType, bf16, f32, s8, s16, s32, u8, u32
+
+
+@dataclass(frozen=True)
+class Packed(Dot):
+    """Consecutive elements of K fill 32 bits of `a`, and lie together in each column of `b`."""
+
+    a_type: DType = s16
+    b_type: DType = s8
+
+    def splat(self, a: Pointer, lanes: int) -> Val:
+        return a.cast(s32).load().splat(lanes)
+
+    def load(self, b: Pointer, lanes: int) -> Val:
+        return b.load_bits(lanes * self.depth)
+
+    def _portable(self, total: Val, a: Val, b: Val) -> Val:
+        products = a.bitcast(self.a_type).to(s32) * b.to(s32)
+        for k in range(self.depth):
+            total += shuffle(products, None, range(k, products.lanes, self.depth))
+        return total
+
+
+@dataclass(frozen=True)
+class Pairs(Packed):
+    """Widened to 16 bits, any two 8-bit codes multiply without saturating."""
+
+    def load(self, b: Pointer, lanes: int) -> Val:
+        return super().load(b, lanes).to(s16)
+
+    def add_product(self, total: Val, a: Val, b: Val) -> Val:
+        feature, name = _MULTIPLY_PAIRS[total.lanes]
+        if not current().target.has(feature):
+            return self._portable(total, a, b)
+        return total + Val(call(name, total.ir.type, a.bitcast(s16).ir, b.ir), s32)
+
+
+@dataclass(frozen=True)
+class Quads(Packed):
+    """x86's VNNI, for u8 times s8, and Arm's dot product, for s8 times s8."""
+
+    def add_product(self, total: Val, a: Val, b: Val) -> Val:
+        target, bits = current().target, 32 * total.lanes
+        if self.a_type is u8 and (
+            target.has("avx512vnni") or (target.has("avxvnni") and bits < 512)
+        ):
+            name = f"llvm.x86.avx512.vpdpbusd.{bits}"
+        elif self.a_type is s8 and target.has("dotprod") and bits == 128:
+            name = "llvm.aarch64.neon.sdot.v4i32.v16i8"
+        else:
+            return self._portable(total, a, b)
+        return Val(call(name, total.ir.type, total.ir, a.bitcast(self.a_type).ir, b.ir), s32)
+
+
+@dataclass(frozen=True)
+class Halves(Packed):
+    """Pairs of bf16, summed in f32."""
+
+    def add_product(self, total: Val, a: Val, b: Val) -> Val:
+        target, bits = current().target, 32 * total.lanes
+        if target.has("avx512bf16"):
+            name = f"llvm.x86.avx512bf16.dpbf16ps.{bits}"
+        elif target.is_arm and target.has("bf16") and bits == 128:
+            name = f"llvm.aarch64.neon.bfdot.{mangle(total.ir.type)}.v8bf16"
+        else:
+            x, y = a.bitcast(u32), b.bitcast(u32)
+            total = fma((x & 0xFFFF0000).bitcast(f32), (y & 0xFFFF0000).bitcast(f32), total)
+            return fma((x << 16).bitcast(f32), (y << 16).bitcast(f32), total)
+        return Val(call(name, total.ir.type, total.ir, a.bitcast(bf16).ir, b.bitcast(bf16).ir), f32)
+
+
+_MULTIPLY_PAIRS = {
+    4: ("sse2", "llvm.x86.sse2.pmadd.wd"),
+    8: ("avx2", "llvm.x86.avx2.pmadd.wd"),
+    16: ("avx512bw", "llvm.x86.avx512.pmaddw.d.512"),
+}
+HALVES = Halves(f32, 2, 0, bf16, bf16)
+
+
+def integer_dot(b_type: DType, target: Target) -> Packed:
+    """The fastest exact one."""
+    if "u8s8" in target.dots or "s8s8" in target.dots:
+        return Quads(s32, 4, 0, u8 if "u8s8" in target.dots else s8, s8)
+    return Pairs(s32, 2, 1, s16, b_type)

@@ -1,0 +1,72 @@
+"""Lay out the right operand of a product, and its scales, in the order the kernel reads them."""
+
+from collections.abc import Sequence
+
+from opweld.formula.expr import TRUE, ZERO, Constant, Expr, Load, substitute
+from opweld.formula.field import stored
+from opweld.kernels.axes import as_load
+from opweld.kernels.decoding import NIBBLES, Decoding
+from opweld.kernels.nest import plan_fields, plan_nest
+from opweld.kernels.region import Steps
+from opweld.kernels.scope import Store
+from opweld.tensor.dims import Argument, Index, ceil_div, minimum, product
+from opweld.tensor.dtypes import DType, f32, u8, u16
+from opweld.tensor.layout import Layout
+from opweld.tensor.memory import Place
+
+
+def pack(b: Place, batch: Sequence[Index], width: int, depth: int, steps: Steps) -> Load:
+    """(*batch, *summed, column) as panels of `width` columns, each with all of K, in which `depth`
+    consecutive elements of K lie together. Returns the start of one batch."""
+    nibbles, last = b.dtype.bits == 4, b.layout.rank - 1
+    if nibbles:
+        b, depth = (
+            b.viewed(Layout(b.shape, u8, strides=b.layout.strides, offset=b.layout.offset)),
+            NIBBLES,
+        )
+    order = [*range(len(batch)), last, *range(len(batch), last)]
+    blocks = [(width, last)] + [(depth, last - 1)] * (depth > 1)
+    panels = steps.arranged(b, Layout.dense(b.shape, b.dtype, order, blocks))
+    start = panels.layout.locate((*batch, *[0] * (last + 1 - len(batch))))
+    if nibbles:
+        panels, start = _two_to_a_byte(panels, steps), start // 2
+    return Load(panels.dtype.wide, (TRUE, ZERO), panels.buffer, panels.dtype, start)
+
+
+def _two_to_a_byte(codes: Place, steps: Steps) -> Place:
+    count = Argument(product(codes.layout.padded_shape) // 2)
+    pairs = stored(codes.viewed(Layout([count], u16)))
+    packed = Place(Place.temporary(Layout([count.value], u8)).buffer, Layout([count], u8))
+    steps.kernels.append(plan_fields([(packed, pairs & 15 | pairs >> 4 & 0xF0)], steps.target))
+    return packed
+
+
+def tabulate(value: Expr, indices: Sequence[Index], steps: Steps) -> Expr:
+    """Compute a value ahead, in a table over those of `indices` that it varies with."""
+    if isinstance(value, Constant):
+        return value
+    own = tuple(index for index in indices if index in value.indices)
+    cell = stored(Place.temporary(Layout([index.extent for index in own], value.dtype)))[own]
+    steps.kernels.append(plan_nest(own, [Store(as_load(cell), value)], steps.target))
+    return cell
+
+
+def tabulate_decoding(
+    codes: DType,
+    factors: Sequence[Expr],
+    indices: Sequence[Index],
+    column: Index,
+    width: int,
+    steps: Steps,
+) -> Decoding:
+    """`factors` are the scale and, if there is one, the zero point."""
+    panel, lane = Index(ceil_div(column.extent, width)), Index(width)
+    inside = minimum(panel * width + lane, column.extent - 1)
+    order = [panel if index is column else index for index in indices] + [lane]
+    scale, *zero = (x.astype(f32) for x in substitute(factors, {column: inside}))
+    table = tabulate(scale, order, steps)
+    if not zero:
+        return Decoding(codes, panel, lane, table, None)
+    # One zero point for all needs no table of its own.
+    offset = tabulate(-zero[0] * scale, order, steps) if zero[0].indices else -zero[0] * table
+    return Decoding(codes, panel, lane, table, offset)

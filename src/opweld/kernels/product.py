@@ -1,0 +1,167 @@
+"""Choose the arithmetic of a product, and bring its operands into the form that it needs.
+
+Two sets of 8-bit codes are multiplied as integers. Floats times codes decode the codes in
+registers. Other floats go to the matrix kernel as they are. What does not suit that kernel, such
+as a depthwise convolution, becomes a formula.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+from opweld.formula.expr import Constant, Expr, Load, Reduce, constant, substitute, walk
+from opweld.formula.field import stored
+from opweld.kernels.contract import Product, contract
+from opweld.kernels.decoding import NIBBLES
+from opweld.kernels.dots import HALVES, integer_dot
+from opweld.kernels.nest import plan_nest
+from opweld.kernels.operands import Operand
+from opweld.kernels.packing import tabulate
+from opweld.kernels.region import Steps
+from opweld.kernels.scope import Store
+from opweld.kernels.staging import Sum, recoded, shifted, staged
+from opweld.tensor.dims import Call, Dim, Index, atoms_of, indices_of
+from opweld.tensor.dtypes import FLOATS, bf16, f32, s8, s32, u8
+from opweld.tensor.memory import Place
+
+
+@dataclass(frozen=True)
+class Pending:
+    """A product that waits to hear what is done with its result."""
+
+    total: Expr
+    finish: Callable[[Sequence[Store]], None]
+
+
+def multiply(loops: Sum, a: Operand, b: Operand, steps: Steps) -> Pending:
+    integers = _are_integers(loops, a, b)
+    if loops.depthwise or not (integers or a.value.dtype in FLOATS):
+        indices = (*loops.outer, loops.column)
+        return Pending(
+            _formula(loops, a, b, integers, steps),
+            lambda stores: steps.kernels.append(plan_nest(indices, stores, steps.target)),
+        )
+    if integers:
+        product, total = _integers(loops, a, b, steps)
+    else:
+        product = _decoded(loops, a, b, steps) or _floats(loops, a, b, steps)
+        total = product.total
+    return Pending(total, lambda stores: contract(product, stores, steps))
+
+
+def _product(loops: Sum, a: Place, b: Place) -> Product:
+    return Product(loops.outer, loops.summed, loops.column, *loops.views(a, b))
+
+
+def _floats(loops: Sum, a: Operand, b: Operand, steps: Steps) -> Product:
+    left, right = a.floats(), b.floats()
+    paired = loops.runs_along_a and loops.summed[-1].extent % 2 == 0
+    if paired and left.dtype is right.dtype is bf16 and "bf16" in steps.target.dots:
+        return replace(_product(loops, staged(loops, left, bf16, 2, steps), right), dot=HALVES)
+    return _product(loops, staged(loops, left, f32, 1, steps), right)
+
+
+def _decoded(loops: Sum, a: Operand, b: Operand, steps: Steps) -> Product | None:
+    if b.codes is None:
+        return None
+    renamed: dict[Index, Dim] = {}
+    factors = [x[loops.b_at] for x in (b.codes.scales, b.codes.zeros) if x is not None]
+    if cut := _grouping(factors, loops.summed[-1], renamed):
+        loops = replace(loops, summed=(*loops.summed[:-1], *cut))
+    if cut := _grouping(factors, loops.column, renamed):
+        loops = replace(loops, outer=(cut[0], *loops.outer), column=cut[1])
+    run = loops.summed[-1].extent
+    whole_words = run % NIBBLES == 0 or len(loops.summed) == 1
+    if b.codes.place.dtype.bits == 4 and not (isinstance(run, int) and run > 1 and whole_words):
+        return None
+    loops, (scale, *zero) = loops.renamed(renamed), substitute(factors, renamed)
+    product = _product(loops, staged(loops, a.floats(), f32, 1, steps), b.codes.place)
+    return replace(product, decoding=(scale, *zero), renamed=renamed)
+
+
+def _grouping(
+    factors: Sequence[Expr], index: Index, renamed: dict[Index, Dim]
+) -> tuple[Index, Index] | None:
+    """Cut an index into (group, member) if scales change only from group to group along it."""
+    for atom in (a for x in walk(factors) if isinstance(x, Load) for a in atoms_of(x.offset)):
+        if isinstance(atom, Call) and atom.left == index and index.extent % atom.right == 0:
+            group, member = Index(index.extent // atom.right), Index(atom.right)
+            renamed[index] = group * atom.right + member
+            return group, member
+    return None
+
+
+def _are_integers(loops: Sum, a: Operand, b: Operand) -> bool:
+    """Scales and zero points must stay the same throughout each sum, padding included."""
+    summed = {index for index in loops.summed if index.extent != 1}
+    for operand, at, padded in ((a, loops.a_at, bool(loops.borders)), (b, loops.b_at, False)):
+        if (codes := operand.codes) is None or codes.place.dtype not in (s8, u8):
+            return False
+        varying = [x[at].indices for x in (codes.scales, codes.zeros) if x is not None]
+        if any(indices if padded else indices & summed for indices in varying):
+            return False
+        if not operand.value.dtype.is_float and not _is(codes.scales[at], 1):
+            return False
+    return loops.runs_along_a
+
+
+def _parameters(loops: Sum, a: Operand, b: Operand) -> list[Expr]:
+    """Both zero points, and the product of the scales."""
+    assert a.codes and b.codes
+    pairs = (a.codes, loops.a_at), (b.codes, loops.b_at)
+    zeros = [constant(0, s32) if codes.zeros is None else codes.zeros[at] for codes, at in pairs]
+    scale = a.codes.scales[loops.a_at] * b.codes.scales[loops.b_at]
+    return substitute([*zeros, scale], dict.fromkeys(loops.summed, 0))
+
+
+def _integers(loops: Sum, a: Operand, b: Operand, steps: Steps) -> tuple[Product, Expr]:
+    """sum (a - za)(b - zb) = sum ab - za * sum b - zb * sum (a - za)"""
+    assert a.codes and b.codes
+    left, right = a.codes.place, b.codes.place
+    dot, (a_zero, b_zero, scale) = integer_dot(right.dtype, steps.target), _parameters(loops, a, b)
+    a_zero, b_zero = (
+        shifted(a_zero, left.dtype, dot.a_type),
+        shifted(b_zero, right.dtype, dot.b_type),
+    )
+    left = staged(loops, left, dot.a_type, dot.depth, steps, a_zero)
+    product = replace(_product(loops, left, recoded(right, dot.b_type, steps)), dot=dot)
+
+    def compensation(term: Expr) -> Expr:
+        return tabulate(_summed(term, loops), (*loops.outer, loops.column), steps)
+
+    total: Expr = product.total
+    if not _is(a_zero, 0):
+        total -= a_zero * compensation(
+            stored(product.b)[(*loops.outer, *loops.summed, loops.column)]
+        )
+    if not _is(b_zero, 0):
+        total -= b_zero * compensation(stored(product.a)[(*loops.outer, *loops.summed)] - a_zero)
+    return product, total.astype(f32) * scale if a.value.dtype.is_float else total
+
+
+def _formula(loops: Sum, a: Operand, b: Operand, integers: bool, steps: Steps) -> Expr:
+    """In a depthwise sum, vectors run across the groups, so both operands are laid out that way."""
+    left, right = (x.codes.place if integers and x.codes else x.floats() for x in (a, b))
+    if loops.depthwise:
+        order = sorted(
+            range(len(loops.b_at)), key=lambda axis: loops.outer[0] in indices_of(loops.b_at[axis])
+        )
+        left, right = (
+            steps.contiguous_along(left, loops.a_order),
+            steps.contiguous_along(right, order),
+        )
+    x, y, scale = stored(left), stored(right), None
+    if integers:
+        a_zero, b_zero, scale = _parameters(loops, a, b)
+        x, y = x - a_zero, y - b_zero
+    total = _summed((x.get(loops.a_at) if loops.borders else x[loops.a_at]) * y[loops.b_at], loops)
+    return total.astype(f32) * scale if scale is not None and a.value.dtype.is_float else total
+
+
+def _summed(term: Expr, loops: Sum) -> Expr:
+    over = tuple(index for index in loops.summed if index.extent != 1)
+    (term,) = substitute([term], dict.fromkeys(set(loops.summed) - set(over), 0))
+    return Reduce(term.dtype, (term,), "add", over) if over else term
+
+
+def _is(expr: Expr, value: int) -> bool:
+    return isinstance(expr, Constant) and expr.value == value
