@@ -9,6 +9,7 @@ import os
 import sys
 import threading
 from collections.abc import Callable
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -58,6 +59,10 @@ class Pool:
         if hasattr(os, "register_at_fork"):
             os.register_at_fork(after_in_child=self._forget_workers)
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))  # workers outlive the interpreter
+
+    @cached_property
+    def join(self) -> Any:
+        return _native(team.join, 1)
 
     def _forget_workers(self) -> None:
         """A forked child has none of its parent's threads."""

@@ -20,6 +20,8 @@ from opweld.tensor.dims import Atom, Dim, resolve
 from opweld.tensor.memory import Buffer
 
 Sizes = Mapping[Atom, int]
+# Another library's threads: each calls a C function with one argument, and all have returned after.
+Fork = Callable[[int, int], None]
 
 
 class Schedule:
@@ -52,7 +54,7 @@ class Schedule:
     def _slot(self, argument: Buffer | Dim) -> int:
         return self.slots.setdefault(argument, len(self.slots))
 
-    def run(self, addresses: Sequence[int], sizes: Sizes) -> None:
+    def run(self, addresses: Sequence[int], sizes: Sizes, fork: Fork | None = None) -> None:
         """`addresses` are those of the external buffers, which the caller has checked."""
         try:
             workspace = self._idle.pop()
@@ -62,7 +64,7 @@ class Schedule:
             if workspace.sizes != sizes:
                 workspace.resize(self, sizes)
             workspace.values[: self.externals] = addresses
-            workspace.run()
+            workspace.run(fork)
         finally:
             self._idle.append(workspace)
 
@@ -86,6 +88,7 @@ class Workspace:
         self._job[Job.STEP_COUNT] = len(schedule.kernels)
         self._job[Job.STEPS] = ctypes.addressof(schedule.steps)
         self._job[Job.VALUES] = ctypes.addressof(self.values)
+        self._job[Job.POOL] = self._pool.address
         self._job[Job.FLUSH] = schedule.flush_denormals
 
     def resize(self, schedule: Schedule, sizes: Sizes) -> None:
@@ -109,14 +112,19 @@ class Workspace:
                 self.values[schedule.slots[buffer]] = start
         self._job[Job.COUNTERS], self._job[Job.SCRATCH] = counters, private
         self._job[Job.SCRATCH_BYTES], self._job[Job.THREADS] = scratch, threads
-        self._threads, self.sizes = threads, sizes
+        self._threads, self._counter_bytes, self.sizes = threads, parts[0], sizes
 
-    def run(self) -> None:
-        if self._pool.threads < self._threads:
-            self._pool.grow(self._threads)
+    def run(self, fork: Fork | None = None) -> None:
         if self._faults:
             self._flags.fill(0)
-        self._pool.run(self._pool.address, self._job)
+        if fork and self._threads > 1:
+            ctypes.memset(self._job[Job.COUNTERS], 0, self._counter_bytes)
+            self._job[Job.JOINED] = 0
+            fork(self._pool.join.address, ctypes.addressof(self._job))
+        else:
+            if self._pool.threads < self._threads:
+                self._pool.grow(self._threads)
+            self._pool.run(self._pool.address, self._job)
         if self._faults and self._flags.any():
             raise InvalidError(self._faults[int(self._flags.argmax())].label)
 

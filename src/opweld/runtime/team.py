@@ -48,7 +48,8 @@ class Worker(IntEnum):
 
 
 class Job(IntEnum):
-    STEP_COUNT, STEPS, VALUES, COUNTERS, SCRATCH, SCRATCH_BYTES, THREADS, FLUSH, WORDS = range(9)
+    STEP_COUNT, STEPS, VALUES, COUNTERS, SCRATCH, SCRATCH_BYTES, THREADS, FLUSH = range(8)
+    POOL, JOINED, WORDS = range(8, 11)  # for `join`
 
 
 class Step(IntEnum):
@@ -83,6 +84,14 @@ def lead(pool_address: Val, job_address: Val) -> None:
         atomic("xchg", pool + Shared.JOB, 0)
         _wait(pool, lambda: atomic_load(pool + Shared.GUESTS).differs(0))
         atomic("xchg", pool + Shared.OWNED, 0)
+
+
+def join(job_address: Val) -> None:
+    """Take part in a job, on a thread of someone else's pool. The counters start at zero."""
+    job = _words(job_address)
+    number = atomic("add", job + Job.JOINED, 1)
+    with when(number < job[Job.THREADS]):
+        _work(_words(job[Job.POOL]), job, number)
 
 
 def serve(worker_address: Val) -> None:
