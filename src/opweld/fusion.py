@@ -4,8 +4,28 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from opweld.compiler.verify import Verdict, verify_graph
+from opweld.formula import operators as maths
 from opweld.frontends.sources import load
-from opweld.partition.definition import Fusion
+from opweld.ir.op import Pointwise, View
+from opweld.match.patterns import (
+    anything,
+    branches,
+    context,
+    either,
+    exposed,
+    feeders,
+    having,
+    named,
+    op,
+    optional,
+    repeat,
+    resume,
+    subgraph,
+)
+from opweld.ops.custom import pointwise
+from opweld.partition.catalogue import post_ops
+from opweld.partition.definition import Fusion, Tier, define, replacing
+from opweld.partition.registry import disable, enable, register, select
 
 __all__ = [
     "Fusion",
