@@ -2,38 +2,49 @@
 
 Before: any graph.
 After:  small results and views of constants are constants. Large ones are left to generated code,
-        which is faster, needs no double-precision copy, and also runs them only once.
+        which is faster, needs no double-precision copy, and also runs them only once. Quantised
+        and 16-bit weights stay narrow.
 """
-
-from collections.abc import Mapping
 
 from opweld.ir.graph import Graph, Node, Value
 from opweld.ir.interpreter import evaluate_node
 from opweld.ir.op import View
+from opweld.ops.cast import Cast
+from opweld.ops.quantization import Decoding
+from opweld.passes.sweep import sweep
 from opweld.tensor.dims import Sym
+from opweld.tensor.dtypes import bf16, f16, f32, s32
 
 MOST_ELEMENTS = 1 << 16
 
 
 def fold_constants(graph: Graph) -> Graph:
-    def fold(node: Node, new: Mapping[Value, Value]) -> list[Value] | None:
-        return folded(node, [new[value] for value in node.inputs])
-
-    return graph.rebuilt(fold)
+    return sweep(graph, lambda node: folded(node, list(node.inputs)))
 
 
 def folded(node: Node, inputs: list[Value]) -> list[Value] | None:
     """The node's outputs as constants, if it is worth computing them here."""
     arrays = [value.constant for value in inputs if value.constant is not None]
-    sizes = [value.type.size for value in (*inputs, *node.outputs)]
-    if len(arrays) < len(inputs) or _is_symbolic((*sizes, *vars(node.op).values())):
+    if len(arrays) < len(inputs) or _widens(node):
         return None
-    if not isinstance(node.op, View) and any(
-        isinstance(n, int) and n > MOST_ELEMENTS for n in sizes
-    ):
+    sizes = [value.type.size for value in (*inputs, *node.outputs)]
+    if _is_symbolic((*sizes, *vars(node.op).values())):
+        return None
+    is_large = any(isinstance(size, int) and size > MOST_ELEMENTS for size in sizes)
+    if is_large and not isinstance(node.op, View):
         return None
     results = evaluate_node(node, arrays)
     return [Value.of(array, old.name) for array, old in zip(results, node.outputs, strict=True)]
+
+
+def _widens(node: Node) -> bool:
+    """Kernels widen such weights themselves. Codes of s32 are only ever a bias."""
+    if not isinstance(node.op, Decoding | Cast):
+        return False
+    src, dst = node.inputs[0], node.outputs[0]
+    if isinstance(node.op, Decoding):
+        return src.dtype is not s32
+    return src.dtype in (bf16, f16) and dst.dtype is f32 and src.type.size != 1
 
 
 def _is_symbolic(item: object) -> bool:

@@ -1,0 +1,42 @@
+import numpy as np
+
+from opweld import ops
+from opweld.passes.share import share
+from tests.helpers import check, normal
+from tests.passes.rewriting import is_left_alone, kinds, rewritten
+
+X = normal(3, 4)
+
+
+def test_a_mask_rebuilt_in_every_layer_is_built_once():
+    def layers(x, mask):
+        for _ in range(3):
+            x = x + (1 - mask) * -1e4
+        return x
+
+    assert kinds(share, layers, X, normal(4)) == "Subtract Multiply Add Add Add"
+
+
+def test_attributes_result_types_and_the_order_of_operands_tell_nodes_apart():
+    def function(x, y):
+        casts = [ops.Cast()(x, dtype=dtype) for dtype in ("f16", "bf16")]
+        return [*casts, *(ops.SoftMax(axis=axis)(x) for axis in (0, 1)), x - y, y - x]
+
+    assert is_left_alone(share, function, X, X + 1)
+
+
+def test_tied_weights_are_one_constant():
+    table = normal(40, 50)
+    graph = rewritten(share, lambda x: (x @ table, (x + x) @ table.copy()), normal(2, 40))
+    assert sum(value.constant is not None for value in graph.readers) == 1
+
+
+def test_constants_are_compared_by_all_their_bits():
+    zeros = np.zeros(5000, np.float32)
+    nearly = zeros.copy()
+    nearly[1] = -0.0
+    assert is_left_alone(share, lambda x: (x / zeros, x / nearly, x / zeros[None]), normal(5000))
+
+
+def test_outputs_that_become_one_value_are_both_written():
+    check(lambda x: (ops.Exp()(x), ops.Exp()(x), ops.Reorder()(x)), X)
