@@ -10,7 +10,7 @@ import operator
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import reduce
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from opweld.formula.expr import Expr, Load, substitute, walk
 from opweld.jit.control import Var, block, loop
@@ -148,7 +148,7 @@ def plan_streamed(element: Expr, depth: Index, column: Index, lanes: int) -> Str
 
     def running_along(index: Index) -> Streamed:
         group = Index(index.extent)
-        sizes = {
+        sizes: dict[Any, int] = {
             atom: atom.right
             for load in _loads(element)
             for atom in atoms_of(load.offset)

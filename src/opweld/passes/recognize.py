@@ -39,7 +39,7 @@ def power(base: Pattern, exponent: int) -> Pattern:
 
 def axes_of(mean: Value) -> list[int]:
     assert mean.producer and isinstance(mean.producer.op, ReduceMean)
-    return sorted(axis % mean.rank for axis in mean.producer.op.axes)
+    return sorted(axis % mean.rank for axis in mean.producer.op.axes or ())
 
 
 def over_deviation(base: Pattern, variance: Pattern) -> Pattern:
@@ -65,7 +65,7 @@ def normalized(kind: Callable[..., Op], x: Value, axes: list[int], epsilon: Valu
 
 
 x = named("x")
-mean = op(ReduceMean, axes=lambda node: len(node.op.axes) > 0, keep_dims=True)
+mean = op(ReduceMean, axes=lambda node: node.op.axes, keep_dims=True)
 centred = binary(Subtract, x, mean.of(x) >> named("centre")) >> named("centred")
 squares = either(power(named("centred"), 2), binary(SquaredDifference, x, named("centre")))
 
