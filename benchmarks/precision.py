@@ -24,9 +24,8 @@ def compressed(name):
             sides[None].latency / side.latency,
             rms_error(side.output, sides[None].output),
         )
-        print(
-            f"| {name} | {kind or 'f32'} | {side.latency * 1e3:.1f} | {speed:.2f}x | {error:.1e} | {side.memory / 1e6:.0f} |"
-        )
+        figures = f"{side.latency * 1e3:.1f} | {speed:.2f}x | {error:.1e} | {side.memory / 1e6:.0f}"
+        print(f"| {name} | {kind or 'f32'} | {figures} |")
 
 
 def quantised(name):
@@ -40,9 +39,7 @@ def quantised(name):
 
 
 def main():
-    print(
-        "| Model | weights= | ms | Speed-up | RMS error | Peak memory, MB |\n|---|---|--:|--:|--:|--:|"
-    )
+    print("| Model | weights= | ms | Speed-up | RMS error | Peak MB |\n|---|---|--:|--:|--:|--:|")
     for name in ("distilgpt2-decode", "minilm"):
         compressed(name)
     print("\nLargest and RMS error against the exact reference:\n")

@@ -13,7 +13,7 @@ from opweld.jit.target import host
 
 PEERS = ("onnxruntime", "openvino")
 HEADING = """\
-| Model | opweld, ms | ONNX Runtime | OpenVINO | Speed-up | Error | First result, s | Peak memory, MB |
+| Model | opweld, ms | ONNX Runtime | OpenVINO | Speed-up | Error | First result, s | Peak MB |
 |---|--:|--:|--:|--:|--:|--:|--:|"""
 LEGEND = """
 Speed-up is over the faster peer. Error is against ONNX Runtime, relative to the largest output.
@@ -49,9 +49,8 @@ def main():
         if (name := spec.partition(":")[0]) not in MODELS:
             parser.error(f"there is no model {name!r}; choose from {', '.join(MODELS)}")
         MODELS[name].path()
-    print(
-        f"{host().cpu} ({host().isa}), {args.threads} threads, FMA peak {fma_peak():.0f} GFLOP/s a core\n"
-    )
+    peak = f"FMA peak {fma_peak():.0f} GFLOP/s a core"
+    print(f"{host().cpu} ({host().isa}), {args.threads} threads, {peak}\n")
     print(HEADING)
     ratios = [race(spec, args.threads, args.turns) for spec in args.models]
     print(f"\nGeometric mean of the speed-ups: {statistics.geometric_mean(ratios):.2f}x{LEGEND}")

@@ -60,9 +60,10 @@ def test_zero_points_by_row_and_by_column(a_type, b_type, target, depth, symboli
     a, b = codes(a_type, 2, 9, depth), codes(b_type, depth, 21, seed=1)
     za, zb = codes(a_type, 9, seed=2), codes(b_type, 21, seed=3)
     shapes = [("b", 9, "k"), ("k", 21)] if symbolic else None
-    _, got, _ = run_on(
+    program, got, _ = run_on(
         target, lambda a, b: integers(a, za, axis=1) @ integers(b, zb, axis=1), a, b, shapes=shapes
     )
+    assert "contraction" in program.explain()
     expected = (a.astype(int) - za[:, None]) @ (b.astype(int) - zb)
     np.testing.assert_array_equal(got, expected)
 
@@ -89,10 +90,11 @@ def test_integer_convolution_pads_with_the_zero_point(a_type, b_type, target, ch
     )
     za, zb = codes(a_type, 1, seed=2), codes(b_type, groups * outputs, seed=3)
     op = ops.Convolution(**WINDOW, strides=(stride, 1), groups=groups, weights_format="OIX")
-    _, got, expected = run_on(
+    program, got, expected = run_on(
         target, lambda x: op(integers(x, za), integers(weights, zb, axis=0)), src
     )
     np.testing.assert_array_equal(got, expected)
+    assert ("contraction" in program.explain()) == (inputs > 1)
 
 
 @pytest.mark.parametrize("groups", [1, 2, 6])

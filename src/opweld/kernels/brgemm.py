@@ -90,7 +90,7 @@ class Tile:
             for row, sums in zip(rows, self.sums, strict=True):
                 splats = {n: dot.splat(row + a.step * k, n) for n in dict.fromkeys(self.columns)}
                 for total, b_kj in zip(sums, b_row, strict=True):
-                    total.value = dot.add_product(total.value, splats[b_kj.lanes], b_kj)
+                    total.value = dot.add_product(total.value, splats[total.value.lanes], b_kj)
 
 
 def tallest(vectors: int, target: Target, spare: int = 0) -> int:
