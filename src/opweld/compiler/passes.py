@@ -7,6 +7,7 @@ from opweld.passes.fold_nan_guards import fold_nan_guards
 from opweld.passes.fold_pads import fold_pads
 from opweld.passes.lift_pointwise import lift_pointwise
 from opweld.passes.move_scales import move_scales
+from opweld.passes.private_decoding import private_decoding
 from opweld.passes.recognize import recognize
 from opweld.passes.share import share
 from opweld.passes.simplify_views import simplify_views
@@ -26,4 +27,5 @@ PASSES = (
     sink_broadcasts,
     lift_pointwise,
     simplify_views,  # the views that lifting has brought together
+    private_decoding,  # last, or `share` would undo it
 )
