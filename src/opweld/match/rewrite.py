@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from opweld.errors import InternalError, require
-from opweld.ir.graph import Graph, Node, Value
+from opweld.ir.graph import KINDS, Graph, Node, Value
 from opweld.match.claims import Claims
 from opweld.match.patterns import OneOp, Pattern
 from opweld.match.search import Match, matches_at
@@ -20,7 +20,8 @@ class Rule:
     def __post_init__(self) -> None:
         for part in self.pattern.walk():
             if isinstance(part, OneOp) and part.attributes is None:
-                blind = ", ".join(kind.__name__ for kind in part.kinds if kind.attributes)
+                kinds = (k for k in KINDS.values() if issubclass(k, part.kinds) and k.attributes)
+                blind = ", ".join(k.__name__ for k in kinds if not issubclass(k, part.excluded))
                 require(not blind, f"a rule would ignore the attributes of {blind}; use op()")
 
 
