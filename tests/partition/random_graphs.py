@@ -53,7 +53,7 @@ class Builder:
         return self.leaf(*shape[self.dice.randint(0, x.rank) :])
 
     def axis(self, x):
-        return self.pick(-1, self.dice.randrange(-x.rank, x.rank))
+        return self.pick(-1, self.dice.randrange(-x.rank, x.rank or 1))
 
     def value_of(self, value):
         if value.constant is not None:

@@ -28,6 +28,9 @@ Shapes = Annotated[
 Threads = Annotated[int | None, typer.Option(help="Threads to use.", show_default="one a CPU")]
 Seed = Annotated[int, typer.Option(min=0, help="Seed of the random inputs.")]
 Without = Annotated[list[str] | None, typer.Option(help="A fusion to leave out, by name.")]
+Weights = Annotated[
+    str | None, typer.Option(help="Store the weights of products as bf16, int8 or int4.")
+]
 
 # Names come from the model, so nothing printed is markup.
 console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
@@ -38,7 +41,7 @@ def load_model(model: Path | None) -> Graph:
 
 
 def compile_model(
-    model: Path | None, threads: int | None, without: list[str] | None
+    model: Path | None, threads: int | None, without: list[str] | None, weights: str | None
 ) -> tuple[Graph, Program, float]:
     """The graph, its program and the seconds that took, with a progress bar meanwhile."""
     source, terminal = model or resnet50(), Console(stderr=True)
@@ -50,6 +53,7 @@ def compile_model(
             graph,
             threads=threads,
             fusions=fusions,
+            weights=weights,
             progress=lambda n, of: bar.update(task, completed=n, total=of),
         )
     return graph, program, time.perf_counter() - start

@@ -15,7 +15,9 @@ from opweld.jit.target import Target, host
 from opweld.match.rewrite import rewrite
 from opweld.partition.registry import Fusion, chosen
 from opweld.partition.verbose import log
+from opweld.passes.compress_weights import compress_weights
 from opweld.passes.lower import lower
+from opweld.passes.private_decoding import private_decoding
 from opweld.runtime.pool import thread_count
 from opweld.runtime.schedule import Schedule
 from opweld.tensor.shapes import show
@@ -30,6 +32,7 @@ def compile_graph(
     target: Target | None = None,
     progress: Progress | None = None,
     fusions: Iterable[Fusion] | None = None,
+    weights: str | None = None,
 ) -> Program:
     target, threads = target or host(), thread_count(threads)
     start, fusions = time.perf_counter(), chosen(fusions)
@@ -37,6 +40,8 @@ def compile_graph(
     graph = rewrite(graph, [rule for fusion in fusions for rule in fusion.rules])
     for transform in PASSES:
         graph = transform(graph)
+    if weights is not None:
+        graph = private_decoding(compress_weights(graph, weights))
     lowered = lower(graph, target, threads, fusions)
     kernels, codes = lowered.kernels, []
     for kernel in kernels:

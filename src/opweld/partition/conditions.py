@@ -1,5 +1,7 @@
 """When an op is worth fusing. A near miss quotes the first line of the condition that failed."""
 
+from weakref import WeakKeyDictionary
+
 from opweld.ir.graph import Node, Value
 from opweld.ir.op import Pointwise
 from opweld.match.state import State
@@ -9,14 +11,21 @@ from opweld.ops.quantization import Decoding
 from opweld.ops.reduction import Reduction
 from opweld.tensor.dtypes import f32
 
-CONSTANT_DEPTH = 6  # ops to look back through: weights are rarely prepared by more
+_constant = WeakKeyDictionary[Value, bool]()  # so that each value is looked into once
 
 
-def is_constant(value: Value, depth: int = CONSTANT_DEPTH) -> bool:
+def is_constant(value: Value) -> bool:
     """Whether constants alone decide it, so that it can be computed once, while compiling."""
-    if value.producer is None or not depth:
-        return value.constant is not None
-    return all(is_constant(source, depth - 1) for source in value.producer.inputs)
+    pending = [value]
+    while value not in _constant:
+        last = pending[-1]
+        sources = last.producer.inputs if last.producer else ()
+        if unknown := [source for source in sources if source not in _constant]:
+            pending += unknown
+        else:
+            given = last.producer or last.constant is not None
+            _constant[pending.pop()] = bool(given) and all(_constant[source] for source in sources)
+    return _constant[value]
 
 
 def is_source(value: Value) -> bool:
