@@ -6,7 +6,9 @@ time all leave a formula that the kernel can evaluate before it multiplies anyth
 
 import math
 
-from opweld.formula.expr import Apply, Convert, Expr, constant, walk
+import numpy as np
+
+from opweld.formula.expr import Apply, Convert, Expr, Load, constant, walk
 from opweld.formula.operators import where
 from opweld.tensor.dims import Index
 from opweld.tensor.dtypes import f32
@@ -25,7 +27,7 @@ def mask_of(logit: Expr, score: Expr, key: Index) -> Expr | None:
 
     def level(expr: Expr) -> Expr:
         if expr not in scored:
-            return expr.astype(f32)
+            return negligible if _is_mild_constant(expr) else expr.astype(f32)
         if key not in expr.indices:
             return negligible
         match expr:
@@ -39,3 +41,9 @@ def mask_of(logit: Expr, score: Expr, key: Index) -> Expr | None:
 
     mask = level(logit)
     return mask if key in mask.indices else None
+
+
+def _is_mild_constant(expr: Expr) -> bool:
+    """Such as a position bias, or the mask of zeros that an exporter leaves behind."""
+    data = expr.buffer.data if isinstance(expr, Load) else None
+    return data is not None and bool((abs(data.astype(np.float32, copy=False)) < -VISIBLE).all())

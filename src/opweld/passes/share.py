@@ -4,6 +4,7 @@ Before: any graph, perhaps with a mask rebuilt in every layer and tied weights i
 After:  no two nodes apply one op to the same values, and equal constants are one value.
 """
 
+from collections import defaultdict, deque
 from collections.abc import Hashable
 
 import numpy as np
@@ -11,7 +12,8 @@ import numpy as np
 from opweld.ir.graph import Graph, Node, Value
 from opweld.tensor.dtypes import Array
 
-SAMPLES = 256  # elements that tell large constants apart without reading them whole
+SAMPLES = 16  # elements that tell constants apart. Each may cost a page of a mapped file
+RIVALS = 4  # constants with the same samples that are compared in full, which keeps the pass linear
 
 
 def share(graph: Graph) -> Graph:
@@ -35,14 +37,16 @@ def share(graph: Graph) -> Graph:
 
 def _twin_constants(graph: Graph) -> dict[Value, Value]:
     """Each constant that has the same bits as an earlier one, with that one."""
-    firsts: dict[Hashable, tuple[Value, Array]] = {}
+    alike: dict[Hashable, deque[tuple[Value, Array]]] = defaultdict(lambda: deque(maxlen=RIVALS))
     twins = {}
     for value in graph.readers:
         if value.constant is None:
             continue
         bits = value.constant.view(f"u{value.constant.itemsize}")
-        spots = np.linspace(0, bits.size - 1, SAMPLES, dtype=int) if bits.size > SAMPLES else ...
-        first, known = firsts.setdefault((value.type, bits.flat[spots].tobytes()), (value, bits))
-        if first is not value and np.array_equal(bits, known):
-            twins[value] = first
+        spots = np.arange(0, bits.size, bits.size // SAMPLES + 1)
+        rivals = alike[value.type, bits.flat[spots].tobytes()]
+        if twin := next((other for other, known in rivals if np.array_equal(bits, known)), None):
+            twins[value] = twin
+        else:
+            rivals.append((value, bits))
     return twins

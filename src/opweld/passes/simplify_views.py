@@ -5,13 +5,16 @@ After:  a run that amounts to one reshape, one transpose, both or neither is jus
         no longer transposed through Reshape, Transpose, Reshape, whose first step would copy it.
 """
 
-from opweld.ir.graph import Graph, Node, Value
+from functools import lru_cache
+
+from opweld.ir.graph import Graph, Node, TensorType, Value
 from opweld.ir.op import Op, View
 from opweld.ops.cast import Cast, Reorder
 from opweld.ops.movement import Concat, Expand, Slice, StaticReshape, StaticTranspose
 from opweld.ops.padding import Pad
 from opweld.passes.fold_constants import folded
 from opweld.passes.sweep import made_by, sweep
+from opweld.tensor.dims import Shape
 from opweld.tensor.layout import Layout
 
 LONGEST_RUN = 4  # earlier views are already short, so looking further back finds nothing
@@ -32,9 +35,9 @@ def _simplified(node: Node) -> Value | None:
         return node.inputs[0]
     run = views_behind(node.outputs[0], LONGEST_RUN)
     for start in range(len(run) - 1):
-        shorter = _shortest(run[start:])
+        value = run[start].inputs[0]
+        shorter = _shortest(value.type, tuple((n.op, n.outputs[0].shape) for n in run[start:]))
         if shorter is not None and len(shorter) < len(run) - start:
-            value = run[start].inputs[0]
             for op in shorter:
                 value = viewed(op, value)
             return value
@@ -63,16 +66,16 @@ def _does_nothing(node: Node) -> bool:
     return type(op) in (StaticReshape, Expand, Pad, Cast, Reorder)
 
 
-def _shortest(run: list[Node]) -> list[Op] | None:
+@lru_cache(maxsize=256)  # layers repeat
+def _shortest(src: TensorType, run: tuple[tuple[Op, Shape], ...]) -> list[Op] | None:
     """A reshape and a transpose that do the same, less any that does nothing.
 
     Both are read off the strides that the run would give a row-major tensor.
     """
-    src = run[0].inputs[0]
     layout = Layout(src.shape, src.dtype)
-    for node in run:
-        assert isinstance(node.op, View)
-        if (seen := node.op.view(layout, node.outputs[0].shape)) is None:
+    for op, shape in run:
+        assert isinstance(op, View)
+        if (seen := op.view(layout, shape)) is None:
             return None
         layout = seen
     shape = layout.shape
