@@ -1,0 +1,43 @@
+import pytest
+
+from opweld import OpweldError, ops
+from opweld.jit.machine import Source
+from opweld.jit.target import TARGETS, host
+from opweld.passes.lower import lower
+from opweld.runtime import team
+from tests.helpers import build, check, normal
+
+
+@pytest.mark.parametrize("cap", sorted(TARGETS))
+def test_a_cap_never_widens_the_target(cap, monkeypatch):
+    monkeypatch.delenv("OPWELD_MAX_ISA", raising=False)
+    best = host()
+    monkeypatch.setenv("OPWELD_MAX_ISA", cap)
+    assert host().lanes == min(best.lanes, TARGETS[cap].lanes)
+    check(lambda a, b: ops.GELU()(a @ b), normal(7, 9), normal(9, 21))
+
+
+def test_the_baseline_needs_no_fma_and_no_library():
+    graph, _ = build(lambda a, b: ops.GELU()(a @ b), normal(7, 9), normal(9, 21))
+    for kernel in lower(graph.to_ir(), TARGETS["baseline"], 1).kernels:
+        assembly = kernel.source(TARGETS["baseline"]).assembly()
+        assert "vfmadd" not in assembly and "call" not in assembly
+
+
+def test_an_unknown_cap_lists_the_choices(monkeypatch):
+    monkeypatch.setenv("OPWELD_MAX_ISA", "mmx")
+    with pytest.raises(OpweldError, match=r"'mmx'.*baseline, avx2, avx512, neon"):
+        host()
+
+
+@pytest.mark.parametrize("isa", sorted(TARGETS))
+def test_the_thread_pool_and_a_small_network_compile_for_every_cpu(isa):
+    def network(x):
+        window = {"strides": (2, 2), "pads_begin": (1, 1), "pads_end": (1, 1)}
+        x = ops.Convolution(**window, dilations=(1, 1))(x, normal(3, 3, 5, 24))
+        return ops.SoftMax(axis=-1)(ops.MaxPool(**window, kernel=(3, 3))(ops.GELU()(x)))
+
+    target, (graph, _) = TARGETS[isa], build(network, normal(1, 9, 9, 5), shapes=[("n", 9, "w", 5)])
+    sources = [kernel.source(target) for kernel in lower(graph.to_ir(), target, 2).kernels]
+    sources += [Source(team.lead, 2, target), Source(team.serve, 1, target)]
+    assert all(source.object_code().startswith(b"\x7fELF") for source in sources)
