@@ -15,7 +15,9 @@ def test_buffers_in_one_slot_are_never_live_together(uses):
     buffers = [Buffer("temporary", 1 + 37 * n % 11) for n in range(16)]
     steps = [[buffers[n] for n in step] for step in uses]
     slots = share_slots(steps)
-    assert sorted(id(b) for slot in slots for b in slot) == sorted({id(b) for s in steps for b in s})
+    assert sorted(id(b) for slot in slots for b in slot) == sorted(
+        {id(b) for s in steps for b in s}
+    )
     for slot in slots:
         times = [t for buffer in slot for t, step in enumerate(steps) if buffer in step]
         assert times == sorted(set(times))

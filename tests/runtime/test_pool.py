@@ -34,7 +34,9 @@ def script(text):
 
 def network(threads=2):
     first, second = normal(64, 200), normal(200, 64)
-    graph, _ = build(lambda x: ops.Tanh()(x @ first) @ second + x, normal(1, 64), shapes=[("n", 64)])
+    graph, _ = build(
+        lambda x: ops.Tanh()(x @ first) @ second + x, normal(1, 64), shapes=[("n", 64)]
+    )
     return compile_for(graph, threads=threads)
 
 

@@ -19,6 +19,7 @@ from opweld.kernels.packing import tabulate
 from opweld.kernels.region import Steps
 from opweld.kernels.scope import Store
 from opweld.kernels.staging import Sum, recoded, shifted, staged
+from opweld.kernels.tiling import DEEPEST
 from opweld.tensor.dims import Call, Dim, Index, atoms_of, indices_of
 from opweld.tensor.dtypes import FLOATS, bf16, f32, s8, s32, u8
 from opweld.tensor.memory import Place
@@ -70,9 +71,9 @@ def _decoded(loops: Sum, a: Operand, b: Operand, steps: Steps) -> Product | None
     if cut := _grouping(factors, loops.column, renamed):
         loops = replace(loops, outer=(cut[0], *loops.outer), column=cut[1])
     run = loops.summed[-1].extent
-    whole_words = run % NIBBLES == 0 or len(loops.summed) == 1
-    if b.codes.place.dtype.bits == 4 and not (isinstance(run, int) and run > 1 and whole_words):
-        return None
+    if b.codes.place.dtype.bits == 4 and run % NIBBLES != 0:  # a word of codes must not be cut
+        if len(loops.summed) > 1 or not isinstance(run, int) or not 1 < run <= DEEPEST:
+            return None
     loops, (scale, *zero) = loops.renamed(renamed), substitute(factors, renamed)
     product = _product(loops, staged(loops, a.floats(), f32, 1, steps), b.codes.place)
     return replace(product, decoding=(scale, *zero), renamed=renamed)
@@ -164,4 +165,6 @@ def _summed(term: Expr, loops: Sum) -> Expr:
 
 
 def _is(expr: Expr, value: int) -> bool:
+    if isinstance(expr, Load) and expr.buffer.data is not None:
+        return bool((expr.buffer.data == value).all())
     return isinstance(expr, Constant) and expr.value == value
