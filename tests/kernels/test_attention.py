@@ -111,10 +111,11 @@ def test_constant_sliding_window(fill):
 
 def test_hidden_keys_are_really_skipped(monkeypatch):
     """Told that a mask of -1 hides them, the kernel must lose the keys at both ends."""
-    monkeypatch.setattr("opweld.kernels.attention.mask_of", lambda *x: mask_of(*x) * 1e31)
     q, k, v = qkv(7, 96)
+    expected = run(attention, q, k[32:64], v[32:64])
+    monkeypatch.setattr("opweld.kernels.attention.mask_of", lambda *x: mask_of(*x) * 1e31)
     mask = np.where(np.arange(96) // 32 == 1, 0, -1).astype(np.float32)
-    assert_close(run(attention, q, k, v, mask), run(attention, q, k[32:64], v[32:64]))
+    assert_close(run(attention, q, k, v, mask), expected)
 
 
 @pytest.mark.parametrize("port", [1, 2])
