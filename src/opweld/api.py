@@ -1,10 +1,15 @@
 """The front door."""
 
+import os
 from collections.abc import Iterable, Mapping
+from functools import partial
+from pathlib import Path
 from typing import Any
 
-from opweld.compiler.pipeline import compile_graph
+from opweld.compiler.pipeline import Progress, compile_graph
 from opweld.compiler.program import Program
+from opweld.compiler.specialize import compile_template
+from opweld.frontends.builder import Graph
 from opweld.frontends.sources import load
 from opweld.partition.registry import Fusion
 
@@ -15,11 +20,20 @@ def compile(
     threads: int | None = None,
     *,
     fusions: Iterable[Fusion] | None = None,
+    progress: Progress | None = None,
 ) -> Program:
     """Generate machine code for a model, on this CPU.
 
-    `source` is the path of an ONNX file, an `onnx.ModelProto` or a `Graph`. `constants` binds
-    inputs now, so that they are packed once. `threads` defaults to one for each usable CPU.
-    `fusions` replaces the registered fusion patterns for this compile.
+    `source` is the path of an ONNX file or of oneDNN Graph JSON (`.json`), an `onnx.ModelProto` or
+    its bytes, or a `Graph`. `constants` binds inputs now, so that they are packed once. `threads`
+    defaults to one for each usable CPU. `fusions` replaces the registered fusion patterns for this
+    compile. `progress` is called with the number of kernels compiled, and the number in all.
     """
-    return compile_graph(load(source), constants, threads, fusions=fusions)
+    fusions = None if fusions is None else tuple(fusions)
+    build = partial(compile_graph, threads=threads, progress=progress, fusions=fusions)
+    source = Path(source) if isinstance(source, str | os.PathLike) else source
+    if isinstance(source, Graph) or (isinstance(source, Path) and source.suffix.lower() == ".json"):
+        return build(load(source, constants), constants)
+    from opweld.frontends.onnx import Model  # only now: onnx takes longer to import than opweld
+
+    return compile_template(Model(source), {} if constants is None else constants, build)

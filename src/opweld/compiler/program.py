@@ -1,6 +1,6 @@
 """A compiled graph, ready to run."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,7 +9,7 @@ import numpy as np
 from opweld.compiler.explain import Explanation
 from opweld.errors import InvalidError, require
 from opweld.ir.graph import Graph, Key, TensorType
-from opweld.ir.signature import Signature, Sizes, check_names
+from opweld.ir.signature import ShapeError, Signature, Sizes, check_names
 from opweld.passes.lower import Lowered
 from opweld.runtime.arrays import address_of, aligned_bytes
 from opweld.runtime.schedule import Schedule
@@ -61,6 +61,11 @@ class Form:
     def copy_of(self, array: Array) -> Array:
         copy = self.allocate()
         copy[...] = array
+        if not self.row_major and copy.tobytes() != array.tobytes():
+            raise InvalidError(
+                f"an input is declared with byte strides {show(self.strides)}, which repeat "
+                "elements, but the array's elements differ"
+            )
         return copy
 
 
@@ -73,6 +78,7 @@ class Program:
         self._signature, self._schedule, self.explanation = Signature(graph), schedule, explanation
         self.inputs: dict[Key, TensorType] = self._signature.inputs
         self.outputs: dict[Key, TensorType] = {key: v.type for key, v in graph.outputs.items()}
+        self.in_place: frozenset[tuple[Key, Key]] = frozenset()  # inputs that may be an output too
         self._layouts = [
             [p.layout for p in side.values()] for side in (lowered.inputs, lowered.outputs)
         ]
@@ -102,6 +108,14 @@ class Program:
                 results[key] = out[key]
         return results
 
+    def accepts(self, shapes: Iterable[tuple[int, ...]]) -> bool:
+        """Whether inputs of these shapes, in order, meet every assumption."""
+        shapes = tuple(shapes)
+        try:
+            return bool(self._shapes.get(shapes) or self._prepare(shapes))
+        except ShapeError:
+            return False
+
     def explain(self) -> str:
         """Each partition with its pattern, kernels and layouts, and each refusal with why."""
         return str(self.explanation)
@@ -129,7 +143,8 @@ class Program:
         """The arrays of `out` that kernels can write directly. The rest are filled afterwards."""
         require(isinstance(out, Mapping), "out must be a dict from output names to arrays")
         check_names(out, writes, "output")
-        taken = [(address_of(a), form.nbytes) for a, form in zip(arrays, reads, strict=True)]
+        fed = zip(self.inputs, arrays, reads, strict=True)
+        taken = [(key, address_of(array), form.nbytes) for key, array, form in fed]
         direct = {}
         for key, array in out.items():
             form = writes[key]
@@ -148,8 +163,11 @@ class Program:
                 raise InvalidError(f"out[{key!r}] is read-only")
             start = address_of(array)
             if form.fits(array) and all(
-                start >= at + n or at >= start + form.nbytes for at, n in taken
+                start >= at + n
+                or at >= start + form.nbytes
+                or (at == start and (other, key) in self.in_place)
+                for other, at, n in taken
             ):
                 direct[key] = array
-                taken.append((start, form.nbytes))
+                taken.append((None, start, form.nbytes))
         return direct

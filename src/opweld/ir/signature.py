@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from opweld.errors import InvalidError, require
-from opweld.ir.graph import Graph, Key, TensorType
+from opweld.ir.graph import Graph, Key, TensorType, Value
 from opweld.tensor.dims import Atom, Symbol, atoms_of, resolve
 from opweld.tensor.dtypes import Array, DType
 from opweld.tensor.shapes import show
@@ -15,10 +15,18 @@ from opweld.tensor.shapes import show
 Sizes = dict[Atom, int]
 
 
+class ShapeError(InvalidError):
+    """The inputs' shapes do not suit this graph, though they might suit the model it came from."""
+
+
 class Signature:
     def __init__(self, graph: Graph) -> None:
         self.inputs = {key: value.type for key, value in graph.inputs.items()}
         self.assumptions = graph.assumptions
+
+    @classmethod
+    def of(cls, inputs: Mapping[Key, TensorType]) -> "Signature":
+        return cls(Graph({key: Value(tensor) for key, tensor in inputs.items()}, {}))
 
     def accept(self, inputs: Mapping[Key, object]) -> tuple[list[Array], Sizes]:
         arrays = self.arrays(inputs)
@@ -41,7 +49,8 @@ class Signature:
         source: dict[Atom, Key] = {}
         given = list(zip(self.inputs.items(), shapes, strict=True))
         for (key, tensor), shape in given:
-            require(len(shape) == tensor.rank, _misshapen(key, shape, tensor))
+            if len(shape) != tensor.rank:
+                raise InvalidError(_misshapen(key, shape, tensor))
             for dim, size in zip(tensor.shape, shape, strict=True):
                 if isinstance(dim, Symbol) and dim not in sizes:
                     sizes[dim], source[dim] = size, key
@@ -49,13 +58,13 @@ class Signature:
             for dim, size in zip(tensor.shape, shape, strict=True):
                 if resolve(dim, sizes.__getitem__) != size:
                     known = (f"; input {source[a]!r} makes {a} {sizes[a]}" for a in _symbols(dim))
-                    raise InvalidError(_misshapen(key, shape, tensor) + "".join(known))
+                    raise ShapeError(_misshapen(key, shape, tensor) + "".join(known))
         for rule in self.assumptions:
             left, right = (resolve(side, sizes.__getitem__) for side in (rule.left, rule.right))
             if left > right or (rule.exact and left != right):
                 symbols = dict.fromkeys(_symbols(rule.left) + _symbols(rule.right))
                 known = (f"input {source[a]!r} makes {a} {sizes[a]}" for a in symbols)
-                raise InvalidError(f"{rule.origin} needs {rule}, but {' and '.join(known)}")
+                raise ShapeError(f"{rule.origin} needs {rule}, but {' and '.join(known)}")
         return sizes
 
 
@@ -74,8 +83,7 @@ def as_array(key: Key, value: Any, dtype: DType) -> Array:
     if type(value) is np.ndarray and value.dtype == dtype.numpy:
         return value
     try:
-        foreign = hasattr(value, "__dlpack__") and not isinstance(value, np.ndarray)
-        array = np.from_dlpack(value) if foreign else np.asarray(value)
+        array = _numpy(value)
         require(array.dtype.kind in "biufV", f"it holds {array.dtype}")
         with np.errstate(all="ignore"):
             converted = array.astype(dtype.numpy, copy=False)
@@ -91,6 +99,14 @@ def as_array(key: Key, value: Any, dtype: DType) -> Array:
         f"convert it with .astype('{dtype.numpy}')",
     )
     return converted
+
+
+def _numpy(value: Any) -> Array:
+    if hasattr(value, "detach"):  # torch shares no tensor that needs gradients, and NumPy lacks bf16
+        value = value.detach()
+        value = value.float() if "bfloat16" in str(value.dtype) else value
+    foreign = hasattr(value, "__dlpack__") and not isinstance(value, np.ndarray)
+    return np.from_dlpack(value) if foreign else np.asarray(value)
 
 
 def _symbols(dim: Any) -> list[Atom]:

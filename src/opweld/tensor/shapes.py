@@ -11,7 +11,7 @@ from dataclasses import dataclass, field, replace
 from itertools import zip_longest
 
 from opweld.errors import require
-from opweld.tensor.dims import Atom, Dim, Shape, at_most
+from opweld.tensor.dims import Atom, Dim, Shape, Symbol, at_most, atoms_of, substitute, terms_of
 
 
 @dataclass(frozen=True)
@@ -92,3 +92,22 @@ def _complexity(size: Dim) -> int:
 
 def show(shape: Sequence[object]) -> str:
     return f"[{', '.join(map(str, shape))}]"
+
+
+def solved(assumptions: Iterable[Assumption]) -> dict[Atom, Dim]:
+    """What the equalities make of some symbols, in terms of the others.
+
+    A symbol is only replaced by something that cannot be negative, so `total == past + new`
+    replaces the total.
+    """
+    found: dict[Atom, Dim] = {}
+    for rule in (rule for rule in assumptions if rule.exact):
+        gap = substitute(rule.left - rule.right, found)
+        for symbol in reversed([atom for atom in atoms_of(gap) if isinstance(atom, Symbol)]):
+            sign = terms_of(gap).get((symbol,))
+            value = symbol - gap * sign if sign in (1, -1) else symbol
+            if symbol not in atoms_of(value) and at_most(0, value):
+                found = {s: substitute(dim, {symbol: value}) for s, dim in found.items()}
+                found[symbol] = value
+                break
+    return found

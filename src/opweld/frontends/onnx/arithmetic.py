@@ -2,63 +2,134 @@
 
 import math
 import operator
+from collections.abc import Callable
 from functools import reduce
+from typing import Any
+
+import numpy as np
 
 from opweld import ops
-from opweld.errors import UnsupportedError
+from opweld.frontends.lowering.tensors import cast, cumulative, number
 from opweld.frontends.onnx.files import element_type
 from opweld.frontends.onnx.site import Site, Symbolic, Tensor, converts, of_sizes
 from opweld.ir.graph import KINDS, Value
-from opweld.tensor.dims import at_most
+from opweld.tensor import dims
+from opweld.tensor.dims import Dim, at_most
+from opweld.tensor.dtypes import DType, boolean, f32, u8
 
-_SAME = ("Abs", "Erf", "Exp", "IsNaN", "Log", "Sigmoid", "Sqrt", "Tanh")
-_DIRECT = {name: name for name in _SAME} | {"Relu": "ReLU", "Where": "Select"}
-_BINARY = {
-    "Add": ("Add", operator.add),
-    "Sub": ("Subtract", operator.sub),
-    "Mul": ("Multiply", operator.mul),
-    "Div": ("Divide", operator.floordiv),
+_SAME = """Abs Acos Acosh And Asin Asinh Atan Atanh Ceil Cos Cosh Equal Erf Exp Expm1 Floor HardSwish
+IsNaN Less Log Log1p Mish Not Or Reciprocal Round Sigmoid Sign Sin Sinh Sqrt Tan Tanh Xor Add"""
+_DIRECT = {name: name for name in _SAME.split()} | {
+    "BitwiseAnd": "And",
+    "BitwiseNot": "Not",
+    "BitwiseOr": "Or",
+    "BitwiseXor": "Xor",
+    "Div": "Divide",
+    "GreaterOrEqual": "GreaterEqual",
+    "LessOrEqual": "LessEqual",
+    "Mul": "Multiply",
+    "Neg": "Negate",
+    "Relu": "ReLU",
+    "Softplus": "SoftPlus",
+    "Sub": "Subtract",
+    "Where": "Select",
 }
 
 
+def _decided(yes: bool, no: bool) -> bool | None:
+    return True if yes else False if no else None
+
+
+# The same ops on sizes. None means that the answer depends on what the sizes turn out to be.
+_ON_SIZES: dict[str, Callable[..., Any]] = {
+    "Add": operator.add,
+    "Sub": operator.sub,
+    "Mul": operator.mul,
+    "Neg": operator.neg,
+    "Abs": lambda a: dims.maximum(a, -a),
+    "Max": lambda *sizes: reduce(dims.maximum, sizes),
+    "Min": lambda *sizes: reduce(dims.minimum, sizes),
+    "Div": lambda a, b: a // b if at_most(0, a) and at_most(0, b) else None,  # as Div truncates
+    "Mod": lambda a, b: a % b if at_most(0, a) and at_most(1, b) else None,
+    "Where": lambda condition, a, b: a if condition else b,
+}
+_TESTS: dict[str, Callable[[Dim, Dim], bool | None]] = {
+    "Equal": lambda a, b: _decided(a == b, at_most(a + 1, b) or at_most(b + 1, a)),
+    "Less": lambda a, b: _decided(at_most(a + 1, b), at_most(b, a)),
+    "LessOrEqual": lambda a, b: _decided(at_most(a, b), at_most(b + 1, a)),
+    "Greater": lambda a, b: _decided(at_most(b + 1, a), at_most(a, b)),
+    "GreaterOrEqual": lambda a, b: _decided(at_most(b, a), at_most(a + 1, b)),
+}
+
+
+def on_sizes(site: Site) -> Tensor | None:
+    """The result, if this is shape arithmetic that can be done now."""
+    rule = _ON_SIZES.get(site.op_type) or _TESTS.get(site.op_type)
+    if rule is None or not site.is_symbolic:
+        return None
+    count = len(site.inputs)
+    items = np.array(np.frompyfunc(rule, count, 1)(*map(site.known, range(count))), object)
+    if any(item is None for item in items.flat):
+        return None
+    dtype = boolean if site.op_type in _TESTS else site.tensor(count - 1).type.dtype
+    return of_sizes(items, dtype)
+
+
 @converts(*_DIRECT)
-def direct(site: Site) -> Value:
-    return KINDS[_DIRECT[site.op_type]]()(*site.values)
+def direct(site: Site) -> Tensor:
+    return on_sizes(site) or KINDS[_DIRECT[site.op_type]]()(*site.values)
 
 
-@converts(*_BINARY)
-def binary(site: Site) -> Tensor:
-    kind, on_sizes = _BINARY[site.op_type]
-    if site.is_symbolic:
-        a, b = site.known(0), site.known(1)
-        # Div truncates, which is the floor only where nothing is negative.
-        if site.op_type != "Div" or all(at_most(0, size) for size in (*a.flat, *b.flat)):
-            return of_sizes(on_sizes(a, b), site.tensor(0).type.dtype)
-    return KINDS[kind]()(*site.values)
+@converts("Greater")
+def greater(site: Site) -> Tensor:
+    return on_sizes(site) or ops.Less()(site[1], site[0])
 
 
-@converts("Max", "Min", "Sum")
-def variadic(site: Site) -> Value:
-    return reduce(
-        KINDS[{"Max": "Maximum", "Min": "Minimum", "Sum": "Add"}[site.op_type]](), site.values
-    )
+@converts("Max", "Min", "Sum", "Mean")
+def variadic(site: Site) -> Tensor:
+    kind = {"Max": ops.Maximum, "Min": ops.Minimum}.get(site.op_type, ops.Add)
+    if sizes := on_sizes(site):
+        return sizes
+    result = reduce(kind(), site.values)
+    return result / len(site.values) if site.op_type == "Mean" else result
+
+
+@converts("Mod")
+def mod(site: Site) -> Tensor:
+    return on_sizes(site) or ops.Remainder(truncated=site.flag("fmod"))(site[0], site[1])
+
+
+@converts("BitShift")
+def bit_shift(site: Site) -> Value:
+    return ops.Shift(direction=site.attribute("direction").lower())(site[0], site[1])
+
+
+@converts("IsInf")
+def is_inf(site: Site) -> Value:
+    x, signs = site[0], (site.flag("detect_positive", True), site.flag("detect_negative", True))
+    if all(signs):
+        return ops.IsInf()(x)
+    sought = math.inf if signs[0] else -math.inf if signs[1] else math.nan
+    return ops.Equal()(cast(x, x.dtype.wide), sought)
 
 
 @converts("Pow")
 def power(site: Site) -> Value:
     base, exponent = site[0], site[1]
-    if exponent.scalar is None or exponent.rank > base.rank:
-        raise UnsupportedError("the exponent must be one constant")
-    return ops.Pow(beta=exponent.scalar)(base)
+    if base.dtype.is_float and exponent.scalar is not None and exponent.rank <= base.rank:
+        return ops.Pow(beta=float(exponent.scalar))(base)
+    common = f32 if exponent.dtype.is_float and not base.dtype.is_float else base.dtype.wide
+    return cast(ops.Power()(cast(base, common), cast(exponent, common)), base.dtype)
 
 
 @converts("Clip")
 def clip(site: Site) -> Value:
+    x = site[0]
     if site.opset < 11:
         return ops.Clamp(min=site.attribute("min", -math.inf), max=site.attribute("max", math.inf))(
-            site[0]
+            x
         )
-    above = ops.Maximum()(site[0], site[1]) if site.has(1) else site[0]
+    above = ops.Maximum()(x, site[1]) if site.has(1) else x
     return ops.Minimum()(above, site[2]) if site.has(2) else above
 
 
@@ -68,19 +139,96 @@ def gelu(site: Site) -> Value:
     return ops.GELU(mode=mode)(site[0])
 
 
-@converts("Cast")
-def cast(site: Site) -> Tensor:
-    tensor, dtype = site.tensor(0), element_type(site.attribute("to"))
-    if (dtype.is_float and dtype.bits == 8) or dtype.bits == 4:
-        raise UnsupportedError(f"casts to {dtype} are not supported")
+@converts("Elu")
+def elu(site: Site) -> Value:
+    return ops.Elu(alpha=site.attribute("alpha", 1.0))(site[0])
+
+
+@converts("Selu")
+def selu(site: Site) -> Value:
+    unscaled = ops.Elu(alpha=site.attribute("alpha", 1.6732631921768188))(site[0])
+    return unscaled * site.attribute("gamma", 1.0507010221481323)
+
+
+@converts("LeakyRelu")
+def leaky_relu(site: Site) -> Value:
+    return ops.LeakyReLU(alpha=site.attribute("alpha", 0.01))(site[0])
+
+
+@converts("PRelu")
+def prelu(site: Site) -> Value:
+    return ops.Select()(ops.Less()(site[0], 0), site[0] * site[1], site[0])
+
+
+@converts("HardSigmoid")
+def hard_sigmoid(site: Site) -> Value:
+    line = {"alpha": site.attribute("alpha", 0.2), "beta": site.attribute("beta", 0.5)}
+    return ops.HardSigmoid(**line)(site[0])
+
+
+@converts("Cast", "CastLike")
+def convert(site: Site) -> Tensor:
+    tensor, like = site.tensor(0), site.op_type == "CastLike"
+    dtype = site.tensor(1).type.dtype if like else element_type(site.attribute("to"))
     if isinstance(tensor, Symbolic) and dtype.is_integer and dtype.bits >= 32:
         return Symbolic(tensor.items, dtype)
-    return tensor if tensor.type.dtype is dtype else ops.Cast()(site[0], dtype=dtype)
+    return _converted(site[0], dtype, site.flag("saturate", True))
 
 
-@converts("ReduceMax", "ReduceMean", "ReduceMin", "ReduceSum")
-def reduction(site: Site) -> Value:
-    axes = site.ints(1, "axes", [])
-    if not axes and not site.attribute("noop_with_empty_axes", 0):
-        axes = list(range(site[0].rank))
-    return KINDS[site.op_type](axes=axes, keep_dims=bool(site.attribute("keepdims", 1)))(site[0])
+def _converted(x: Value, dtype: DType, saturate: bool) -> Value:
+    if saturate and dtype.is_float and dtype.bits == 8 and x.dtype is not dtype:
+        low, high = dtype.limits
+        x = ops.Clamp(min=low, max=high)(cast(x, f32))
+    elif dtype.bits == 4 and x.dtype.is_float:  # ONNX wraps these, where Cast would saturate
+        x = cast(x, dtype.wide)
+    return cast(x, dtype)
+
+
+def _log_sum_exp(x: Value, **options: Any) -> Value:
+    peak = ops.ReduceMax(**options | {"keep_dims": True})(x)
+    peak = ops.Select()(ops.IsInf()(peak), number(0, x.dtype), peak)
+    total = ops.ReduceSum(**options)(ops.Exp()(x - peak))
+    return ops.Log()(total) + peak.reshape(*total.shape)
+
+
+_REDUCTIONS: dict[str, Callable[..., Value]] = {
+    "ReduceLogSum": lambda x, **options: ops.Log()(ops.ReduceSum(**options)(x)),
+    "ReduceLogSumExp": _log_sum_exp,
+    "ReduceSumSquare": lambda x, **options: ops.ReduceSum(**options)(x * x),
+}
+
+
+@converts(*_REDUCTIONS, *(f"Reduce{how}" for how in "L1 L2 Max Mean Min Prod Sum".split()))
+def reduction(site: Site) -> Tensor:
+    axes, keep = site.ints(1, "axes", []), site.flag("keepdims", True)
+    if not axes and not site.flag("noop_with_empty_axes"):
+        axes = list(range(site.tensor(0).type.rank))
+    if site.op_type == "ReduceProd" and site.is_symbolic:
+        return of_sizes(site.known(0).prod(tuple(axes), keepdims=keep), site.tensor(0).type.dtype)
+    x = site[0]
+    if site.op_type in _REDUCTIONS:
+        return _REDUCTIONS[site.op_type](x, axes=axes, keep_dims=keep)
+    op = KINDS[site.op_type](axes=axes, keep_dims=keep)
+    return cast(op(cast(x, u8) if x.dtype is boolean else x), x.dtype)
+
+
+@converts("ArgMax", "ArgMin")
+def arg_extreme(site: Site) -> Value:
+    return KINDS[site.op_type](
+        axis=site.attribute("axis", 0),
+        keep_dims=site.flag("keepdims", True),
+        last=site.flag("select_last_index"),
+    )(site[0])
+
+
+@converts("TopK")
+def top_k(site: Site) -> tuple[Value, ...]:
+    (k,) = site.sizes(1) if site.has(1) else [site.attribute("k")]
+    op = ops.TopK(k=k, axis=site.attribute("axis", -1), largest=site.flag("largest", True))
+    return op.node([site[0]]).outputs
+
+
+@converts("CumSum", "CumProd")
+def running(site: Site) -> Value:
+    (axis,), fold = site.ints(1), "add" if site.op_type == "CumSum" else "multiply"
+    return cumulative(site[0], axis, fold, site.flag("exclusive"), site.flag("reverse"))

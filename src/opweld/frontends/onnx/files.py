@@ -2,6 +2,7 @@
 
 import math
 import mmap
+from collections import defaultdict
 from pathlib import Path
 
 import numpy as np
@@ -9,20 +10,24 @@ import onnx
 from google.protobuf.message import DecodeError
 
 from opweld.errors import InvalidError, UnsupportedError, blaming, require
+from opweld.ir.graph import Value
 from opweld.tensor.dtypes import Array, DType, as_dtype
 
+_GLANCE = 256  # bytes: enough to tell almost any two weights apart without reading them
 
-def read_model(path: Path) -> onnx.ModelProto:
+
+def read_model(source: Path | bytes) -> onnx.ModelProto:
     """External data stays in its files."""
     try:
-        model = onnx.load_model_from_string(path.read_bytes())
+        return onnx.load_model_from_string(
+            source.read_bytes() if isinstance(source, Path) else source
+        )
     except OSError as error:
         raise InvalidError(f"cannot read it: {error.strerror}") from None
     except DecodeError:
         raise InvalidError(
             "it is truncated or not an ONNX model; fetch or export it again"
         ) from None
-    return model
 
 
 def element_type(code: int) -> DType:
@@ -37,9 +42,15 @@ def element_type(code: int) -> DType:
 class Tensors:
     """Turns tensors into read-only arrays. External data is mapped, not read."""
 
-    def __init__(self, folder: Path | None) -> None:
-        self._folder = folder
+    def __init__(self, model: Path | None) -> None:
+        self._model = model
         self._maps: dict[Path, mmap.mmap | bytes] = {}
+
+    def release(self) -> None:
+        """Give back the pages that were read. Those that a program needs return on demand."""
+        for data in self._maps.values():
+            if isinstance(data, mmap.mmap) and hasattr(mmap, "MADV_DONTNEED"):
+                data.madvise(mmap.MADV_DONTNEED)
 
     def array(self, tensor: onnx.TensorProto) -> Array:
         with blaming(f"tensor {tensor.name!r}"):
@@ -63,11 +74,7 @@ class Tensors:
     def _external(self, tensor: onnx.TensorProto, dtype: DType) -> Array:
         where = {entry.key: entry.value for entry in tensor.external_data}
         location, offset = where.get("location", ""), int(where.get("offset", 0))
-        require(self._folder, f"its data is in {location!r}; compile the model from its path")
-        assert self._folder
-        inside = not Path(location).is_absolute() and ".." not in Path(location).parts
-        require(inside, f"its data file {location!r} is outside the model's folder")
-        data, count = self._map(self._folder / location), math.prod(tensor.dims)
+        data, count = self._map(self._located(location)), math.prod(tensor.dims)
         end = offset + -(-count * dtype.bits // 8)
         fits = 0 <= offset <= end <= len(data)
         require(fits, f"it ends at byte {end} of {location!r}, which is truncated at {len(data)}")
@@ -77,6 +84,17 @@ class Tensors:
             )
             return onnx.numpy_helper.to_array(packed)
         return np.frombuffer(data, dtype.numpy, count, offset).reshape(tensor.dims)
+
+    def _located(self, location: str) -> Path:
+        """A hub's cache links the model and its data alike into one store, which also counts."""
+        require(self._model, f"its data is in {location!r}; compile the model from its path")
+        assert self._model
+        path = self._model.parent / location
+        homes = self._model.parent.resolve(), self._model.resolve().parent
+        plain = not Path(location).is_absolute() and ".." not in Path(location).parts
+        inside = plain and any(path.resolve().is_relative_to(home) for home in homes)
+        require(inside, f"its data file {location!r} is outside the model's folder")
+        return path
 
     def _map(self, path: Path) -> mmap.mmap | bytes:
         if path not in self._maps:
@@ -91,3 +109,20 @@ class Tensors:
                     f"cannot read its data file {path.name!r}: {error.strerror}"
                 ) from None
         return self._maps[path]
+
+
+def shared_values(arrays: dict[str, Array]) -> dict[str, Value]:
+    """A constant for each name. Weights that a file holds twice become one."""
+    values: dict[str, Value] = {}
+    alike = defaultdict[object, list[Value]](list)
+    for name, array in arrays.items():
+        raw = array.reshape(-1).view(np.uint8)
+        peers = alike[array.dtype, array.shape, raw[:_GLANCE].tobytes()]
+        twins = (peer for peer in peers if _same_bytes(arrays[peer.name], array))
+        values[name] = next(twins, None) or Value.of(array, name)
+        peers += [values[name]] * (values[name].name == name)
+    return values
+
+
+def _same_bytes(a: Array, b: Array) -> bool:
+    return np.array_equal(*(array.reshape(-1).view(np.uint8) for array in (a, b)))

@@ -1,115 +1,133 @@
-"""Walk an ONNX graph and convert its nodes, folding constants and shapes on the way."""
+"""Walk an ONNX graph and convert its nodes, folding constants and shapes on the way.
 
-from collections import Counter
-from pathlib import Path
+Functions and the branches of `If` are inlined, so what comes out is one flat graph.
+"""
+
+from collections import ChainMap
+from collections.abc import Iterable, Mapping, MutableMapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import onnx
 
 from opweld.errors import InvalidError, OpweldError, UnsupportedError, blaming, require
-from opweld.frontends.onnx.files import Tensors, element_type, read_model
-from opweld.frontends.onnx.site import CONVERTERS, Site, Symbolic, Tensor, as_value
-from opweld.ir.graph import Graph, Key, TensorType, Value
+from opweld.frontends.onnx.files import Tensors
+from opweld.frontends.onnx.functions import Functions, Opsets, full_name, opsets_of
+from opweld.frontends.onnx.site import CONVERTERS, Site, Symbolic, Tensor, converts
+from opweld.ir.graph import Value
 from opweld.passes.fold_constants import folded
-from opweld.tensor.dims import Dim, Symbol
 from opweld.tensor.shapes import assuming
 
-OLDEST_OPSET = 7
+DEEPEST_CALL = 32  # ONNX forbids recursion, and real models nest a few levels
+
+# What a converter's careless use of a malformed node raises.
+_MALFORMED = (TypeError, ValueError, IndexError, KeyError, AttributeError, ArithmeticError)
 
 
-def import_model(source: Path | onnx.ModelProto) -> Graph:
-    if isinstance(source, Path):
-        with blaming(source):
-            return _Importer(read_model(source), source.parent).graph()
-    return _Importer(source, None).graph()
+@dataclass(frozen=True)
+class Importer:
+    """One scope. A name stands for a tensor, for an omitted input, or for why it is not made."""
 
+    tensors: Tensors
+    functions: Functions
+    opsets: Opsets
+    known: MutableMapping[str, Tensor | str | None]
+    arguments: Mapping[str, onnx.AttributeProto] = field(default_factory=dict)
+    depth: int = 0
 
-class _Importer:
-    def __init__(self, model: onnx.ModelProto, folder: Path | None) -> None:
-        versions = [o.version for o in model.opset_import if o.domain in ("", "ai.onnx")]
-        whole = model.graph.output and model.opset_import
-        require(whole, "it is truncated or not an ONNX model: it lacks outputs or an opset")
-        self.opset = min(versions, default=OLDEST_OPSET)
-        if self.opset < OLDEST_OPSET:
-            raise UnsupportedError(
-                f"its opset is {self.opset}; convert it to {OLDEST_OPSET} or later"
-            )
-        self.proto, self.tensors = model.graph, Tensors(folder)
-        self.known: dict[str, Tensor] = {}
+    def run(self, nodes: Iterable[onnx.NodeProto]) -> None:
+        for node in nodes:
+            self._convert(self._bound(node))
 
-    def graph(self) -> Graph:
-        self._refuse_unsupported()
-        for tensor in self.proto.initializer:
-            self.known[tensor.name] = Value.of(self.tensors.array(tensor), tensor.name)
-        inputs: dict[Key, Value] = {
-            i.name: _input(i) for i in self.proto.input if i.name not in self.known
-        }
-        self.known.update((value.name, value) for value in inputs.values())
-        with assuming("the model") as assumptions:
-            for node in self.proto.node:
-                self._convert(node)
-        outputs: dict[Key, Value] = {
-            o.name: as_value(self._find(o.name)) for o in self.proto.output
-        }
-        return Graph(inputs, outputs, assumptions=assumptions)
+    def find(self, name: str) -> Tensor:
+        found = self.known.get(name)
+        if isinstance(found, str):
+            raise UnsupportedError(found)
+        if found is None:
+            raise InvalidError(f"tensor {name!r} is read before anything produces it")
+        return found
 
-    def _refuse_unsupported(self) -> None:
-        missing = Counter(_name(node) for node in self.proto.node if _name(node) not in CONVERTERS)
-        if missing:
-            listed = ", ".join(f"{name} ({count})" for name, count in sorted(missing.items()))
-            raise UnsupportedError(f"it uses ops that opweld does not support: {listed}")
+    def _is_omitted(self, name: str) -> bool:
+        return not name or self.known.get(name, "") is None
 
-    def _find(self, name: str) -> Tensor:
-        require(name in self.known, f"tensor {name!r} is read before anything produces it")
-        return self.known[name]
+    def _bound(self, node: onnx.NodeProto) -> onnx.NodeProto:
+        """The node with the caller's attributes in place of references to them."""
+        if not any(attribute.ref_attr_name for attribute in node.attribute):
+            return node
+        bound = onnx.helper.make_node(
+            node.op_type, node.input, node.output, node.name, None, node.domain, node.overload
+        )
+        for attribute in node.attribute:
+            reference = attribute.ref_attr_name
+            if given := self.arguments.get(reference) if reference else attribute:
+                bound.attribute.append(given)
+                bound.attribute[-1].name = attribute.name
+        return bound
 
     def _convert(self, node: onnx.NodeProto) -> None:
         label = f"{node.op_type} {node.name or ', '.join(node.output)!r}"
         with blaming(label), assuming(label):
-            inputs = [self._find(name) if name else None for name in node.input]
+            inputs = [None if self._is_omitted(name) else self.find(name) for name in node.input]
             try:
-                attributes = {a.name: self._attribute(a) for a in node.attribute}
-                site = Site(node.op_type, self.opset, inputs, attributes, len(node.output))
-                made = CONVERTERS[_name(node)](site)
+                results = self._results(node, inputs)
             except OpweldError:
                 raise
-            except (TypeError, ValueError, IndexError, KeyError, OverflowError) as error:
-                raise InvalidError(f"its inputs or attributes are malformed ({error})") from error
-            results = [made] if isinstance(made, Value | Symbolic) else made
-            if any(node.output[len(results) :]):
-                raise UnsupportedError(f"only its first {len(results)} output(s) can be computed")
-            for name, result in zip(node.output, results, strict=False):
-                self.known[name] = self._settled(result, node.name or name)
+            except _MALFORMED as error:
+                raise InvalidError(f"its inputs or attributes are malformed ({error!r})") from error
+            done: dict[Value, Value] = {}
+            for position, name in enumerate(node.output):
+                result = results[position] if position < len(results) else None
+                if isinstance(result, Value):
+                    result = _settled(result, node.name or name, done)
+                self.known[name] = result or f"{label}: its output {name!r} is not supported"
 
-    def _settled(self, tensor: Tensor, name: str) -> Tensor:
-        """Name the nodes that a converter made, and fold those that read only constants."""
-        if isinstance(tensor, Symbolic) or not (node := tensor.producer) or node.name:
-            return tensor
-        node.name = name
-        node.inputs = tuple(as_value(self._settled(value, name)) for value in node.inputs)
-        constants = folded(node, list(node.inputs))
-        return constants[node.outputs.index(tensor)] if constants else tensor
+    def _results(self, node: onnx.NodeProto, inputs: list[Tensor | None]) -> Sequence[Any]:
+        if self.functions.is_local(node) or full_name(node) not in CONVERTERS:
+            return self._call(node, inputs)
+        attributes = {a.name: self._attribute(a) for a in node.attribute}
+        opset = self.opsets[""]
+        site = Site(node.op_type, opset, inputs, attributes, len(node.output), self._inline)
+        made = CONVERTERS[full_name(node)](site)
+        return [made] if isinstance(made, Value | Symbolic) else made
+
+    def _call(self, node: onnx.NodeProto, inputs: list[Tensor | None]) -> list[Any]:
+        require(self.depth < DEEPEST_CALL, "functions call each other without end")
+        types = [None if tensor is None else tensor.type for tensor in inputs]
+        body, defaults = self.functions.body(node, self.opsets, types)
+        known: dict[str, Any] = dict.fromkeys(body.input) | dict(
+            zip(body.input, inputs, strict=False)
+        )
+        arguments = defaults | {attribute.name: attribute for attribute in node.attribute}
+        opsets = self.opsets | opsets_of(body)
+        inner = replace(self, opsets=opsets, known=known, arguments=arguments, depth=self.depth + 1)
+        inner.run(body.node)
+        return [inner.find(name) if name in known else None for name in body.output]
+
+    def _inline(self, graph: onnx.GraphProto) -> list[Tensor]:
+        own: dict[str, Any] = {t.name: Value.of(self.tensors.array(t)) for t in graph.initializer}
+        inner = replace(self, known=ChainMap(own, self.known))
+        inner.run(graph.node)
+        return [inner.find(output.name) for output in graph.output]
 
     def _attribute(self, attribute: onnx.AttributeProto) -> Any:
         value = onnx.helper.get_attribute_value(attribute)
         if isinstance(value, onnx.TensorProto):
             return self.tensors.array(value)
+        if attribute.type == attribute.STRINGS:
+            return [text.decode() for text in value]
         return value.decode() if isinstance(value, bytes) else value
 
 
-def _name(node: onnx.NodeProto) -> str:
-    return node.op_type if node.domain in ("", "ai.onnx") else f"{node.domain}.{node.op_type}"
+@converts("If")
+def branch(site: Site) -> list[Tensor]:
+    (condition,) = site.known(0).flat
+    return site.inline(site.attribute("then_branch" if condition else "else_branch"))
 
 
-def _input(info: onnx.ValueInfoProto) -> Value:
-    with blaming(f"input {info.name!r}"):
-        tensor = info.type.tensor_type
-        if not tensor.HasField("shape"):
-            raise UnsupportedError("only tensors of a stated rank are supported")
-        shape: list[Dim] = [
-            dim.dim_value
-            if dim.HasField("dim_value") and dim.dim_value >= 0
-            else Symbol(dim.dim_param or f"{info.name}[{axis}]")
-            for axis, dim in enumerate(tensor.shape.dim)
-        ]
-        return Value(TensorType(element_type(tensor.elem_type), tuple(shape)), info.name)
+def _settled(value: Value, name: str, done: dict[Value, Value]) -> Value:
+    """Name the nodes that a converter made, and fold those that read only constants."""
+    if (node := value.producer) and not node.name:
+        node.name = name or node.op.kind
+        node.inputs = tuple(_settled(operand, name, done) for operand in node.inputs)
+        done.update(zip(node.outputs, folded(node, list(node.inputs)) or (), strict=False))
+    return done.get(value, value)

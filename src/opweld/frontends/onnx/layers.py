@@ -1,12 +1,16 @@
-"""ONNX's neural-network layers."""
+"""ONNX's convolutions, pooling and products."""
 
 from typing import Any
 
 from opweld import ops
 from opweld.errors import require
-from opweld.frontends.onnx.site import Site, axis_of, converts
+from opweld.frontends.lowering.einsum import einsum, matmul
+from opweld.frontends.lowering.tensors import cast, full, pad
+from opweld.frontends.onnx.site import Site, converts
 from opweld.ir.graph import Value
-from opweld.tensor.dims import product
+from opweld.tensor.dims import Dim, product
+from opweld.tensor.dtypes import boolean
+from opweld.tensor.shapes import may_stretch, show
 
 
 def window(site: Site) -> dict[str, Any]:
@@ -26,16 +30,57 @@ def window(site: Site) -> dict[str, Any]:
 @converts("Conv")
 def conv(site: Site) -> Value:
     groups = site.attribute("group", 1)
-    return ops.Convolution(**window(site), groups=groups, weights_format="OIX")(*site.values)
+    return ops.Convolution(**window(site), groups=groups, weights_format="OIX")(*site.values[:3])
 
 
-@converts("MaxPool", "AveragePool")
-def pool(site: Site) -> Value:
-    rounding = "ceil" if site.attribute("ceil_mode", 0) else "floor"
-    shared = window(site) | {"kernel": site.attribute("kernel_shape"), "rounding_type": rounding}
-    if site.op_type == "MaxPool":
-        return ops.MaxPool(**shared)(site[0])
-    return ops.AvgPool(**shared, exclude_pad=not site.attribute("count_include_pad", 0))(site[0])
+@converts("ConvTranspose")
+def conv_transpose(site: Site) -> Value:
+    """Where the output's size is stated, the pads follow from it. Negative ones add zeros."""
+    x, weights, shared = site[0], site[1], window(site)
+    extra = site.attribute("output_padding", [0] * (x.rank - 2))
+    sizes, strides, mode = x.shape[2:], shared["strides"], shared["auto_pad"]
+    wanted = site.attribute("output_shape", [])[-len(sizes) :]
+    if not wanted and mode.startswith("same"):
+        wanted = [size * stride for size, stride in zip(sizes, strides, strict=True)]
+    if wanted:
+        axes = zip(sizes, strides, weights.shape[2:], shared["dilations"], extra, strict=True)
+        whole = [s * (n - 1) + (k - 1) * d + 1 + more for n, s, k, d, more in axes]
+        totals = [site.fixed(have - want) for have, want in zip(whole, wanted, strict=True)]
+        extra = [more + max(-total, 0) for more, total in zip(extra, totals, strict=True)]
+        before = [(max(total, 0) + (mode != "same_upper")) // 2 for total in totals]
+        after = [max(total, 0) - first for total, first in zip(totals, before, strict=True)]
+        shared |= {"pads_begin": before, "pads_end": after, "auto_pad": "none"}
+    return ops.ConvTranspose(
+        **shared, groups=site.attribute("group", 1), output_padding=extra, weights_format="IOX"
+    )(*site.values)
+
+
+def _pooling(site: Site) -> dict[str, Any]:
+    rounding = "ceil" if site.flag("ceil_mode") else "floor"
+    return window(site) | {"kernel": site.attribute("kernel_shape"), "rounding_type": rounding}
+
+
+@converts("MaxPool")
+def max_pool(site: Site) -> Value:
+    return ops.MaxPool(**_pooling(site))(site[0])
+
+
+@converts("AveragePool")
+def average_pool(site: Site) -> Value:
+    return ops.AvgPool(**_pooling(site), exclude_pad=not site.flag("count_include_pad"))(site[0])
+
+
+@converts("LpPool")
+def lp_pool(site: Site) -> Value:
+    """The mean of a window times its size, once padding has made every window whole."""
+    x, p, op = site[0], site.attribute("p", 2), ops.AvgPool(**_pooling(site), exclude_pad=False)
+    slides = op.geometry(x.shape)  # type: ignore[attr-defined]
+    before: list[Dim] = [0, 0, *(slide.before for slide in slides)]
+    after: list[Dim] = [0, 0, *(slide.reach - slide.size - slide.before for slide in slides)]
+    none = [0] * len(slides)
+    op = op.replace(pads_begin=none, pads_end=none, auto_pad="none", rounding_type="floor")
+    mean = op(pad(ops.Pow(beta=p)(ops.Abs()(x)), before, after))
+    return ops.Pow(beta=1 / p)(mean * product(site.attribute("kernel_shape")))
 
 
 @converts("GlobalAveragePool", "GlobalMaxPool")
@@ -44,41 +89,40 @@ def global_pool(site: Site) -> Value:
     return kind(axes=range(2, site[0].rank), keep_dims=True)(site[0])
 
 
+@converts("GlobalLpPool")
+def global_lp_pool(site: Site) -> Value:
+    x, p = site[0], site.attribute("p", 2)
+    total = ops.ReduceSum(axes=range(2, x.rank), keep_dims=True)(ops.Pow(beta=p)(ops.Abs()(x)))
+    return ops.Pow(beta=1 / p)(total)
+
+
 @converts("MatMul")
-def matmul(site: Site) -> Value:
-    return site[0] @ site[1]
+def matrix_product(site: Site) -> Value:
+    return matmul(site[0], site[1])
 
 
 @converts("Gemm")
 def gemm(site: Site) -> Value:
     require(site[0].rank == site[1].rank == 2, "A and B must be matrices")
-    flips = {f"transpose_{x}": bool(site.attribute(f"trans{x.upper()}", 0)) for x in "ab"}
+    flips = {"transpose_a": site.flag("transA"), "transpose_b": site.flag("transB")}
     alpha, beta = site.attribute("alpha", 1.0), site.attribute("beta", 1.0)
     result = ops.MatMul(**flips)(site[0], site[1])
     result = result if alpha == 1 else result * alpha
     if not site.has(2) or beta == 0:
         return result
+    fits = may_stretch(site[2].shape, result.shape)
+    require(fits, f"C is {show(site[2].shape)}, which does not broadcast to {show(result.shape)}")
     return result + (site[2] if beta == 1 else site[2] * beta)
 
 
-@converts("Softmax")
-def softmax(site: Site) -> Value:
+@converts("Einsum")
+def einstein(site: Site) -> Value:
+    return einsum(site.attribute("equation"), site.values)
+
+
+@converts("Dropout")
+def dropout(site: Site) -> list[Value]:
     x = site[0]
-    axis = axis_of(site.attribute("axis", -1 if site.opset >= 13 else 1), x.rank)
-    if site.opset >= 13 or axis == x.rank - 1:
-        return ops.SoftMax(axis=axis)(x)
-    rows = x.reshape(
-        *x.shape[:axis], product(x.shape[axis:])
-    )  # older opsets flatten from the axis on
-    return ops.SoftMax(axis=-1)(rows).reshape(*x.shape)
-
-
-@converts("LayerNormalization")
-def layer_norm(site: Site) -> Value:
-    unit = ops.LayerNorm(
-        begin_norm_axis=site.attribute("axis", -1),
-        epsilon=site.attribute("epsilon", 1e-5),
-        use_affine=False,
-        keep_stats=False,
-    )(site[0])
-    return unit * site[1] + site[2] if site.has(2) else unit * site[1]
+    if site.has(2) and site.known(2).any() and (not site.has(1) or site.known(1).any()):
+        site.refuse("dropping at random is not supported; export the model in inference mode")
+    return [x, cast(full(x.shape, True, boolean), boolean if site.opset >= 10 else x.dtype)]

@@ -1,14 +1,27 @@
 """ONNX's ops that make, measure and rearrange tensors."""
 
+import math
+
 import numpy as np
 
 from opweld import ops
-from opweld.errors import UnsupportedError, require
-from opweld.frontends.onnx.site import Site, Symbolic, Tensor, as_value, axis_of, converts, of_sizes
+from opweld.errors import require
+from opweld.frontends.lowering import tensors as lowering
+from opweld.frontends.lowering.tensors import axis_of
+from opweld.frontends.onnx.site import Site, Symbolic, Tensor, as_value, converts, of_sizes
 from opweld.ir.graph import Value
 from opweld.ir.op import Op
-from opweld.tensor.dims import Dim, Shape, at_most, ceil_div, maximum, minimum, product
-from opweld.tensor.shapes import broadcast, may_equal, may_fit
+from opweld.tensor.dims import (
+    TYPICAL_SIZE,
+    Dim,
+    Shape,
+    at_most,
+    ceil_div,
+    maximum,
+    minimum,
+    product,
+)
+from opweld.tensor.shapes import broadcast, may_equal, may_fit, show
 
 ENDLESS = 2**31 - 1  # exporters write this, or more, for "to the end"
 
@@ -32,7 +45,7 @@ def reshaped(tensor: Tensor, shape: Shape | list[Dim]) -> Tensor:
 def constant(site: Site) -> Value:
     ((name, value),) = site.attributes.items()
     if name not in ("value", "value_int", "value_ints", "value_float", "value_floats"):
-        raise UnsupportedError(f"a constant given as {name} is not supported")
+        site.refuse(f"a constant given as {name} is not supported")
     return Value.of(np.asarray(value, np.float32 if "float" in name else None))
 
 
@@ -46,6 +59,27 @@ def shape(site: Site) -> Tensor:
     return of_sizes(
         site.tensor(0).type.shape[site.attribute("start", 0) : site.attribute("end", None)]
     )
+
+
+@converts("Size")
+def element_count(site: Site) -> Tensor:
+    return of_sizes(site.tensor(0).type.size)
+
+
+@converts("Range")
+def range_(site: Site) -> Value:
+    """Only the count has to be known, so a start that is a size stays symbolic."""
+    (start,), (limit,), (delta,) = site.sizes(0), site.sizes(1), site.ints(2)
+    dtype = site.tensor(0).type.dtype
+    require(delta != 0, "delta cannot be 0")
+    if dtype.is_float:
+        count: Dim = max(math.ceil((limit - start) / delta), 0)  # type: ignore[operator]
+    else:
+        count = _steps(start, limit, delta)
+    first, step = (lowering.number(value, dtype.wide) for value in (start, delta))
+    values = lowering.iota(count, dtype=dtype.wide)
+    values = values if delta == 1 else values * step
+    return lowering.cast(values if start == 0 else values + first, dtype)
 
 
 @converts("ConstantOfShape")
@@ -79,11 +113,7 @@ def unsqueeze(site: Site) -> Tensor:
 def squeeze(site: Site) -> Tensor:
     sizes = site.tensor(0).type.shape
     if (axes := site.ints(1, "axes", None)) is None:
-        axes = [
-            axis
-            for axis, size in enumerate(sizes)
-            if size == 1 or (not may_fit(2, size) and size != 0)
-        ]
+        axes = [axis for axis, size in enumerate(sizes) if size != 0 and not may_fit(2, size)]
     gone = {axis_of(axis, len(sizes)) for axis in axes}
     require(all(may_equal(sizes[axis], 1) for axis in gone), "only axes of length 1 can go")
     return reshaped(site.tensor(0), [size for axis, size in enumerate(sizes) if axis not in gone])
@@ -108,10 +138,51 @@ def concat(site: Site) -> Tensor:
     )
 
 
-@converts("Gather")
-def gather(site: Site) -> Tensor:
-    op, indices = ops.Gather(axis=site.attribute("axis", 0)), site[1]
-    return op(site[0], indices) if indices.constant is None else moved(op, site.tensor(0), indices)
+@converts("Split")
+def split(site: Site) -> list[Tensor]:
+    tensor, parts = site.tensor(0), site.output_count
+    axis = axis_of(site.attribute("axis", 0), tensor.type.rank)
+    whole = tensor.type.shape[axis]
+    share = ceil_div(whole, parts)
+    sizes = site.sizes(1, "split", None) or [share] * (parts - 1) + [whole - share * (parts - 1)]
+    if isinstance(tensor, Symbolic):
+        ends = np.cumsum([site.fixed(size) for size in sizes])[:-1]
+        return [of_sizes(part, tensor.dtype) for part in np.split(tensor.items, ends, axis)]
+    return list(lowering.split(tensor, axis, sizes))
+
+
+@converts("Tile")
+def tile(site: Site) -> Value:
+    return lowering.tile(site[0], site.sizes(1))
+
+
+@converts("Pad")
+def pad(site: Site) -> Value:
+    x, amounts = site[0], site.sizes(1, "pads")
+    axes = site.ints(3, default=list(range(x.rank)))
+    require(len(amounts) == 2 * len(axes), f"pads {show(amounts)} do not suit {len(axes)} axes")
+    before: list[Dim] = [0] * x.rank
+    after = before.copy()
+    for axis, first, last in zip(axes, amounts, amounts[len(axes) :], strict=False):
+        before[axis_of(axis, x.rank)], after[axis] = first, last
+    value = site.optional(2) or lowering.number(site.attribute("value", 0), x.dtype)
+    return lowering.pad(x, before, after, site.attribute("mode", "constant"), value)
+
+
+@converts("DepthToSpace", "SpaceToDepth")
+def exchange_depth_and_space(site: Site) -> Value:
+    (n, c, h, w), b = site[0].shape, site.attribute("blocksize")
+    blocks_first = {"DCR": True, "CRD": False}[site.attribute("mode", "DCR")]
+    if site.op_type == "SpaceToDepth":
+        order = (0, 3, 5, 1, 2, 4) if blocks_first else (0, 1, 3, 5, 2, 4)
+        blocks = site[0].reshape(n, c, h // b, b, w // b, b).transpose(*order)
+        return blocks.reshape(n, c * b * b, h // b, w // b)
+    c //= b * b
+    if blocks_first:
+        blocks = site[0].reshape(n, b, b, c, h, w).transpose(0, 3, 4, 1, 5, 2)
+    else:
+        blocks = site[0].reshape(n, c, b, b, h, w).transpose(0, 1, 4, 2, 5, 3)
+    return blocks.reshape(n, c, h * b, w * b)
 
 
 @converts("Slice")
@@ -127,23 +198,28 @@ def slice_(site: Site) -> Tensor:
         size = sizes[axis_of(axis, len(sizes))]
         low, high = (0, size) if step > 0 else (-1, size - 1)
         start, stop = _clamped(first, size, 0, high), _clamped(last, size, low, high)
-        ranges[axis] = (
-            start,
-            maximum(ceil_div((stop - start) * (1 if step > 0 else -1), abs(step)), 0),
-            step,
-        )
+        ranges[axis] = start, _steps(start, stop, step), step
     starts, counts, steps = zip(*ranges, strict=True)
     return moved(ops.Slice(starts=starts, shape=counts, steps=steps), site.tensor(0))
 
 
+def _steps(start: Dim, stop: Dim, step: int) -> Dim:
+    """The length of a range. If it is symbolic, it is assumed not to be negative."""
+    count = ceil_div(stop - start if step > 0 else start - stop, abs(step))
+    return 0 if at_most(count, 0) or not may_fit(0, count) else count
+
+
 def _clamped(bound: Dim, size: Dim, low: Dim, high: Dim) -> Dim:
-    """A slice's bound as a position. Where sizes are unknown, it is assumed to need no clamping."""
+    """A slice's bound as a position.
+
+    Where sizes are unknown it is assumed to need no clamping, which keeps shapes simple. A large
+    number, though, is most likely a limit that few inputs reach, as in `ids[:, :512]`.
+    """
     if isinstance(bound, int) and abs(bound) >= ENDLESS:
         return high if bound > 0 else low
-    if at_most(bound, -1) or (
-        not isinstance(bound, int) and at_most(bound, 0) and may_fit(bound, -1)
-    ):
-        bound = bound + size
-    if isinstance(bound, int) and isinstance(size, int):
-        return minimum(maximum(bound, low), high)
-    return low if not may_fit(low, bound) else bound if may_fit(bound, high) else high
+    clamps = isinstance(bound, int) and (isinstance(size, int) or abs(bound) > TYPICAL_SIZE)
+    backward = may_fit(bound, -1) if at_most(bound, 0) else not may_fit(0, bound)
+    position = bound + size if backward else bound
+    if clamps:
+        return minimum(maximum(position, low), high)
+    return low if not may_fit(low, position) else position if may_fit(position, high) else high

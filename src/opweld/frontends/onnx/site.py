@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any, NoReturn, TypeAlias
 
 import numpy as np
 
 from opweld.errors import InvalidError, UnsupportedError, require
+from opweld.frontends.lowering.tensors import axis_of as axis_of
 from opweld.ir.graph import TensorType, Value
 from opweld.ops.creation import Sizes as SizesOp
 from opweld.tensor.dims import Dim, Sym
@@ -26,6 +27,14 @@ class Symbolic:
     @property
     def type(self) -> TensorType:
         return TensorType(self.dtype, self.items.shape)
+
+
+class Undecided(UnsupportedError):
+    """A converter needs a number that is not known yet: the contents of `value`, or else a size."""
+
+    def __init__(self, message: str, value: Value | None = None) -> None:
+        super().__init__(message)
+        self.value = value
 
 
 Tensor: TypeAlias = Value | Symbolic
@@ -63,6 +72,7 @@ class Site:
     inputs: Sequence[Tensor | None]
     attributes: dict[str, Any]
     output_count: int
+    inline: Callable[[Any], list[Tensor]]  # converts a subgraph, and gives its outputs
 
     def has(self, index: int) -> bool:
         return index < len(self.inputs) and self.inputs[index] is not None
@@ -76,6 +86,9 @@ class Site:
     def __getitem__(self, index: int) -> Value:
         return as_value(self.tensor(index))
 
+    def optional(self, index: int) -> Value | None:
+        return self[index] if self.has(index) else None
+
     @property
     def values(self) -> list[Value]:
         return [self[index] for index in range(len(self.inputs)) if self.has(index)]
@@ -85,14 +98,26 @@ class Site:
         require(value is not _ABSENT, f"attribute {name} is missing")
         return value
 
+    def flag(self, name: str, default: bool = False) -> bool:
+        return bool(self.attribute(name, default))
+
+    def refuse(self, why: str) -> NoReturn:
+        raise UnsupportedError(why)
+
+    def fixed(self, size: Dim) -> int:
+        """A size that cannot stay symbolic. If it is, each input shape gets its own program."""
+        if isinstance(size, Sym):
+            raise Undecided(f"the size {size} must be known while compiling")
+        return size
+
     def known(self, index: int) -> Array:
         """An input that decides a shape, so its contents must be known while compiling."""
         tensor = self.tensor(index)
         if isinstance(tensor, Symbolic):
             return tensor.items
         if tensor.constant is None:
-            raise UnsupportedError(f"input {index} decides a shape, so it must not depend on data")
-        return tensor.constant.astype(object)
+            raise Undecided(f"input {index} must be known while compiling", tensor)
+        return tensor.constant.astype(tensor.dtype.wide.numpy).astype(object)
 
     def sizes(self, index: int, attribute: str = "", default: Any = _ABSENT) -> list[Dim]:
         """A list that newer opsets take as an input and older ones as an attribute."""
@@ -106,7 +131,7 @@ class Site:
     def ints(self, index: int, attribute: str = "", default: Any = _ABSENT) -> list[int]:
         found: list[Any] = self.sizes(index, attribute, default)
         if any(isinstance(size, Sym) for size in found or ()):
-            raise UnsupportedError(f"input {index} must not depend on the size of an input")
+            raise Undecided(f"input {index} must be known while compiling")
         return found
 
     @property
@@ -115,8 +140,3 @@ class Site:
         given = [tensor for tensor in self.inputs if tensor is not None]
         known = all(isinstance(tensor, Symbolic) or tensor.constant is not None for tensor in given)
         return known and any(isinstance(tensor, Symbolic) for tensor in given)
-
-
-def axis_of(axis: int, rank: int) -> int:
-    require(-rank <= axis < rank, f"axis {axis} is out of range for a tensor of rank {rank}")
-    return axis % rank

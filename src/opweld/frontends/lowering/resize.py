@@ -1,0 +1,90 @@
+"""Resizing, an axis at a time.
+
+Where each output lies in the input, and so its taps and their weights, is worked out by ops in f64.
+With fixed sizes those fold into constant tables; with symbolic ones they are tiny kernels.
+"""
+
+import math
+from typing import Literal, TypeAlias
+
+from opweld import ops
+from opweld.frontends.lowering.tensors import cast, iota, number
+from opweld.ir.graph import Value
+from opweld.tensor.dims import Dim
+from opweld.tensor.dtypes import f32, f64, s64
+
+Rounding: TypeAlias = Literal["floor", "ceil", "round_prefer_floor", "round_prefer_ceil"]
+
+
+def source_positions(
+    transform: str,
+    size: Dim,
+    count: Dim,
+    scale: float | None = None,
+    region: tuple[float, float] = (0.0, 1.0),
+) -> Value:
+    """Where each of `count` outputs lies among `size` inputs, under ONNX's names for the rules."""
+    x, old, new = iota(count, dtype=f64), number(size, f64), number(count, f64)
+    width = new if scale is None else old * scale
+    several = ops.Less()(1, new)
+    match transform:
+        case "asymmetric":
+            return x * old / width
+        case "half_pixel":
+            return (x + 0.5) * old / width - 0.5
+        case "tf_half_pixel_for_nn":
+            return (x + 0.5) * old / width
+        case "half_pixel_symmetric":
+            return old * 0.5 * (1 - new / width) + (x + 0.5) * old / width - 0.5
+        case "pytorch_half_pixel":
+            return ops.Select()(several, (x + 0.5) * old / width - 0.5, number(0, f64))
+        case "align_corners":
+            return ops.Select()(several, x * (old - 1) / (width - 1), number(0, f64))
+        case "tf_crop_and_resize":
+            start, end = region
+            spread = start * (old - 1) + x * (end - start) * (old - 1) / (width - 1)
+            return ops.Select()(several, spread, 0.5 * (start + end) * (old - 1))
+    raise ValueError(f"there is no coordinate transformation {transform!r}")
+
+
+def nearest(x: Value, axis: int, positions: Value, rounding: Rounding) -> Value:
+    whole, shift = {
+        "floor": (ops.Floor, 0),
+        "ceil": (ops.Ceil, 0),
+        "round_prefer_floor": (ops.Ceil, -0.5),
+        "round_prefer_ceil": (ops.Floor, 0.5),
+    }[rounding]
+    return ops.Gather(axis=axis)(x, _indices(whole()(positions + shift), x.shape[axis]))
+
+
+def interpolate(
+    x: Value,
+    axis: int,
+    positions: Value,
+    cubic: float | None = None,
+    stretch: float = 1.0,
+    exclude_outside: bool = False,
+) -> Value:
+    """Linearly, or with the `cubic` coefficient. A `stretch` above 1 widens the filter, which
+    antialiases. Taps beyond the edge read the edge, unless they are excluded."""
+    reach = math.ceil((1 if cubic is None else 2) * stretch)
+    centres = positions.reshape(*positions.shape, 1)
+    taps = ops.Floor()(centres) + (iota(2 * reach, dtype=f64) - (reach - 1))
+    distance = ops.Abs()(taps - centres) / stretch
+    weights = ops.Maximum()(1 - distance, 0) if cubic is None else cubic_weights(distance, cubic)
+    indices = _indices(taps, x.shape[axis])
+    if exclude_outside:
+        weights = weights * cast(ops.Equal()(cast(indices, f64), taps), f64)
+    weights = weights / ops.ReduceSum(axes=[1], keep_dims=True)(weights)
+    return ops.Resample(axis=axis)(x, indices, cast(weights, f32))
+
+
+def cubic_weights(d: Value, a: float) -> Value:
+    """Keys's cubic filter, at the distances `d`."""
+    near = ((a + 2) * d - (a + 3)) * d * d + 1
+    far = ops.Select()(ops.Less()(d, 2), (((d - 5) * d + 8) * d - 4) * a, number(0, d.dtype))
+    return ops.Select()(ops.LessEqual()(d, 1), near, far)
+
+
+def _indices(whole: Value, size: Dim) -> Value:
+    return ops.Minimum()(ops.Maximum()(cast(whole, s64), 0), number(size - 1))

@@ -1,0 +1,119 @@
+"""Making, cutting and rearranging tensors."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from opweld import ops
+from opweld.errors import require
+from opweld.ir.graph import Value
+from opweld.tensor.dims import Dim, at_most
+from opweld.tensor.dtypes import DType, s64
+from opweld.tensor.shapes import may_equal, show
+
+
+def axis_of(axis: int, rank: int) -> int:
+    require(-rank <= axis < rank, f"axis {axis} is out of range for a tensor of rank {rank}")
+    return axis % rank
+
+
+def cast(x: Value, dtype: DType) -> Value:
+    return x if x.dtype is dtype else ops.Cast()(x, dtype=dtype)
+
+
+def number(value: Dim | float, dtype: DType = s64) -> Value:
+    """A scalar, which may be a symbolic size."""
+    if isinstance(value, int | float):
+        return Value.of(np.array(value, dtype.numpy))
+    return cast(ops.Sizes(values=[value])().reshape(), dtype)
+
+
+def full(shape: Sequence[Dim], value: Dim | float, dtype: DType) -> Value:
+    return ops.Expand(shape=shape)(number(value, dtype))
+
+
+def iota(count: Dim, trailing: int = 0, dtype: DType = s64) -> Value:
+    """0, 1, 2, ..., followed by `trailing` axes of length 1 so that it broadcasts."""
+    vector = ops.Iota(count=count)(dtype=dtype)
+    return vector.reshape(count, *[1] * trailing) if trailing else vector
+
+
+def unsqueeze(x: Value, axis: int) -> Value:
+    axis = axis_of(axis, x.rank + 1)
+    return x.reshape(*x.shape[:axis], 1, *x.shape[axis:])
+
+
+def narrow(x: Value, axis: int, start: Dim, count: Dim, step: int = 1) -> Value:
+    """`count` elements along one axis."""
+    if (start, count, step) == (0, x.shape[axis_of(axis, x.rank)], 1):
+        return x
+    ranges: list[tuple[Dim, Dim, int]] = [(0, size, 1) for size in x.shape]
+    ranges[axis] = start, count, step
+    starts, shape, steps = zip(*ranges, strict=True)
+    return ops.Slice(starts=starts, shape=shape, steps=steps)(x)
+
+
+def pick(x: Value, axis: int, position: Dim) -> Value:
+    """One slice, without that axis."""
+    axis = axis_of(axis, x.rank)
+    return narrow(x, axis, position, 1).reshape(*x.shape[:axis], *x.shape[axis + 1 :])
+
+
+def flip(x: Value, axis: int) -> Value:
+    size = x.shape[axis_of(axis, x.rank)]
+    return narrow(x, axis, size - 1, size, -1)
+
+
+def split(x: Value, axis: int, sizes: Sequence[Dim]) -> list[Value]:
+    whole = x.shape[axis_of(axis, x.rank)]
+    require(may_equal(sum(sizes), whole), f"parts of {show(sizes)} do not add up to {whole}")
+    return [narrow(x, axis, sum(sizes[:i]), size) for i, size in enumerate(sizes)]
+
+
+def tile(x: Value, repeats: Sequence[Dim]) -> Value:
+    require(len(repeats) == x.rank, f"repeats {show(repeats)} do not match {show(x.shape)}")
+    pairs = list(zip(repeats, x.shape, strict=True))
+    spaced = x.reshape(*(n for size in x.shape for n in (1, size)))
+    copies = ops.Expand(shape=[n for pair in pairs for n in pair])(spaced)
+    return copies.reshape(*(times * size for times, size in pairs))
+
+
+def pad(
+    x: Value,
+    before: Sequence[Dim],
+    after: Sequence[Dim],
+    mode: str = "constant",
+    value: Value | None = None,
+) -> Value:
+    """As the op Pad, but a negative amount removes elements."""
+    added: list[list[Dim]] = []
+    for axis, amounts in enumerate(zip(before, after, strict=True)):
+        first, last = (-n if at_most(n, 0) else 0 for n in amounts)
+        x = narrow(x, axis, first, x.shape[axis] - first - last)
+        added.append([amounts[0] + first, amounts[1] + last])
+    if all(amounts == [0, 0] for amounts in added):
+        return x
+    before, after = zip(*added, strict=True)
+    return ops.Pad(before=before, after=after, mode=mode)(x, *[value] * (value is not None))
+
+
+def triangle(x: Value, upper: bool, diagonal: Any = 0) -> Value:
+    """Zero what lies below (if `upper`) or above a diagonal, which is a number or a scalar."""
+    require(x.rank >= 2, f"{show(x.shape)} holds no matrix")
+    edge, column = iota(x.shape[-2], 1) + diagonal, iota(x.shape[-1])
+    kept = ops.LessEqual()(*((edge, column) if upper else (column, edge)))
+    return ops.Select()(kept, x, number(0, x.dtype))
+
+
+def cumulative(
+    x: Value, axis: int, fold: str = "add", exclusive: bool = False, reverse: bool = False
+) -> Value:
+    axis = axis_of(axis, x.rank)
+    if reverse:
+        return flip(cumulative(flip(x, axis), axis, fold, exclusive), axis)
+    if exclusive:
+        before = [int(a == axis) for a in range(x.rank)]
+        padded = pad(x, before, [0] * x.rank, value=number(int(fold == "multiply"), x.dtype))
+        x = narrow(padded, axis, 0, x.shape[axis])
+    return ops.Cumulative(axis=axis, fold=fold)(x)

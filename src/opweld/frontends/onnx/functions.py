@@ -1,0 +1,98 @@
+"""Ops that are defined by other ops: a model's own functions, and those of the standard."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from typing import Any, TypeAlias
+
+import onnx
+
+from opweld.errors import UnsupportedError, require
+from opweld.frontends.onnx.site import CONVERTERS
+from opweld.ir.graph import TensorType
+
+Opsets: TypeAlias = dict[str, int]  # by domain; the standard's is ""
+
+
+def opsets_of(proto: onnx.ModelProto | onnx.FunctionProto) -> Opsets:
+    return {_domain(entry.domain): entry.version for entry in proto.opset_import}
+
+
+def full_name(node: onnx.NodeProto) -> str:
+    return f"{node.domain}.{node.op_type}" if _domain(node.domain) else node.op_type
+
+
+class Functions:
+    def __init__(self, local: Iterable[onnx.FunctionProto]) -> None:
+        self._local = {(f.domain, f.name, f.overload): f for f in local}
+
+    def is_local(self, node: onnx.NodeProto) -> bool:
+        return _key(node) in self._local
+
+    def body(
+        self, node: onnx.NodeProto, opsets: Opsets, types: Sequence[TensorType | None]
+    ) -> tuple[onnx.FunctionProto, dict[str, onnx.AttributeProto]]:
+        """The nodes that this one stands for, and the defaults of its attributes."""
+        if function := self._local.get(_key(node)):
+            return function, {attribute.name: attribute for attribute in function.attribute_proto}
+        if (schema := _standard(node, opsets)) is None:
+            raise UnsupportedError(f"opweld does not support {full_name(node)}")
+        opset = opsets[_domain(node.domain)]
+        if schema.has_context_dependent_function:
+            version = _nearest(schema.context_dependent_function_opset_versions, opset)
+            try:
+                text = schema.get_context_dependent_function_with_opset_version(
+                    version, node.SerializeToString(), list(map(_type_proto, types))
+                )
+            except (RuntimeError, onnx.shape_inference.InferenceError) as error:
+                raise ValueError(str(error)) from None
+        else:
+            version = _nearest(schema.function_opset_versions, opset)
+            text = schema.get_function_with_opset_version(version)
+        require(text, "ONNX does not define it for these inputs and attributes")
+        defaults = {name: a.default_value for name, a in schema.attributes.items()}
+        return onnx.FunctionProto.FromString(text), {k: v for k, v in defaults.items() if v.type}
+
+    def missing(self, nodes: Iterable[onnx.NodeProto], opsets: Opsets) -> Counter[str]:
+        """The ops that nothing can convert, in subgraphs and functions too."""
+        found, seen, pending = Counter[str](), set(), [(node, opsets) for node in nodes]
+        while pending:
+            node, versions = pending.pop()
+            pending += [(inner, versions) for a in node.attribute for inner in a.g.node]
+            if function := self._local.get(_key(node)):
+                if _key(node) not in seen:
+                    seen.add(_key(node))
+                    pending += [(inner, versions | opsets_of(function)) for inner in function.node]
+            elif full_name(node) not in CONVERTERS and _standard(node, versions) is None:
+                found[full_name(node)] += 1
+        return found
+
+
+def _domain(name: str) -> str:
+    return "" if name == "ai.onnx" else name
+
+
+def _key(node: onnx.NodeProto) -> tuple[str, str, str]:
+    return node.domain, node.op_type, node.overload
+
+
+def _standard(node: onnx.NodeProto, opsets: Opsets) -> Any:
+    """The op's schema, if that defines it by a function."""
+    domain = _domain(node.domain)
+    try:
+        schema: Any = onnx.defs.get_schema(node.op_type, opsets.get(domain, 0), domain)
+    except (onnx.defs.SchemaError, TypeError):
+        return None
+    return schema if schema.has_function or schema.has_context_dependent_function else None
+
+
+def _nearest(versions: Sequence[int], opset: int) -> int:
+    """Every body of one schema means the same, and each states the opset it is written in."""
+    return max((version for version in versions if version <= opset), default=min(versions))
+
+
+def _type_proto(tensor: TensorType | None) -> bytes:
+    if tensor is None:
+        return b""
+    code = onnx.helper.np_dtype_to_tensor_dtype(tensor.dtype.numpy)
+    shape = [size if isinstance(size, int) else None for size in tensor.shape]
+    return onnx.helper.make_tensor_type_proto(code, shape).SerializeToString()

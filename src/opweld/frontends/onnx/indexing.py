@@ -1,0 +1,102 @@
+"""ONNX's gathers, scatters and other ops that go by position."""
+
+from opweld import ops
+from opweld.errors import require
+from opweld.frontends.lowering.tensors import (
+    axis_of,
+    cast,
+    iota,
+    number,
+    pick,
+    triangle,
+    unsqueeze,
+)
+from opweld.frontends.onnx.files import element_type
+from opweld.frontends.onnx.shapes import moved
+from opweld.frontends.onnx.site import Site, Tensor, converts
+from opweld.ir.graph import Value
+from opweld.tensor.dtypes import s64
+from opweld.tensor.shapes import may_fit
+
+_FOLDS = {"none": "none", "add": "add", "mul": "multiply", "max": "maximum", "min": "minimum"}
+
+
+@converts("Gather")
+def gather(site: Site) -> Tensor:
+    axis, indices = site.attribute("axis", 0), site[1]
+    if indices.constant is None:
+        return ops.Gather(axis=axis)(site[0], indices)
+    if indices.rank == 0 and not site.is_symbolic:  # one slice is a view
+        x, index = site[0], indices.scalar
+        size = x.shape[axis_of(axis, x.rank)]
+        inside = may_fit(index + 1, size) and may_fit(-index, size)
+        require(inside, f"index {index} is out of range for an axis of {size}")
+        return pick(x, axis, index + size if index < 0 else index)
+    return moved(ops.Gather(axis=axis), site.tensor(0), indices)
+
+
+@converts("GatherElements")
+def gather_elements(site: Site) -> Value:
+    return ops.GatherElements(axis=site.attribute("axis", 0))(site[0], site[1])
+
+
+@converts("GatherND")
+def gather_nd(site: Site) -> Value:
+    site.fixed(site[1].shape[-1])
+    return ops.GatherND(batch_axes=site.attribute("batch_dims", 0))(site[0], site[1])
+
+
+@converts("ScatterElements", "Scatter")
+def scatter_elements(site: Site) -> Value:
+    fold = _FOLDS[site.attribute("reduction", "none")]
+    return ops.ScatterElements(axis=site.attribute("axis", 0), reduction=fold)(*site.values)
+
+
+@converts("ScatterND")
+def scatter_nd(site: Site) -> Value:
+    site.fixed(site[1].shape[-1])
+    return ops.ScatterND(reduction=_FOLDS[site.attribute("reduction", "none")])(*site.values)
+
+
+@converts("TensorScatter")
+def tensor_scatter(site: Site) -> Value:
+    cache, update = site[0], site[1]
+    axis = axis_of(site.attribute("axis", -2), cache.rank)
+    positions = iota(update.shape[axis], cache.rank - axis - 1)
+    if site.has(2):
+        positions = positions + site[2].reshape(-1, *[1] * (cache.rank - 1))
+    if site.attribute("mode", "linear") == "circular":
+        positions = ops.Remainder()(positions, number(cache.shape[axis]))
+    return ops.ScatterElements(axis=axis)(cache, ops.Expand(shape=update.shape)(positions), update)
+
+
+@converts("ReverseSequence")
+def reverse_sequence(site: Site) -> Value:
+    x, time, batch = site[0], site.attribute("time_axis", 0), site.attribute("batch_axis", 1)
+    lengths = site[1].reshape(-1, *[1] * (x.rank - batch - 1))
+    step = iota(x.shape[time], x.rank - time - 1)
+    source = ops.Select()(ops.Less()(step, lengths), lengths - 1 - step, step)
+    return ops.GatherElements(axis=time)(x, ops.Expand(shape=x.shape)(source))
+
+
+@converts("OneHot")
+def one_hot(site: Site) -> Value:
+    indices, (depth,) = cast(site[0], s64), site.sizes(1)
+    depth = int(depth) if isinstance(depth, float) else depth
+    axis = axis_of(site.attribute("axis", -1), indices.rank + 1)
+    if site.opset >= 11:
+        indices = ops.Select()(ops.Less()(indices, 0), indices + number(depth), indices)
+    hot = ops.Equal()(unsqueeze(indices, axis), iota(depth, indices.rank - axis))
+    return ops.Select()(hot, pick(site[2], 0, 1), pick(site[2], 0, 0))
+
+
+@converts("Trilu")
+def trilu(site: Site) -> Value:
+    return triangle(site[0], site.flag("upper", True), site[1] if site.has(1) else 0)
+
+
+@converts("EyeLike")
+def eye_like(site: Site) -> Value:
+    (rows, columns), code = site[0].shape, site.attribute("dtype", None)
+    eye = ops.Equal()(iota(rows, 1) + site.attribute("k", 0), iota(columns))
+    return cast(eye, site[0].dtype if code is None else element_type(code))

@@ -1,0 +1,166 @@
+"""An ONNX model, which can be imported for any shapes or for particular ones."""
+
+from collections.abc import Mapping
+from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
+from typing import Any
+
+import onnx
+
+from opweld.compiler.specialize import MOST_DECIDING_ELEMENTS, Underspecified
+from opweld.errors import InvalidError, UnsupportedError, blaming, require
+from opweld.frontends.onnx.files import Tensors, element_type, read_model, shared_values
+from opweld.frontends.onnx.functions import Functions, opsets_of
+from opweld.frontends.onnx.importer import Importer
+from opweld.frontends.onnx.site import Undecided, as_value
+from opweld.ir.graph import Graph, Key, TensorType, Value
+from opweld.tensor.dims import Dim, Shape, Symbol, substitute
+from opweld.tensor.dtypes import Array
+from opweld.tensor.shapes import assuming, solved
+
+OLDEST_OPSET = 7
+
+
+def import_model(
+    source: Path | bytes | onnx.ModelProto, constants: Mapping[Key, Array] | None = None
+) -> Graph:
+    """The graph for every shape that the model's inputs may have."""
+    return Model(source).graph({}, constants or {})
+
+
+class Model:
+    """`inputs` and `outputs` are as the file declares them."""
+
+    def __init__(self, source: object) -> None:
+        if not isinstance(source, Path | bytes | onnx.ModelProto):
+            wanted = "give a path, an onnx.ModelProto or an opweld.Graph"
+            raise InvalidError(f"cannot compile a {type(source).__name__}; {wanted}")
+        self._path = source.absolute() if isinstance(source, Path) else None
+        self._label = source if isinstance(source, Path) else None
+        with self._blaming():
+            proto = source if isinstance(source, onnx.ModelProto) else read_model(source)
+            self._stamp = self._file_stamp()
+            self._check(proto)
+            self._load(proto)
+            given = (info for info in proto.graph.input if info.name not in self._weights)
+            self.inputs: dict[Key, TensorType] = {i.name: _declared(i, "input") for i in given}
+            self.output_names = [info.name for info in proto.graph.output]
+            self._output_infos = [_copy(info) for info in proto.graph.output]
+            self.metadata = {entry.key: entry.value for entry in proto.metadata_props}
+
+    @property
+    def outputs(self) -> dict[Key, TensorType]:
+        with self._blaming():
+            return {info.name: _declared(info, "output") for info in self._output_infos}
+
+    def graph(self, shapes: Mapping[Key, Shape], values: Mapping[Key, Array]) -> Graph:
+        """The model with these shapes and contents for some inputs.
+
+        Symbols that the ops need to be equal become one, so that layers share their kernels.
+        """
+        types = {k: TensorType(t.dtype, shapes.get(k, t.shape)) for k, t in self.inputs.items()}
+        with self._blaming():
+            if not self._loaded:
+                self._reload()
+            graph = self._imported(types, values)
+            while equal := solved(graph.assumptions):
+                types = {
+                    key: TensorType(t.dtype, tuple(substitute(size, equal) for size in t.shape))
+                    for key, t in types.items()
+                }
+                try:
+                    graph = self._imported(types, values)
+                except InvalidError as error:  # so some of those sizes are 1, and broadcast
+                    raise Underspecified(str(error)) from None
+            return graph
+
+    def release(self) -> None:
+        """Let go of whatever can be read again, once a program has packed its weights."""
+        self._tensors.release()
+        if self._path:
+            self._weights, self._nodes, self._loaded = {}, [], False
+
+    def _blaming(self) -> AbstractContextManager[None]:
+        return blaming(self._label) if self._label else nullcontext()
+
+    def _file_stamp(self) -> object:
+        found = self._path.stat() if self._path and self._path.exists() else None
+        return found and (found.st_size, found.st_mtime_ns)
+
+    def _reload(self) -> None:
+        assert self._path
+        changed = "these inputs need a program of their own, but the file has changed or gone"
+        require(self._file_stamp() == self._stamp, f"{changed}; compile it again")
+        self._load(read_model(self._path))
+
+    def _load(self, proto: onnx.ModelProto) -> None:
+        """Copy what is needed, since any part of `proto` would keep all its weights in memory."""
+        self._tensors = Tensors(self._path)
+        self._weights = shared_values(
+            {tensor.name: self._tensors.array(tensor) for tensor in proto.graph.initializer}
+        )
+        self._nodes = [_copy(node) for node in proto.graph.node]
+        self._functions = Functions(map(_copy, proto.functions))
+        self._loaded = True
+
+    def _check(self, proto: onnx.ModelProto) -> None:
+        whole = proto.graph.output and proto.opset_import
+        require(whole, "it is truncated or not an ONNX model: it lacks outputs or an opset")
+        newest = onnx.defs.onnx_opset_version()
+        self._opsets = {"": newest} | opsets_of(proto)
+        if missing := Functions(proto.functions).missing(proto.graph.node, self._opsets):
+            listed = ", ".join(f"{name} ({count})" for name, count in sorted(missing.items()))
+            raise UnsupportedError(f"it uses ops that opweld does not support: {listed}")
+        if not OLDEST_OPSET <= self._opsets[""] <= newest:
+            wanted = f"convert it to one from {OLDEST_OPSET} to {newest}"
+            raise UnsupportedError(f"its opset is {self._opsets['']}; {wanted}")
+        if proto.graph.sparse_initializer:
+            raise UnsupportedError("sparse initializers are not supported")
+
+    def _imported(self, types: Mapping[Key, TensorType], values: Mapping[Key, Array]) -> Graph:
+        inputs = {key: Value(t, str(key)) for key, t in types.items() if key not in values}
+        known: dict[Any, Any] = {key: Value.of(array, str(key)) for key, array in values.items()}
+        importer = Importer(
+            self._tensors, self._functions, self._opsets, known | inputs | self._weights
+        )
+        try:
+            with assuming("the model") as assumptions:
+                importer.run(self._nodes)
+        except Undecided as error:
+            raise _lacking(error, inputs) from None
+        outputs: dict[Key, Value] = {n: as_value(importer.find(n)) for n in self.output_names}
+        return Graph(inputs, outputs, assumptions=assumptions)
+
+
+def _lacking(error: Undecided, inputs: Mapping[Key, Value]) -> UnsupportedError:
+    """Which inputs' contents would decide it. If none would, their shapes do."""
+    if error.value is None:
+        return Underspecified(str(error))
+    read = Graph(inputs, {0: error.value}).readers
+    sources = {key: v for key, v in inputs.items() if read[v] or v is error.value}
+    for key, value in sources.items():
+        size = value.type.size
+        if size > MOST_DECIDING_ELEMENTS if isinstance(size, int) else value.rank > 1:
+            data = f"it depends on the data in {key!r}, and shapes that do are not supported"
+            return UnsupportedError(f"{error}, but {data}")
+    return Underspecified(str(error), tuple(sources))
+
+
+def _declared(info: onnx.ValueInfoProto, role: str) -> TensorType:
+    with blaming(f"{role} {info.name!r}"):
+        tensor = info.type.tensor_type
+        if not tensor.HasField("shape"):
+            raise UnsupportedError("only tensors of a stated rank are supported")
+        shape: list[Dim] = [
+            dim.dim_value
+            if dim.HasField("dim_value") and dim.dim_value >= 0
+            else Symbol(dim.dim_param.strip("?") or f"{info.name}[{axis}]")
+            for axis, dim in enumerate(tensor.shape.dim)
+        ]
+        return TensorType(element_type(tensor.elem_type), tuple(shape))
+
+
+def _copy(message: Any) -> Any:
+    copy = type(message)()
+    copy.CopyFrom(message)
+    return copy

@@ -1,0 +1,108 @@
+"""ONNX's normalisations, softmax among them."""
+
+from opweld import ops
+from opweld.errors import require
+from opweld.frontends.lowering.tensors import axis_of, cast, iota, number, unsqueeze
+from opweld.frontends.onnx.site import Site, converts
+from opweld.ir.graph import Value
+from opweld.tensor.dims import product
+from opweld.tensor.dtypes import f32
+from opweld.tensor.shapes import show
+
+
+@converts("Softmax", "LogSoftmax", "Hardmax")
+def softmax(site: Site) -> Value:
+    x = site[0]
+    axis = axis_of(site.attribute("axis", -1 if site.opset >= 13 else 1), x.rank)
+    flattens = site.opset < 13 and axis < x.rank - 1  # older opsets join the axes from there on
+    rows = x.reshape(*x.shape[:axis], product(x.shape[axis:])) if flattens else x
+    if site.op_type == "Hardmax":
+        best = ops.ArgMax(axis=axis, keep_dims=True)(rows)
+        result = cast(ops.Equal()(iota(rows.shape[axis], rows.rank - axis - 1), best), x.dtype)
+    else:
+        result = (ops.SoftMax if site.op_type == "Softmax" else ops.LogSoftmax)(axis=axis)(rows)
+    return result.reshape(*x.shape) if flattens else result
+
+
+def layer_norm(x: Value, axis: int, epsilon: float, gamma: Value, beta: Value | None) -> Value:
+    op = ops.LayerNorm(begin_norm_axis=axis, epsilon=epsilon, use_affine=False, keep_stats=False)
+    return op(x) * gamma if beta is None else op(x) * gamma + beta
+
+
+def rms_norm(x: Value, axis: int, epsilon: float, gamma: Value) -> Value:
+    return cast(ops.RMSNorm(begin_norm_axis=axis, epsilon=epsilon)(x), gamma.dtype) * gamma
+
+
+@converts("LayerNormalization")
+def layer_normalization(site: Site) -> list[Value]:
+    x, axis, epsilon = site[0], site.attribute("axis", -1), site.attribute("epsilon", 1e-5)
+    result = layer_norm(x, axis, epsilon, site[1], site.optional(2))
+    if site.output_count == 1:
+        return [result]
+    mean, variance = _moments(cast(x, f32), range(x.rank)[axis:])
+    return [result, mean, 1 / ops.Sqrt()(variance + epsilon)]
+
+
+@converts("RMSNormalization", "SimplifiedLayerNormalization")
+def rms_normalization(site: Site) -> Value:
+    return rms_norm(site[0], site.attribute("axis", -1), site.attribute("epsilon", 1e-5), site[1])
+
+
+@converts("BatchNormalization")
+def batch_normalization(site: Site) -> list[Value]:
+    x, epsilon = site[0], site.attribute("epsilon", 1e-5)
+    if not site.flag("spatial", True):
+        site.refuse("statistics for each pixel (spatial=0) are not supported")
+    gamma, beta, mean, variance = (cast(site[index], f32) for index in range(1, 5))
+    op = ops.BatchNormInference(epsilon=epsilon, data_format="NCX")
+    if not site.flag("training_mode"):
+        return [op(x, gamma, beta, mean, variance)]
+    found = [m.reshape(-1) for m in _moments(cast(x, f32), [0, *range(2, x.rank)])]
+    keep = site.attribute("momentum", 0.9)
+    running = (old * keep + new * (1 - keep) for old, new in zip((mean, variance), found, strict=True))
+    return [op(x, gamma, beta, *found), *(cast(value, site[3].dtype) for value in running)]
+
+
+@converts("InstanceNormalization", "GroupNormalization")
+def group_normalization(site: Site) -> Value:
+    x = site[0]
+    require(x.rank > 1, f"the input is {show(x.shape)}; it needs a batch and channels")
+    channels, grouped = x.shape[1], site.op_type == "GroupNormalization"
+    groups = site.attribute("num_groups") if grouped else site.fixed(channels)
+    affine = [cast(site[index], f32) for index in (1, 2)]
+    if grouped and site.opset < 21:  # these had one parameter for each group
+        spread = ops.Expand(shape=(groups, channels // groups))
+        affine = [spread(unsqueeze(parameter, 1)).reshape(channels) for parameter in affine]
+    epsilon = site.attribute("epsilon", 1e-5)
+    op = ops.GroupNorm(groups=groups, epsilon=epsilon, keep_stats=False, data_format="NCX")
+    return op(x, *affine)
+
+
+@converts("LpNormalization")
+def lp_normalization(site: Site) -> Value:
+    x, kind = site[0], {1: ops.ReduceL1, 2: ops.ReduceL2}[site.attribute("p", 2)]
+    norm = kind(axes=[site.attribute("axis", -1)], keep_dims=True)(x)
+    return ops.Select()(ops.Equal()(norm, 0), number(0, x.dtype), x / norm)
+
+
+@converts("LRN")
+def local_response_normalization(site: Site) -> Value:
+    """The mean over neighbouring channels is a pooling, with the channels as a spatial axis."""
+    x, size = site[0], site.attribute("size")
+    squares = (x * x).reshape(x.shape[0], 1, x.shape[1], product(x.shape[2:]))
+    mean = ops.AvgPool(
+        kernel=(size, 1),
+        strides=(1, 1),
+        pads_begin=((size - 1) // 2, 0),
+        pads_end=(size // 2, 0),
+        exclude_pad=False,
+        data_format="NCX",
+    )(squares).reshape(*x.shape)
+    base = site.attribute("bias", 1.0) + site.attribute("alpha", 1e-4) * mean
+    return x * ops.Pow(beta=-site.attribute("beta", 0.75))(base)
+
+
+def _moments(x: Value, axes: object) -> tuple[Value, Value]:
+    average = ops.ReduceMean(axes=axes, keep_dims=True)
+    mean = average(x)
+    return mean, average(ops.Square()(x - mean))

@@ -1,0 +1,125 @@
+"""ONNX's ops that resample images."""
+
+import itertools
+import math
+from fractions import Fraction
+from functools import reduce
+
+import numpy as np
+
+from opweld import ops
+from opweld.errors import require
+from opweld.frontends.lowering import resize
+from opweld.frontends.lowering.tensors import axis_of, cast, number, pick
+from opweld.frontends.onnx.site import Site, converts
+from opweld.ir.graph import Value
+from opweld.tensor.dims import Dim, product
+from opweld.tensor.dtypes import f32, f64, s64
+from opweld.tensor.shapes import show
+
+# A scale such as 2 or 0.25 multiplies a symbolic size exactly. Others round, so need the number.
+_SIMPLE_DENOMINATOR = 64
+
+
+@converts("Resize", "Upsample")
+def resize_(site: Site) -> Value:
+    x = site[0]
+    axes = [axis_of(axis, x.rank) for axis in site.attribute("axes", range(x.rank))]
+    old = site.opset < 11
+    transform = site.attribute("coordinate_transformation_mode", "asymmetric" if old else "half_pixel")
+    crops = transform == "tf_crop_and_resize"
+    roi = site.sizes(1) if crops else [0.0] * len(axes) + [1.0] * len(axes)
+    targets = _targets(site, [x.shape[axis] for axis in axes])
+    for i, (axis, (count, scale)) in enumerate(zip(axes, targets, strict=True)):
+        size, region = x.shape[axis], (roi[i], roi[i + len(axes)])
+        if count == size and scale in (None, 1) and region == (0, 1):
+            continue
+        positions = resize.source_positions(transform, size, count, scale, region)  # type: ignore[arg-type]
+        x = _resampled(site, x, axis, positions, scale)
+        if crops:
+            inside = ops.And()(
+                ops.LessEqual()(0, positions), ops.LessEqual()(positions, number(size - 1, f64))
+            ).reshape(count, *[1] * (x.rank - axis - 1))
+            x = ops.Select()(inside, x, number(site.attribute("extrapolation_value", 0), x.dtype))
+    return x
+
+
+def _targets(site: Site, sizes: list[Dim]) -> list[tuple[Dim, float | None]]:
+    """Each axis's new size, and its scale unless that is the ratio of the sizes."""
+    if site.has(3) and site.tensor(3).type.size != 0:
+        counts, policy = site.sizes(3), site.attribute("keep_aspect_ratio_policy", "stretch")
+        require(len(counts) == len(sizes), f"sizes {show(counts)} do not suit {show(sizes)}")
+        if policy == "stretch":
+            return [(count, None) for count in counts]
+        ratios = [site.fixed(new) / site.fixed(old) for new, old in zip(counts, sizes, strict=True)]
+        ratio = {"not_larger": min, "not_smaller": max}[policy](ratios)
+        return [(int(ratio * site.fixed(size) + 0.5), ratio) for size in sizes]
+    scales = [float(s) for s in site.ints(1 if site.opset < 11 else 2, "scales")]
+    valid = len(scales) == len(sizes) and all(0 < scale < math.inf for scale in scales)
+    require(valid, f"scales are {show(scales)}; {show(sizes)} needs a positive one for each axis")
+    return [(_scaled(site, size, scale), scale) for size, scale in zip(sizes, scales, strict=True)]
+
+
+def _scaled(site: Site, size: Dim, scale: float) -> Dim:
+    ratio = Fraction(scale)
+    if ratio.denominator <= _SIMPLE_DENOMINATOR:
+        return size * ratio.numerator // ratio.denominator
+    return int(np.float32(scale) * np.float32(site.fixed(size)))
+
+
+def _resampled(site: Site, x: Value, axis: int, positions: Value, scale: float | None) -> Value:
+    mode = site.attribute("mode", "nearest")
+    if mode == "nearest":
+        older = "ceil" if scale is not None and scale < 1 else "floor"
+        rounding = site.attribute("nearest_mode", older if site.opset < 11 else "round_prefer_floor")
+        return resize.nearest(x, axis, positions, rounding)
+    cubic = {"linear": None, "bilinear": None, "cubic": site.attribute("cubic_coeff_a", -0.75)}[mode]
+    stretch = 1.0
+    if site.flag("antialias"):
+        scale = scale or site.fixed(positions.shape[0]) / site.fixed(x.shape[axis])
+        stretch = max(1 / scale, 1.0)
+    return resize.interpolate(x, axis, positions, cubic, stretch, site.flag("exclude_outside"))
+
+
+@converts("GridSample")
+def grid_sample(site: Site) -> Value:
+    """A weighted sum of gathers from the flattened image, one for each combination of taps."""
+    x, grid = site[0], cast(site[1], f32)
+    (batch, channels, *space), points = x.shape, grid.shape[1:-1]
+    fits = grid.rank == x.rank and site.fixed(grid.shape[-1]) == len(space)
+    require(fits, f"the grid is {show(grid.shape)}; it does not suit {show(x.shape)}")
+    rows = grid.reshape(grid.shape[0], 1, product(points), len(space))
+    axes = [_taps(site, pick(rows, -1, len(space) - 1 - a), n) for a, n in enumerate(space)]
+    flat, terms = x.reshape(batch, channels, product(space)), []
+    for taps in itertools.product(*axes):
+        steps = (index * number(product(space[a + 1 :])) for a, (index, _) in enumerate(taps))
+        offsets = ops.Expand(shape=(batch, channels, product(points)))(reduce(ops.Add(), steps))
+        weight = reduce(ops.Multiply(), (weight for _, weight in taps))
+        terms.append(cast(ops.GatherElements(axis=2)(flat, offsets), f32) * weight)
+    return cast(reduce(ops.Add(), terms), x.dtype).reshape(batch, channels, *points)
+
+
+def _taps(site: Site, unit: Value, size: Dim) -> list[tuple[Value, Value]]:
+    """The indices and weights along one axis, for positions that run from -1 to 1."""
+    mode, padding = site.attribute("mode", "linear"), site.attribute("padding_mode", "zeros")
+    last, margin = number(size - 1, f32), 0.0 if site.flag("align_corners") else 0.5
+    span = last + 2 * margin
+
+    def inside(x: Value) -> Value:
+        if padding == "reflection":
+            phase = ops.Remainder()(x + margin, ops.Maximum()(2 * span, 1))
+            x = ops.Minimum()(phase, 2 * span - phase) - margin
+        return ops.Minimum()(ops.Maximum()(x, 0), last)
+
+    position = (unit + 1) * 0.5 * span - margin
+    offsets = {"nearest": [0], "linear": [0, 1], "cubic": [-1, 0, 1, 2]}[mode.removeprefix("bi")]
+    start, taps = (ops.Round if mode == "nearest" else ops.Floor)()(position), []
+    for offset in offsets:
+        tap = start + offset
+        distance = ops.Abs()(tap - position)
+        weight = resize.cubic_weights(distance, -0.75) if "cubic" in mode else 1 - distance
+        weight = number(1, f32) if mode == "nearest" else weight
+        if padding == "zeros":
+            weight = ops.Select()(ops.Equal()(inside(tap), tap), weight, number(0, f32))
+        taps.append((cast(inside(tap), s64), weight))
+    return taps

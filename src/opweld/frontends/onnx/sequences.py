@@ -1,0 +1,138 @@
+"""ONNX's attention and recurrent layers."""
+
+import math
+
+from opweld import ops
+from opweld.errors import require
+from opweld.frontends.lowering import attention as a
+from opweld.frontends.lowering.tensors import (
+    cast,
+    flip,
+    full,
+    iota,
+    narrow,
+    number,
+    pad,
+    pick,
+    unsqueeze,
+)
+from opweld.frontends.onnx.site import Site, converts
+from opweld.ir.graph import Value
+from opweld.ir.op import Op
+from opweld.tensor.dims import Dim
+from opweld.tensor.dtypes import boolean, f32, s64
+
+_ACTIVATIONS = {"RNN": ["Tanh"], "GRU": ["Sigmoid", "Tanh"], "LSTM": ["Sigmoid", "Tanh", "Tanh"]}
+
+
+@converts("Attention")
+def attention(site: Site) -> list[Value]:
+    query, key, value = site[0], site[1], site[2]
+    if query.rank == 3:
+        query = a.split_heads(query, site.attribute("q_num_heads"))
+        key, value = (a.split_heads(x, site.attribute("kv_num_heads")) for x in (key, value))
+    offset = number(site[4].shape[2] if site.has(4) else 0)
+    if site.has(4):
+        key, value = ops.Concat(axis=2)(site[4], key), ops.Concat(axis=2)(site[5], value)
+    queries, keys = query.shape[2], key.shape[2]
+    masks = [_lengthened(site[3], keys)] if site.has(3) else []
+    if site.has(6):
+        filled = site[6].reshape(-1, 1, 1, 1)
+        masks.append(ops.Less()(iota(keys), filled))
+        offset = filled - number(queries)
+    reach = [site.attribute(f"{side}_window_size", -1) for side in ("left", "right")]
+    behind, ahead = (None if size < 0 else size for size in reach)
+    ahead = 0 if site.flag("is_causal") else ahead
+    if (behind, ahead) != (None, None):
+        masks.append(a.band(queries, keys, offset, behind, ahead))
+    scale, cap = site.attribute("scale", None), site.attribute("softcap", 0.0)
+    done = a.attend(query, key, value, masks, scale, cap)
+    result = a.merge_heads(done.result) if site[0].rank == 3 else done.result
+    shown = done.stages[site.attribute("qk_matmul_output_mode", 0)]
+    return [cast(result, query.dtype), key, value, cast(shown, query.dtype)]
+
+
+def _lengthened(mask: Value, keys: Dim) -> Value:
+    """Keys beyond the end of the mask do not count."""
+    if not (isinstance(keys, int) and isinstance(mask.shape[-1], int)):
+        return mask
+    none = [0] * mask.rank
+    mask = mask if mask.dtype is boolean else cast(mask, f32)
+    fill = number(False if mask.dtype is boolean else -math.inf, mask.dtype)
+    return pad(mask, none, [*none[1:], max(keys - mask.shape[-1], 0)], value=fill)
+
+
+@converts("RotaryEmbedding")
+def rotary_embedding(site: Site) -> Value:
+    x, angles = site[0], [site[1], site[2]]
+    heads = a.split_heads(x, site.attribute("num_heads", 0)) if x.rank == 3 else x
+    if site.has(3):
+        angles = [ops.Gather()(table, site[3]) for table in angles]
+    half = (site.attribute("rotary_embedding_dim", 0) or heads.shape[-1]) // 2
+    cos, sin = (unsqueeze(narrow(table, -1, 0, half), 1) for table in angles)
+    turned = a.rotate(heads, cos, sin, site.flag("interleaved"))
+    return a.merge_heads(turned) if x.rank == 3 else turned
+
+
+@converts(*_ACTIVATIONS)
+def recurrent(site: Site) -> list[Value]:
+    """Outputs, last hidden states and last cell states, each with an axis of directions."""
+    direction, batch_first = site.attribute("direction", "forward"), site.flag("layout")
+    backward = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}[direction]
+    if site.flag("input_forget"):
+        site.refuse("coupled input and forget gates are not supported")
+    x = cast(site[0].transpose(1, 0, 2) if batch_first else site[0], f32)
+    require(x.rank == 3, f"X is {site[0].type}; it needs 3 axes")
+    runs = [_one_direction(site, x, index, reverse) for index, reverse in enumerate(backward)]
+    outputs, *states = (
+        ops.Concat(axis=-3)(*(unsqueeze(part, -3) for part in parts))
+        for parts in zip(*runs, strict=True)
+    )
+    if batch_first:
+        outputs, states = outputs.transpose(2, 0, 1, 3), [s.transpose(1, 0, 2) for s in states]
+    return [cast(result, site[0].dtype) for result in (outputs, *states)]
+
+
+def _one_direction(site: Site, x: Value, direction: int, reverse: bool) -> list[Value]:
+    (time, batch, _), units = x.shape, site[2].shape[-1]
+    gates = site[2].shape[1] // units
+
+    def given(index: int, *shape: Dim, axis: int = 0) -> Value:
+        if not site.has(index):
+            return full(shape, 0, f32)
+        return cast(pick(site[index], axis, direction), f32).reshape(*shape)
+
+    bias = given(3, 2, gates * units)
+    inputs = ops.MatMul(transpose_b=True)(x, given(1, gates * units, -1)) + pick(bias, 0, 0)
+    extra = pick(bias, 0, 1).reshape(gates, units)
+    if site.op_type == "LSTM":
+        inputs, extra = inputs + pick(bias, 0, 1), pad(given(7, 3, units), [0, 0], [1, 0])
+    slots = (5, 6) if site.op_type == "LSTM" else (5,)
+    initial = [given(slot, 1, batch, units, axis=site.attribute("layout", 0)) for slot in slots]
+    lengths = cast(site[4], s64) if site.has(4) else full([batch], time, s64)
+    active = ops.Less()(iota(time, 1), lengths)
+
+    def timed(value: Value) -> Value:
+        return flip(value, 0) if reverse else value
+
+    history = _cell(site, direction)(
+        timed(inputs.reshape(time, batch, gates, units)),
+        given(2, gates, units, units).transpose(0, 2, 1),
+        extra,
+        ops.Concat(axis=0)(*initial),
+        timed(active),
+    )
+    outputs = timed(pick(narrow(history, 0, 1, time), 1, 0))
+    if site.has(4):
+        outputs = ops.Select()(unsqueeze(active, 2), outputs, number(0, f32))
+    return [outputs, *(pick(pick(history, 0, time), 0, state) for state in range(len(slots)))]
+
+
+def _cell(site: Site, direction: int) -> Op:
+    usual = _ACTIVATIONS[site.op_type]
+    names = site.attribute("activations", usual * 2)[direction * len(usual) :][: len(usual)]
+    if unknown := set(names) - {"Sigmoid", "Tanh", "Relu"}:
+        site.refuse(f"the activation {unknown.pop()} is not supported")
+    cell = "gru_reset_after" if site.flag("linear_before_reset") else site.op_type.lower()
+    activations = [name.lower() for name in names]
+    return ops.Recurrence(cell=cell, activations=activations, clip=site.attribute("clip", None))
