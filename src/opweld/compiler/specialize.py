@@ -116,7 +116,9 @@ class Specializing(Program):
     ) -> Program | Underspecified:
         for key, array in values.items():
             if array.size > MOST_DECIDING_ELEMENTS:
-                raise UnsupportedError(f"shapes depend on the data in {key!r}; that is not supported")
+                raise UnsupportedError(
+                    f"shapes depend on the data in {key!r}; that is not supported"
+                )
         name = (*shapes.values(),), *((k, a.shape, a.tobytes()) for k, a in values.items())
         with self._lock:
             found = self._programs.pop(name, None) or self._compiled(shapes, values)

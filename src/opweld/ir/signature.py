@@ -102,7 +102,9 @@ def as_array(key: Key, value: Any, dtype: DType) -> Array:
 
 
 def _numpy(value: Any) -> Array:
-    if hasattr(value, "detach"):  # torch shares no tensor that needs gradients, and NumPy lacks bf16
+    if hasattr(
+        value, "detach"
+    ):  # torch shares no tensor that needs gradients, and NumPy lacks bf16
         value = value.detach()
         value = value.float() if "bfloat16" in str(value.dtype) else value
     foreign = hasattr(value, "__dlpack__") and not isinstance(value, np.ndarray)

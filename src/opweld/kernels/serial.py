@@ -53,7 +53,9 @@ class Serial(Kernel):
 
     def describe(self) -> str:
         steps = product(index.extent for index in self.ordered)
-        return f"{self.tasks} x {steps} steps in order, each over {self.sweeps[0].loop.index.extent}"
+        return (
+            f"{self.tasks} x {steps} steps in order, each over {self.sweeps[0].loop.index.extent}"
+        )
 
     def emit(self, frame: Frame, task: Val) -> None:
         values = walk(store.value for sweep in self.sweeps for store in sweep.stores)

@@ -26,7 +26,9 @@ def resize_(site: Site) -> Value:
     x = site[0]
     axes = [axis_of(axis, x.rank) for axis in site.attribute("axes", range(x.rank))]
     old = site.opset < 11
-    transform = site.attribute("coordinate_transformation_mode", "asymmetric" if old else "half_pixel")
+    transform = site.attribute(
+        "coordinate_transformation_mode", "asymmetric" if old else "half_pixel"
+    )
     crops = transform == "tf_crop_and_resize"
     roi = site.sizes(1) if crops else [0.0] * len(axes) + [1.0] * len(axes)
     targets = _targets(site, [x.shape[axis] for axis in axes])
@@ -71,9 +73,13 @@ def _resampled(site: Site, x: Value, axis: int, positions: Value, scale: float |
     mode = site.attribute("mode", "nearest")
     if mode == "nearest":
         older = "ceil" if scale is not None and scale < 1 else "floor"
-        rounding = site.attribute("nearest_mode", older if site.opset < 11 else "round_prefer_floor")
+        rounding = site.attribute(
+            "nearest_mode", older if site.opset < 11 else "round_prefer_floor"
+        )
         return resize.nearest(x, axis, positions, rounding)
-    cubic = {"linear": None, "bilinear": None, "cubic": site.attribute("cubic_coeff_a", -0.75)}[mode]
+    cubic = {"linear": None, "bilinear": None, "cubic": site.attribute("cubic_coeff_a", -0.75)}[
+        mode
+    ]
     stretch = 1.0
     if site.flag("antialias"):
         scale = scale or site.fixed(positions.shape[0]) / site.fixed(x.shape[axis])
