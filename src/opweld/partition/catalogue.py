@@ -172,9 +172,8 @@ def formula() -> Pattern:
 @define(Tier.CHAIN, kind="unary_post_ops")
 def pointwise() -> Pattern:
     """Any graph of pointwise ops of one shape, with any number of results: sums, reorders, ..."""
-    member = having(Pointwise).exposing()
-    rest = subgraph(member.given(c.keeps_shape).given(c.runs_as_often), at_most=MOST_OPS)
-    return member >> rest >> producers(Pointwise)
+    rest = subgraph(post_op.exposing(), at_most=MOST_OPS)
+    return having(Pointwise).exposing() >> rest >> producers(Pointwise)
 
 
 @define(Tier.CHAIN)
