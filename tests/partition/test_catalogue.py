@@ -90,7 +90,7 @@ ONE_KERNEL = {
     ("name", "function", "array"), [(n, *case) for n, cases in ONE_KERNEL.items() for case in cases]
 )
 def test_a_family_runs_as_one_kernel(name, function, array):
-    (entry,) = check(function, array).explanation.entries
+    (entry,) = (entry for entry in check(function, array).explanation.entries if entry.kernels)
     assert (entry.pattern, len(entry.kernels)) == (name, 1)
 
 

@@ -61,7 +61,7 @@ def test_a_concatenation_is_written_in_place():
 
 
 def test_weights_are_transformed_once():
-    (entry,) = check(lambda x: x @ normal(40, 40), normal(6, 40)).explanation.entries
+    (entry,) = check(lambda x: x @ normal(200, 200), normal(60, 200)).explanation.entries
     assert (len(entry.prepared), len(entry.kernels)) == (1, 1)
 
 

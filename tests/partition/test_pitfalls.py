@@ -1,4 +1,4 @@
-"""Ways in which fusion has changed the answer in other engines. Each value is worked out by hand."""
+"""Ways in which fusion has changed the answer in other engines, each with the right value."""
 
 import numpy as np
 import pytest
