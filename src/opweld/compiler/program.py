@@ -75,7 +75,7 @@ class Program:
     def __init__(
         self, graph: Graph, lowered: Lowered, schedule: Schedule, explanation: Explanation
     ) -> None:
-        self._signature, self._schedule, self.explanation = Signature(graph), schedule, explanation
+        self._signature, self.schedule, self.explanation = Signature(graph), schedule, explanation
         self.inputs: dict[Key, TensorType] = self._signature.inputs
         self.outputs: dict[Key, TensorType] = {key: v.type for key, v in graph.outputs.items()}
         self.in_place: frozenset[tuple[Key, Key]] = frozenset()  # inputs that may be an output too
@@ -101,7 +101,7 @@ class Program:
         results = {
             key: direct[key] if key in direct else form.allocate() for key, form in writes.items()
         }
-        self._schedule.run([*map(address_of, arrays), *map(address_of, results.values())], sizes)
+        self.schedule.run([*map(address_of, arrays), *map(address_of, results.values())], sizes)
         if out and len(direct) < len(out):
             for key in out.keys() - direct.keys():
                 out[key][...] = results[key]

@@ -98,7 +98,7 @@ def plan_serial(region: Region, steps: Steps) -> bool:
 def _plan_scatter(node: Node, steps: Steps) -> None:
     op, (src, indices, updates) = node.op, node.inputs
     assert isinstance(op, Scatter)
-    dst = steps.places[node.outputs[0]] = Place.temporary(Layout(src.shape, src.dtype))
+    dst = steps.allot(node.outputs[0], range(src.rank))
     steps.copy(steps.place(src), dst)
     at = tuple(map(Index, updates.shape))
     to = op.destination(at, _field(indices, steps), src.shape)

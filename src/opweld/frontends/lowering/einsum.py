@@ -9,7 +9,6 @@ from opweld.errors import require
 from opweld.frontends.lowering.tensors import narrow
 from opweld.ir.graph import Value
 from opweld.tensor.dims import Dim, product
-from opweld.tensor.dtypes import FLOATS
 from opweld.tensor.shapes import broadcast, may_equal, show
 
 _TERM = r"[a-zA-Z]*(\.\.\.)?[a-zA-Z]*"
@@ -64,20 +63,6 @@ def einsum(equation: str, operands: Sequence[Value]) -> Value:
     return result.keeping(output).arranged(output)
 
 
-def matmul(a: Value, b: Value) -> Value:
-    """NumPy's `a @ b` for any number type. The matrix kernel takes only some."""
-    if a.dtype in FLOATS:
-        return a @ b
-    require(a.rank and b.rank, "a scalar is not a matrix")
-    left, right = (a.reshape(*a.shape, 1), b)
-    if b.rank == 1:
-        right = b.reshape(*b.shape, 1)
-    elif a.rank > 1:
-        right = b.reshape(*b.shape[:-2], 1, *b.shape[-2:])
-    require(may_equal(left.shape[-2], right.shape[-2]), f"{show(a.shape)} times {show(b.shape)}")
-    return ops.ReduceSum(axes=[-2, -1][: 1 + (b.rank == 1)])(left * right)
-
-
 def _contract(a: _Term, b: _Term, needed: str) -> _Term:
     batch = "".join(x for x in a.labels if x in b.labels and x in needed)
     depth = "".join(x for x in a.labels if x in b.labels and x not in needed)
@@ -92,7 +77,7 @@ def _contract(a: _Term, b: _Term, needed: str) -> _Term:
 
     left, right = matrices(a, rows), matrices(b, columns)
     right = right.transpose(*range(len(batch)), -1, -2)
-    result = matmul(left, right) if depth else left * right
+    result = left @ right if depth else left * right
     shape = (*result.shape[:-2], *a.sizes(rows), *b.sizes(columns))
     return _Term(result.reshape(*shape), batch + rows + columns)
 

@@ -39,6 +39,12 @@ def element_type(code: int) -> DType:
         raise UnsupportedError(f"the element type {name} is not supported") from None
 
 
+def type_name(dtype: DType) -> str:
+    """As ONNX's schemas spell it."""
+    code = onnx.helper.np_dtype_to_tensor_dtype(dtype.numpy)
+    return f"tensor({onnx.TensorProto.DataType.Name(code).lower()})"
+
+
 class Tensors:
     """Turns tensors into read-only arrays. External data is mapped, not read."""
 

@@ -4,7 +4,7 @@ from typing import Any
 
 from opweld import ops
 from opweld.errors import require
-from opweld.frontends.lowering.einsum import einsum, matmul
+from opweld.frontends.lowering.einsum import einsum
 from opweld.frontends.lowering.tensors import cast, full, pad
 from opweld.frontends.onnx.site import Site, converts
 from opweld.ir.graph import Value
@@ -98,7 +98,7 @@ def global_lp_pool(site: Site) -> Value:
 
 @converts("MatMul")
 def matrix_product(site: Site) -> Value:
-    return matmul(site[0], site[1])
+    return site[0] @ site[1]
 
 
 @converts("Gemm")

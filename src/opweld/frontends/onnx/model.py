@@ -46,12 +46,16 @@ class Model:
             self.inputs: dict[Key, TensorType] = {i.name: _declared(i, "input") for i in given}
             self.output_names = [info.name for info in proto.graph.output]
             self._output_infos = [_copy(info) for info in proto.graph.output]
-            self.metadata = {entry.key: entry.value for entry in proto.metadata_props}
 
     @property
     def outputs(self) -> dict[Key, TensorType]:
-        with self._blaming():
-            return {info.name: _declared(info, "output") for info in self._output_infos}
+        """A file need not state an output's rank; such a shape reads "[...]"."""
+        return {
+            info.name: _declared(info, "output")
+            if info.type.tensor_type.HasField("shape")
+            else TensorType(element_type(info.type.tensor_type.elem_type or 1), (Symbol("..."),))
+            for info in self._output_infos
+        }
 
     def graph(self, shapes: Mapping[Key, Shape], values: Mapping[Key, Array]) -> Graph:
         """The model with these shapes and contents for some inputs.

@@ -38,7 +38,7 @@ class Undecided(UnsupportedError):
 
 
 Tensor: TypeAlias = Value | Symbolic
-Converter: TypeAlias = Callable[["Site"], Tensor | Sequence[Tensor]]
+Converter: TypeAlias = Callable[["Site"], Tensor | Sequence[Tensor | None]]
 
 CONVERTERS: dict[str, Converter] = {}
 _ABSENT: Any = object()

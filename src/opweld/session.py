@@ -1,0 +1,73 @@
+"""ONNX Runtime's way of calling a model, so that code written for it needs only a new import."""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from opweld.compiler.pipeline import compile_graph
+from opweld.compiler.specialize import compile_template
+from opweld.ir.graph import Key, TensorType
+from opweld.ir.signature import check_names
+from opweld.tensor.dtypes import Array
+
+__all__ = ["InferenceSession"]
+
+
+@dataclass(frozen=True)
+class NodeArg:
+    """An input or output. Its type reads like "tensor(float)", and a free size is a name."""
+
+    name: str
+    type: str
+    shape: list[int | str]
+
+
+class InferenceSession:
+    """Compiles the model. Of `sess_options` only `intra_op_num_threads` is read, and whatever the
+    `providers`, it runs on the CPU. `program` is what `opweld.compile` would give."""
+
+    def __init__(
+        self,
+        path_or_bytes: object,
+        sess_options: object = None,
+        providers: object = None,
+        provider_options: object = None,
+    ) -> None:
+        from opweld.frontends.onnx import Model  # only now: onnx is slow to import
+
+        source = path_or_bytes
+        self._model = Model(Path(source) if isinstance(source, str | os.PathLike) else source)
+        threads = getattr(sess_options, "intra_op_num_threads", 0) or None
+        self.program = compile_template(self._model, {}, partial(compile_graph, threads=threads))
+
+    def run(
+        self,
+        output_names: Sequence[str] | None,
+        input_feed: Mapping[str, Any],
+        run_options: object = None,
+    ) -> list[Array]:
+        """The outputs of these names, or with None all of them."""
+        check_names(output_names or (), self.program.outputs, "output")
+        results = self.program.run(input_feed)
+        return [results[name] for name in output_names or results]
+
+    def get_inputs(self) -> list[NodeArg]:
+        return _described(self._model.inputs)
+
+    def get_outputs(self) -> list[NodeArg]:
+        return _described(self.program.outputs)
+
+    def get_providers(self) -> list[str]:
+        return ["CPUExecutionProvider"]
+
+
+def _described(tensors: Mapping[Key, TensorType]) -> list[NodeArg]:
+    from opweld.frontends.onnx.files import type_name
+
+    return [
+        NodeArg(str(key), type_name(t.dtype), [n if isinstance(n, int) else str(n) for n in t.shape])
+        for key, t in tensors.items()
+    ]
