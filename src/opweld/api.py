@@ -4,14 +4,14 @@ import os
 from collections.abc import Iterable, Mapping
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from opweld.compiler.pipeline import Progress, compile_graph
 from opweld.compiler.program import Program
 from opweld.compiler.specialize import compile_template
 from opweld.frontends.builder import Graph
 from opweld.frontends.sources import load
-from opweld.partition.registry import Fusion
+from opweld.partition.registry import Fusion, chosen
 
 
 def compile(
@@ -20,6 +20,7 @@ def compile(
     threads: int | None = None,
     *,
     fusions: Iterable[Fusion] | None = None,
+    weights: Literal["bf16", "int8", "int4"] | None = None,
     progress: Progress | None = None,
 ) -> Program:
     """Generate machine code for a model, on this CPU.
@@ -27,10 +28,12 @@ def compile(
     `source` is the path of an ONNX file or of oneDNN Graph JSON (`.json`), an `onnx.ModelProto` or
     its bytes, or a `Graph`. `constants` binds inputs now, so that they are packed once. `threads`
     defaults to one for each usable CPU. `fusions` replaces the registered fusion patterns for this
-    compile. `progress` is called with the number of kernels compiled, and the number in all.
+    compile. `weights` stores large matmul weights in fewer bits, which changes the results.
+    `progress` is called with the number of kernels compiled, and the number in all.
     """
-    fusions = None if fusions is None else tuple(fusions)
-    build = partial(compile_graph, threads=threads, progress=progress, fusions=fusions)
+    build = partial(
+        compile_graph, threads=threads, progress=progress, fusions=chosen(fusions), weights=weights
+    )
     source = Path(source) if isinstance(source, str | os.PathLike) else source
     if isinstance(source, Graph) or (isinstance(source, Path) and source.suffix.lower() == ".json"):
         return build(load(source, constants), constants)
