@@ -32,9 +32,11 @@ from opweld.tensor.dtypes import f32
 
 VECTORS = 2  # in a row of a tile: more would waste lanes on short sequences
 L1_SHARE = 2  # a panel of values takes at most this part of L1
-MOST_KEYS = 256  # in a block, so that a task's scores stay well inside L2
-MOST_ROWS = 96  # in a task: packing keys and values then costs about 3% of the products
-MOST_CAUSAL_ROWS = 48  # the fewer the rows, the more keys are hidden from them all
+L2_SHARE = 2  # and a task's queries, scores and results this part of L2
+MOST_KEYS = 256  # in a block: more would leave room for fewer rows
+FEWEST_ROWS = 24  # in a task: with fewer, packing costs about as much as multiplying
+CAUSAL_SHARE = 8  # a causal task wastes half a square of its rows, so it has 1 for this many keys
+TASKS_PER_THREAD = 3  # enough to even out the threads
 
 MIX = Given(f32, (), "mix")
 
@@ -212,10 +214,15 @@ def _kernel(trace: _Trace, mode: str, stats: Store | None) -> Attention:
     mask = mask_of(logit.result, logit.given, key) if plain and not few else None
     height, width = tallest(VECTORS, target), VECTORS * target.lanes
     height = max(min(height, row.extent), 1) if isinstance(row.extent, int) else height
-    most = MOST_CAUSAL_ROWS if mask is not None and row in mask.indices else MOST_ROWS
-    even_share = ceil_div(row.extent, dims.maximum(ceil_div(row.extent, most), 1))
     grain = VECTORS_PER_ROW * target.lanes
-    fitting = min(target.l1_bytes // L1_SHARE // (4 * width), MOST_KEYS) // grain * grain
+    block = min(target.l1_bytes // L1_SHARE // (4 * width), MOST_KEYS) // grain * grain
+    keys = block if plain else ceil_div(key.extent, width) * width
+    row_bytes = 4 * (keys + trace.feature.extent + trace.column.extent)
+    most = target.l2_bytes // L2_SHARE // dims.maximum(row_bytes, 1)
+    if mask is not None and row in mask.indices:
+        most = dims.minimum(most, dims.maximum(key.extent // CAUSAL_SHARE, 2 * FEWEST_ROWS))
+    rows = _task_rows(row.extent, most, product(i.extent for i in batch), trace.steps.threads)
+    tiles = ceil_div(rows, height)
     return Attention(
         batch=batch,
         row=row,
@@ -231,9 +238,17 @@ def _kernel(trace: _Trace, mode: str, stats: Store | None) -> Attention:
         stats=stats and moved(stats),
         height=height,
         width=width,
-        rows=ceil_div(dims.maximum(even_share, 1), height) * height,
-        keys=fitting if plain else ceil_div(key.extent, width) * width,
+        rows=(tiles if isinstance(tiles, int) else dims.Argument(tiles)) * height,
+        keys=keys,
     )
+
+
+def _task_rows(rows: Dim, most: Dim, heads: Dim, threads: int) -> Dim:
+    """Each task packs all keys and values, so there are no more than the threads need."""
+    for_threads = ceil_div(TASKS_PER_THREAD * threads, dims.maximum(heads, 1)) if threads > 1 else 1
+    for_cache = ceil_div(rows, dims.maximum(most, FEWEST_ROWS))
+    parts = dims.maximum(for_cache, dims.minimum(for_threads, rows // FEWEST_ROWS))
+    return dims.maximum(ceil_div(rows, dims.maximum(parts, 1)), 1)
 
 
 def _only_rounds(weight: Formula) -> bool:

@@ -139,9 +139,10 @@ class _Task:
             self.totals[i, 0].store(const(0, f32))
             with loop(*self.columns, self.plan.width) as j:
                 self.mixed[i, j].store(const(0, f32, self.plan.width))
-        with loop(first, last, self.block) as start:
+        # Blocks start where they would untrimmed, so that trimming changes no bit.
+        with loop(first // larger(self.block, 1) * self.block, last, self.block) as start:
             keys, scores = (
-                (start, smaller(start + self.block, last)),
+                (larger(start, first), smaller(start + self.block, last)),
                 self.scores.starting_at(start),
             )
             self._multiply(self.plan.k, Job(self.queries, scores, self.count, self.features, keys))
