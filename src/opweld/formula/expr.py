@@ -35,6 +35,7 @@ class _Interning(type):
         key = (cls, *(repr(f) if isinstance(f, float) else f for f in fields))
         if (expr := _interned.get(key)) is None:
             expr = _interned[key] = super().__call__(*fields)
+            _ = expr.indices  # found now, from the arguments' own, they need no recursion
         return expr
 
 
@@ -137,6 +138,8 @@ class Reduce(Expr):
 
     def rebuilt(self, args: tuple[Expr, ...], change: Callable[[Dim], Dim]) -> Expr:
         over = frozenset().union(*(indices_of(change(index)) for index in self.over))
+        if not over:
+            return args[0]
         return Reduce(self.dtype, args, self.fold, tuple(sorted(over, key=lambda i: i.key)))
 
 
@@ -155,6 +158,27 @@ class Given(Expr):
     """A value that the kernel holds in registers, such as a finished sum."""
 
     name: str
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Slotted(Expr):
+    """A value that goes with an element of the task's scratch memory."""
+
+    slot: Dim
+
+    def _own_indices(self) -> frozenset[Index]:
+        return indices_of(self.slot)
+
+    def rebuilt(self, args: tuple[Expr, ...], change: Callable[[Dim], Dim]) -> Expr:
+        return type(self)(self.dtype, args, change(self.slot))
+
+
+class Note(Slotted):
+    """The argument, which is also written to the slot."""
+
+
+class Recall(Slotted):
+    """What the argument, a reduction, noted in the slot."""
 
 
 def constant(value: Any, dtype: DType) -> Expr:
@@ -215,5 +239,27 @@ def substitute(roots: Iterable[Expr], values: Mapping[Index, Dim]) -> list[Expr]
     roots, new = list(roots), dict[Expr, Expr]()
     for expr in walk(roots):
         args = tuple(new[arg] for arg in expr.args)
-        new[expr] = expr.rebuilt(args, lambda dim: dims.substitute(dim, values))
+        touched = args != expr.args or isinstance(expr, Reduce) or expr.indices & values.keys()
+        new[expr] = expr.rebuilt(args, lambda d: dims.substitute(d, values)) if touched else expr
     return [new[root] for root in roots]
+
+
+def rewrite(roots: Iterable[Expr], values: Mapping[Expr, Expr]) -> list[Expr]:
+    """The expressions with some of their parts replaced."""
+    roots, new = list(roots), dict(values)
+    for expr in walk(roots):
+        if expr not in new:
+            args = tuple(new[arg] for arg in expr.args)
+            new[expr] = expr if args == expr.args else expr.rebuilt(args, lambda dim: dim)
+    return [new[root] for root in roots]
+
+
+def margin_of(expr: Expr) -> Dim | None:
+    """For a comparison of positions: an integer that is negative exactly where it is false."""
+    if not isinstance(expr, Apply) or expr.function not in ("less", "less_equal"):
+        return None
+    sides: list[Any] = [arg.value for arg in expr.args if isinstance(arg, Position | Constant)]
+    if len(sides) < 2 or expr.args[0].dtype is not s64:
+        return None
+    margin: Dim = sides[1] - sides[0] - int(expr.function == "less")
+    return margin

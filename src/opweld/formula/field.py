@@ -39,9 +39,12 @@ At: TypeAlias = tuple[Any, ...]
 class Field(Operators):
     priority = 1
 
-    def __init__(self, shape: Sequence[Dim], element: Callable[[At], Expr]) -> None:
+    def __init__(
+        self, shape: Sequence[Dim], element: Callable[[At], Expr], operands: Sequence[Field] = ()
+    ) -> None:
+        """`operands` are fields that `element` reads at its own, broadcast, coordinates."""
         self.shape: Shape = tuple(shape)
-        self._element = element
+        self._element, self._operands = element, operands
         self._known: dict[At, Expr] = {}
 
     @property
@@ -55,10 +58,23 @@ class Field(Operators):
 
     def __getitem__(self, at: At) -> Expr:
         """One element. The caller keeps the coordinates in range; see `get` and `checked`."""
-        at = tuple(0 if size == 1 else i for i, size in zip(at, self.shape, strict=True))
-        if at not in self._known:
-            self._known[at] = self._element(at)
-        return self._known[at]
+        assert len(at) == self.rank
+        pending = [(self, self._own(at))]
+        while pending:  # operands first, so that a chain of any length needs no recursion
+            field, there = pending[-1]
+            wanted = ((operand, operand._own(there)) for operand in field._operands)
+            if missing := [(operand, key) for operand, key in wanted if key not in operand._known]:
+                pending += missing
+                continue
+            pending.pop()
+            if there not in field._known:
+                field._known[there] = field._element(there)
+        return self._known[self._own(at)]
+
+    def _own(self, at: At) -> At:
+        """The coordinates that broadcast to `at`."""
+        pairs = zip(at[len(at) - self.rank :], self.shape, strict=True)
+        return tuple(0 if size == 1 else i for i, size in pairs)
 
     def get(self, at: At, fill: object = 0) -> Expr:
         """One element, or `fill` if the coordinates lie outside. Nothing is read there."""
@@ -76,19 +92,21 @@ class Field(Operators):
 
     def checked(self, at: At, complaint: str) -> Expr:
         """One element, at coordinates that come from data. If they lie outside, the run fails."""
-        fault = Buffer("fault", label=complaint)
-        return guarded(self[at], Check(boolean, (self.contains(at),), fault))
+        check = Check(boolean, (self.contains(at),), Buffer("fault", label=complaint))
+        value = guarded(self[at], check)
+        return value if check in walk([value]) else where(check, value, 0)  # if nothing is loaded
 
     @classmethod
     def apply(cls, function: str, *operands: Any) -> Field:
         def element(at: At) -> Any:
-            scalars = (x[at[len(at) - x.rank :]] if isinstance(x, Field) else x for x in operands)
+            scalars = (x._known[x._own(at)] if isinstance(x, Field) else x for x in operands)
             return Expr.apply(function, *scalars)
 
-        return Field(broadcast(*(x.shape for x in operands if isinstance(x, Field))), element)
+        fields = [x for x in operands if isinstance(x, Field)]
+        return Field(broadcast(*(x.shape for x in fields)), element, fields)
 
     def astype(self, dtype: DType) -> Field:
-        return Field(self.shape, lambda at: self[at].astype(dtype))
+        return Field(self.shape, lambda at: self[at].astype(dtype), [self])
 
     def kept(self) -> Field:
         """The same elements, which are few and read often: best computed once, and stored."""
@@ -97,7 +115,7 @@ class Field(Operators):
 
     def stretch(self, shape: Shape) -> Field:
         """Broadcast to `shape`."""
-        return Field(shape, lambda at: self[at[len(at) - self.rank :]])
+        return Field(shape, lambda at: self[self._own(at)], [self])
 
     def transpose(self, order: Sequence[int]) -> Field:
         inverse = [order.index(axis) for axis in range(self.rank)]
@@ -167,9 +185,11 @@ def stored(place: Place) -> Field:
     def element(at: At) -> Expr:
         shift = ZERO
         for axis, i in enumerate(at):
-            if isinstance(i, Expr):
-                step = i.astype(s64) * layout.strides[axis]
-                shift = step if shift is ZERO else shift + step
+            if isinstance(i, Expr) and (factors := layout.factors[axis]):
+                digits = _digits(i.astype(s64), tuple(factor.extent for factor in factors))
+                for digit, factor in zip(digits, factors, strict=True):
+                    step = digit if factor.stride == 1 else digit * factor.stride
+                    shift = step if shift is ZERO else shift + step
         offset = layout.locate([0 if isinstance(i, Expr) else i for i in at])
         return Load(layout.dtype.wide, (TRUE, shift), place.buffer, layout.dtype, offset)
 

@@ -144,13 +144,18 @@ class Op:
     ) -> list[TensorType]:
         """Check every rule, and give the type of each output."""
         outputs = self.output_types([tensor.dtype for tensor in inputs], dtypes)
-        for name, attribute in self.attributes.items():
-            for axis in attribute.axes_in(getattr(self, name)):
-                rank, shape = inputs[0].rank, show(inputs[0].shape)
-                require(-rank <= axis < rank, f"{name} has {axis}, which is not an axis of {shape}")
+        if inputs:
+            self.check_axes(inputs[0])
         if hasattr(self, "check"):
             self.check(*inputs)
         return list(map(TensorType, outputs, as_list(self.output_shape(*inputs))))
+
+    def check_axes(self, src: TensorType) -> None:
+        """Every axis that an attribute names must be one of the first input's."""
+        for name, attribute in self.attributes.items():
+            for axis in attribute.axes_in(getattr(self, name)):
+                found = f"{name} has {axis}, which is not an axis of {show(src.shape)}"
+                require(-src.rank <= axis < src.rank, found)
 
     def evaluate(self, *arrays: Array) -> list[Array]:
         """The outputs by NumPy, before they are rounded to their types."""

@@ -44,10 +44,10 @@ class Space:
     def _replace(self, values: Mapping[Index, Dim]) -> None:
         self.roots = substitute(self.roots, values)
 
-    def split(self, loops: Sequence[Index]) -> list[Index]:
+    def split(self, loops: Sequence[Index], whole: Sequence[Index] = ()) -> list[Index]:
         """Cut indices, those of reductions too, where they are divided. Returns the new loops."""
         loops = list(loops)
-        while found := next(self._cuts(), None):
+        while found := next((cut for cut in self._cuts() if cut[0] not in whole), None):
             index, size = found
             outer, inner = Index(index.extent // size), Index(size)
             self._replace({index: outer * size + inner})

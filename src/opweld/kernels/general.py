@@ -1,14 +1,19 @@
-"""Any ops that have formulas, as one nest of loops."""
+"""Any ops that have formulas, as nests of loops: one, if they allow it."""
 
 from collections import defaultdict
 from collections.abc import Sequence
+from functools import partial
 
-from opweld.formula.expr import Load, walk
-from opweld.formula.field import Field
+from opweld.formula.expr import Apply, Convert, Expr, Load, Position, Reduce, walk
+from opweld.formula.field import Field, keeping, stored
 from opweld.ir.graph import Value
-from opweld.kernels.nest import plan_fields
+from opweld.kernels.looping import main_load, stride_estimate
+from opweld.kernels.nest import store_at
 from opweld.kernels.region import Region, Steps, compose
-from opweld.tensor.dims import Index, Shape, estimate, product, stride_of
+from opweld.kernels.scope import Store
+from opweld.kernels.spilling import plan_stages
+from opweld.tensor.dims import Dim, Index, Shape, stride_of
+from opweld.tensor.layout import Layout
 from opweld.tensor.memory import Place
 
 
@@ -20,25 +25,78 @@ def plan_general(region: Region, steps: Steps) -> bool:
 def plan_formulas(
     region: Region, fields: dict[Value, Field], order: Sequence[int] | None, steps: Steps
 ) -> None:
-    """Results of one shape share a kernel. By default they lie in memory as their input does."""
-    compose(region.nodes, fields, steps)
+    """Results of one shape share a kernel, and so do the statistics that it finds on its way.
+
+    By default results lie in memory as their input does.
+    """
+    with keeping(partial(_keep, steps)):
+        compose(region.nodes, fields, steps)
     groups = defaultdict[Shape, list[tuple[Place, Field]]](list)
     for value in region.outputs:
         fitting = order if order is not None and len(order) == value.rank else None
         place = steps.allot(value, fitting or _natural_order(fields[value]))
         groups[value.shape].append((place, fields[value]))
-    steps.kernels += [plan_fields(results, steps.target) for results in groups.values()]
+    pending = sorted(groups.values(), key=lambda results: -len(_real(results[0][0].shape)))
+    while pending:
+        at = tuple(map(Index, pending[0][0][0].shape))
+        stores = [store_at(place, field, at) for place, field in pending.pop(0)]
+        found = [_as_statistics(results, at, stores) for results in pending]
+        pending = [results for results, early in zip(pending, found, strict=True) if not early]
+        steps.kernels += plan_stages(at, stores, steps.target, [s for e in found for s in e])
+
+
+def _keep(steps: Steps, field: Field) -> Field:
+    """The field from a temporary, unless reading that would be no less work."""
+    at = tuple(map(Index, field.shape))
+    if not any(map(_is_work, walk([field[at]]))) and not _is_shuffled(field[at], at):
+        return field
+    place = Place.temporary(Layout.dense(field.shape, field.dtype, _natural_order(field)))
+    steps.kernels += plan_stages(at, [store_at(place, field, at)], steps.target)
+    return stored(place)
+
+
+def _is_work(expr: Expr) -> bool:
+    return bool(expr.indices or isinstance(expr, Reduce)) and isinstance(
+        expr, Apply | Convert | Position | Reduce
+    )
+
+
+def _is_shuffled(expr: Expr, at: Sequence[Index]) -> bool:
+    return isinstance(expr, Load) and any(stride_of(expr.offset, i) is None for i in at)
+
+
+def _real(shape: Sequence[Dim]) -> list[Dim]:
+    return [size for size in shape if size != 1]
+
+
+def _as_statistics(
+    results: Sequence[tuple[Place, Field]], at: tuple[Index, ...], stores: Sequence[Store]
+) -> list[Store]:
+    """The results as stores at some of these indices, if they need only the same reductions."""
+    known, shape = _reductions(stores), results[0][0].shape
+    for reduction in known if all(index.extent != 0 for index in at) else ():
+        own = [index for index in at if index in reduction.indices]
+        if [index.extent for index in own] == _real(shape):
+            remaining = iter(own)
+            there = tuple(0 if size == 1 else next(remaining) for size in shape)
+            early = [store_at(place, field, there) for place, field in results]
+            whole = all(store.to.indices == reduction.indices for store in early)
+            if whole and _reductions(early) and set(_reductions(early)) <= set(known):
+                return early
+    return []
+
+
+def _reductions(stores: Sequence[Store]) -> list[Reduce]:
+    return [expr for expr in walk(store.value for store in stores) if isinstance(expr, Reduce)]
 
 
 def _natural_order(field: Field) -> list[int]:
     """The order of axes in the largest operand. Axes that it lacks keep their positions."""
     at = tuple(map(Index, field.shape))
-    loads = [expr for expr in walk([field[at]]) if isinstance(expr, Load)]
     order = list(range(field.rank))
-    if loads:
-        main = max(loads, key=lambda x: estimate(product(index.extent for index in x.indices)))
-        strides = [abs(estimate(stride_of(main.offset, index) or 0)) for index in at]
-        moving = [axis for axis in order if strides[axis]]
-        for position, axis in zip(moving, sorted(moving, key=lambda a: -strides[a]), strict=True):
-            order[position] = axis
+    main = main_load(at, [field[at]])
+    strides = [stride_estimate(main, index) for index in at]
+    moving = [axis for axis in order if strides[axis]]
+    for position, axis in zip(moving, sorted(moving, key=lambda a: -strides[a]), strict=True):
+        order[position] = axis
     return order

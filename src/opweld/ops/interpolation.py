@@ -196,6 +196,10 @@ def _taken(src: Field, s: Stretch, source: Any) -> Field:
 
 
 def _picked(src: Field, s: Stretch) -> Field:
+    ratio = s.count // s.size
+    if isinstance(ratio, int) and s.count == ratio * s.size and s.start != 0:  # plain repetition
+        shape = _replaced(src.shape, s.axis, s.count)
+        return Field(shape, lambda at: src[_replaced(at, s.axis, at[s.axis] // ratio)])
     return _taken(src, s, s.nearest)
 
 

@@ -1,0 +1,73 @@
+"""How an address moves from lane to lane, and loads of elements that lie near each other.
+
+A stride of 2, a reversal and `i // 2` all read a short run of memory in a fixed pattern. One or
+two vector loads and a shuffle then replace a gather.
+"""
+
+from collections.abc import Sequence
+from functools import lru_cache, reduce
+
+from opweld.jit.convert import widen
+from opweld.jit.memory import Pointer
+from opweld.jit.values import Val, const, shuffle
+from opweld.tensor.dims import Dim, Index, stride_of, substitute
+from opweld.tensor.dtypes import s32
+
+WIDEST_RUN = 4  # elements of memory for each lane: beyond that, a gather loads less
+
+
+@lru_cache(maxsize=1024)
+def lane_steps(dim: Dim, index: Index, lanes: int, unit: int = 1) -> tuple[int, ...] | None:
+    """How far each lane is from the first, if that is the same in every vector along `index`.
+
+    The vectors start at multiples of `unit`.
+    """
+    if (stride := stride_of(dim, index)) is not None:
+        return tuple(stride * lane for lane in range(lanes)) if isinstance(stride, int) else None
+    start, steps = Index(index.extent) * unit, []
+    first = substitute(dim, {index: start})
+    for lane in range(lanes):
+        step = substitute(dim, {index: start + lane}) - first
+        if not isinstance(step, int):
+            return None
+        steps.append(step)
+    return tuple(steps)
+
+
+def run_length(steps: Sequence[int]) -> int:
+    return max(steps) - min(steps) + 1
+
+
+def is_near(steps: Sequence[int]) -> bool:
+    return run_length(steps) <= WIDEST_RUN * len(steps)
+
+
+def load_near(first: Pointer, steps: Sequence[int], mask: Val | None) -> Val:
+    """`first[step]` for each step. Nothing outside the run of the wanted lanes is read."""
+    low, length = min(steps), run_length(steps)
+    size = 1 << min(length, len(steps)).bit_length() - 1
+    # The last piece overlaps the one before it, so as to end with the run.
+    starts = [min(start, length - size) for start in range(0, length, size)]
+    homes = [(step - low) // size for step in steps]
+    places = [k * size + step - low - starts[k] for k, step in zip(homes, steps, strict=True)]
+    pieces = [
+        (first + (low + start)).load_bits(size, _wanted(mask, places, k * size, size))
+        for k, start in enumerate(starts)
+    ]
+    while len(pieces) > 2:
+        pairs = zip(pieces[::2], [*pieces[1::2], pieces[-1]], strict=False)
+        pieces = [shuffle(a, b, range(2 * a.lanes)) for a, b in pairs]
+    return widen(shuffle(pieces[0], pieces[-1], places), first.dtype)
+
+
+def _wanted(mask: Val | None, places: Sequence[int], start: int, size: int) -> Val | None:
+    """Which elements of a piece are read by a lane of the mask."""
+    if mask is None or mask.lanes == 1:
+        return mask
+    flags, never = -mask.to(s32), const(0, s32, mask.lanes)
+    readers = [[lane for lane, p in enumerate(places) if p == start + i] for i in range(size)]
+    turns = (
+        shuffle(flags, never, [own[turn] if turn < len(own) else mask.lanes for own in readers])
+        for turn in range(max(1, *map(len, readers)))
+    )
+    return reduce(Val.__or__, turns) < 0

@@ -1,0 +1,56 @@
+"""Let a row reuse the costly terms of its own reduction, as softmax reuses its exponentials.
+
+The reduction notes each such term in the task's scratch memory, and the loop after it recalls it.
+"""
+
+from collections.abc import Sequence
+
+from opweld.formula.expr import (
+    REAL_FUNCTIONS,
+    Apply,
+    Expr,
+    Note,
+    Recall,
+    Reduce,
+    rewrite,
+    substitute,
+    walk,
+)
+from opweld.kernels.scope import Loop, Store
+from opweld.tensor.dims import Dim, Index, estimate
+from opweld.tensor.dtypes import f32
+
+MOST_NOTED = 1 << 17  # elements: more would leave the second-level cache, and gain nothing
+
+
+def reusing(loops: Sequence[Loop], stores: Sequence[Store]) -> tuple[tuple[Store, ...], Dim]:
+    """The stores, with at most one term reused, and the bytes of scratch memory that takes."""
+    values = [store.value for store in stores]
+    present, outer = set(walk(values)), frozenset(loop.index for loop in loops[:-1])
+    pitch = max((loop.width for loop in loops[:-1]), default=1)  # each lane has its own row
+    for reduction in (x for x in walk(values) if isinstance(x, Reduce) and loops):
+        (along, *others), again = reduction.over, loops[-1].index
+        if others or reduction.indices != outer or along.extent != again.extent:
+            continue
+        for term in _costly_terms(reduction, along):
+            (twin,) = substitute([term], {along: again})
+            if twin in present and estimate(along.extent) * pitch <= MOST_NOTED:
+                (noting,) = rewrite([reduction], {term: Note(f32, (term,), along * pitch)})
+                new = rewrite(
+                    values, {reduction: noting, twin: Recall(f32, (noting,), again * pitch)}
+                )
+                overhang = 64  # a masked step notes and recalls a whole vector
+                size = 4 * (along.extent * pitch + overhang)
+                return tuple(map(Store, (store.to for store in stores), new)), size
+    return tuple(stores), 0
+
+
+def _costly_terms(reduction: Reduce, along: Index) -> list[Expr]:
+    """What the reduction computes once for each term and needs a long function for, last first."""
+    costly: dict[Expr, None] = {}
+    for expr in walk(reduction.args):
+        long = isinstance(expr, Apply) and expr.function in REAL_FUNCTIONS
+        if along in expr.indices and (long or any(arg in costly for arg in expr.args)):
+            costly[expr] = None
+    own = reduction.indices | {along}
+    return [expr for expr in reversed(costly) if expr.dtype is f32 and expr.indices <= own]

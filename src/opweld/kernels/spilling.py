@@ -1,0 +1,145 @@
+"""Formulas that one nest of loops would serve badly, as several.
+
+A reduction is stored by a kernel of its own if the loops around it would repeat it, or if it
+would leave the rest of the work to a few threads. A long one with few results is cut into pieces
+that threads share. The pieces depend only on the sizes, so every thread count gives the same bits.
+"""
+
+from collections.abc import Iterator, Sequence
+
+from opweld.formula.expr import Expr, Load, Reduce, rewrite, substitute
+from opweld.formula.field import stored
+from opweld.jit.target import Target
+from opweld.kernels.axes import Space, as_load
+from opweld.kernels.looping import (
+    VECTORS_PER_SUM,
+    arrange,
+    by_stride,
+    main_load,
+    stride_estimate,
+)
+from opweld.kernels.nest import Nest, plan_arranged
+from opweld.kernels.planning import TASK_WORK
+from opweld.kernels.scope import Store
+from opweld.tensor.dims import Call, Dim, Index, at_most, atoms_of, estimate, maximum, product
+from opweld.tensor.layout import Layout
+from opweld.tensor.memory import Place
+
+LARGE_WORK = 16 * TASK_WORK  # tens of microseconds, which repays another kernel
+PIECE_WORK = 4 * TASK_WORK  # so that the partial results are few beside the terms
+FEW_TASKS = 4
+# A sum down columns reads this many rows side by side; prefetchers follow about as many streams.
+ROWS_PER_PIECE = 16
+
+
+def plan_stages(
+    indices: Sequence[Index], stores: Sequence[Store], target: Target, early: Sequence[Store] = ()
+) -> list[Nest]:
+    """Kernels, in order. The `early` stores hold results of reductions that `stores` need too."""
+    space, before = Space([*stores, *early]), list[Nest]()
+    order = arrange(indices, space, target)
+
+    def spill(value: Expr) -> Load:
+        """`value`, from a temporary that earlier kernels fill."""
+        over = by_stride(sorted(value.indices, key=lambda index: index.key), [value])
+        place = Place.temporary(Layout([index.extent for index in over], value.dtype))
+        load = as_load(stored(place)[tuple(over)])
+        before.extend(plan_stages(over, [Store(load, value)], target))
+        return load
+
+    new: dict[Expr, Expr] = {}
+    if (misplaced := next(_misplaced(order, space, target), None)) is not None:
+        new[misplaced] = spill(misplaced)
+    elif found := next(_long(order, space, target), None):
+        reduction, index, size = found
+        piece, rest = _cut(reduction, index, size)
+        (number,) = piece.indices - reduction.indices
+        total = Reduce(reduction.dtype, (spill(piece),), reduction.fold, (number,))
+        new[reduction] = total if rest is None else Expr.apply(reduction.fold, total, rest)
+    else:
+        return [plan_arranged(order, space, target, len(early))]
+    values = rewrite((store.value for store in space.stores), new)
+    changed = list(map(Store, (store.to for store in space.stores), values))
+    before += plan_stages(order, changed[: len(stores)], target)
+    for store in changed[len(stores) :]:
+        before += plan_stages([i for i in order if i in store.to.indices], [store], target)
+    return before
+
+
+def _misplaced(order: Sequence[Index], space: Space, target: Target) -> Iterator[Reduce]:
+    """The reductions that would be repeated, or would keep the loops after them from threads."""
+    reductions, volume = space.reductions, product(index.extent for index in order)
+    for reduction in reductions:
+        own = reduction.indices
+        around = [outer for outer in reductions if not own.isdisjoint(outer.over)]
+        if around:
+            if any(not own >= outer.indices.union(outer.over) for outer in around):
+                yield reduction
+        elif own != set(order[: len(own)]):
+            yield reduction
+        elif len(own) < len(order) and _is_large(volume, _steps(reduction, target)):
+            if _steps(reduction, target) < FEW_TASKS:
+                yield reduction
+
+
+def _long(
+    order: Sequence[Index], space: Space, target: Target
+) -> Iterator[tuple[Reduce, Index, Dim]]:
+    """The reductions to cut, each with its outermost index and how much of that makes a piece."""
+    for reduction in (r for r in space.reductions if r.indices == set(order)):
+        outer, *inner = by_stride(reduction.over, reduction.args)
+        row, steps = _row(reduction), _steps(reduction, target)
+        work = product(index.extent for index in (*order, *reduction.over))
+        if (row or steps < 2 * FEW_TASKS) and _is_large(work, steps):
+            each = maximum(product(index.extent for index in (*inner, *filter(None, [row]))), 1)
+            size = maximum(PIECE_WORK // each, ROWS_PER_PIECE if row and not inner else 1)
+            twice = at_most(2 * size, outer.extent) or _is_open(outer.extent)
+            if twice and _reads_along(reduction, outer) and (not row or _is_deep(reduction)):
+                yield reduction, outer, size
+
+
+def _reads_along(reduction: Reduce, index: Index) -> bool:
+    return index in reduction.args[0].indices
+
+
+def _is_deep(reduction: Reduce) -> bool:
+    """Unlike the windows of a pooling."""
+    terms = product(index.extent for index in reduction.over)
+    return estimate(terms) >= 16 * ROWS_PER_PIECE or _is_open(terms)
+
+
+def _row(reduction: Reduce) -> Index | None:
+    """The index along which the terms are consecutive, if the results also vary with it."""
+    main = main_load(reduction.args[0].indices, reduction.args)
+    own = sorted(reduction.indices, key=lambda index: index.key)
+    return next((index for index in own if stride_estimate(main, index) == 1), None)
+
+
+def _steps(reduction: Reduce, target: Target) -> float:
+    """Into about how many tasks the results can be divided."""
+    results = estimate(product(index.extent for index in reduction.indices))
+    return results / (target.lanes * VECTORS_PER_SUM if _row(reduction) else 1)
+
+
+def _is_large(work: Dim, steps: float) -> bool:
+    """Unknown work that would be one task counts as large."""
+    return estimate(work) >= LARGE_WORK or (steps <= 1 and _is_open(work))
+
+
+def _is_open(size: Dim) -> bool:
+    """Whether the caller's inputs set a size, and it is not already a piece or a count of them."""
+    return not isinstance(size, int) and not any(isinstance(a, Call) for a in atoms_of(size))
+
+
+def _cut(reduction: Reduce, index: Index, size: Dim) -> tuple[Expr, Expr | None]:
+    """The reduction of each whole piece of `index`, and of what is left after them."""
+    number, others = Index(index.extent // size), tuple(i for i in reduction.over if i != index)
+
+    def part(start: Dim, extent: Dim) -> Expr:
+        own = () if extent == 1 else (Index(extent),)
+        (term,) = substitute(reduction.args, {index: start + sum(own)})
+        over = (*others, *own)
+        return Reduce(reduction.dtype, (term,), reduction.fold, over) if over else term
+
+    left = index.extent % size
+    return part(number * size, size), None if left == 0 else part(number.extent * size, left)
