@@ -41,7 +41,9 @@ def test_lane_steps():
 )
 def test_strided_and_reversed_loads_stay_inside_the_tensor(step, count, dtype, isa):
     x = (normal(2, (count - 1) * abs(step) + 1) * 20).astype(dtype)
-    cut = ops.Slice(starts=(0, 0 if step > 0 else x.shape[1] - 1), shape=(2, count), steps=(1, step))
+    cut = ops.Slice(
+        starts=(0, 0 if step > 0 else x.shape[1] - 1), shape=(2, count), steps=(1, step)
+    )
     check(lambda x: ops.Abs()(cut(x)), x, isa=isa)
 
 
@@ -57,7 +59,11 @@ def test_windows_with_an_interior(data, data_format, symbolic, isa):
     kind = data.draw(st.sampled_from(["max", "average", "max gradient", "average gradient"]))
 
     def pooled(x):
-        y = ops.MaxPool(**window)(x) if "max" in kind else ops.AvgPool(**window, exclude_pad=True)(x)
+        y = (
+            ops.MaxPool(**window)(x)
+            if "max" in kind
+            else ops.AvgPool(**window, exclude_pad=True)(x)
+        )
         if kind == "average gradient":
             return ops.AvgPoolBackward(**window, exclude_pad=True, src_shape=x.shape)(y)
         return ops.MaxPoolBackward(**window)(x, y) if kind == "max gradient" else y

@@ -70,4 +70,4 @@ def _wanted(mask: Val | None, places: Sequence[int], start: int, size: int) -> V
         shuffle(flags, never, [own[turn] if turn < len(own) else mask.lanes for own in readers])
         for turn in range(max(1, *map(len, readers)))
     )
-    return reduce(Val.__or__, turns) < 0
+    return reduce(lambda a, b: a | b, turns) < 0

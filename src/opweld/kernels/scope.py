@@ -171,7 +171,7 @@ class Scope:
             case e.Apply():
                 margin = e.margin_of(expr)
                 if margin is not None and (steps := self._steps(margin)):  # 32 bits will do
-                    first = larger(smaller(word(self.position(margin)), _FAR), -_FAR).to(s32)
+                    first: Val = larger(smaller(word(self.position(margin)), _FAR), -_FAR).to(s32)
                     return const_vector([-step for step in steps], s32) <= first
                 return emit_primitive(expr, [self[arg] for arg in expr.args])
             case e.Convert(args=(e.Position() as position,)) if expr.stored is s32:
@@ -258,7 +258,9 @@ class Scope:
     def _reduce(self, expr: Reduce) -> Val:
         """Lane by lane if the result varies across the lanes, and otherwise across them."""
         by_lane = self.span is not None and self.span.index in expr.indices
-        planned = (f.loops for f in self.folds if isinstance(f, Folding) and f.serves(expr, by_lane))
+        planned = (
+            f.loops for f in self.folds if isinstance(f, Folding) and f.serves(expr, by_lane)
+        )
         loops = next(planned, tuple(map(Loop, expr.over)))
         if by_lane:
             return fold_by_lane(self, expr, loops, self._lanes)
