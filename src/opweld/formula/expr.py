@@ -234,12 +234,13 @@ def walk(roots: Iterable[Expr]) -> Iterator[Expr]:
             stack.extend((arg, False) for arg in reversed(expr.args))
 
 
-def substitute(roots: Iterable[Expr], values: Mapping[Index, Dim]) -> list[Expr]:
-    """The expressions with some indices replaced."""
+def substitute(roots: Iterable[Expr], values: Mapping[Any, Dim]) -> list[Expr]:
+    """The expressions with some indices, or atoms made of them, replaced."""
     roots, new = list(roots), dict[Expr, Expr]()
+    moving = frozenset[Index]().union(*map(indices_of, values))
     for expr in walk(roots):
         args = tuple(new[arg] for arg in expr.args)
-        touched = args != expr.args or isinstance(expr, Reduce) or expr.indices & values.keys()
+        touched = args != expr.args or isinstance(expr, Reduce) or expr.indices & moving
         new[expr] = expr.rebuilt(args, lambda d: dims.substitute(d, values)) if touched else expr
     return [new[root] for root in roots]
 
