@@ -21,6 +21,7 @@ def _quotient(a: Array, b: Array) -> Array:
 # Any other primitive is the NumPy function of its name.
 _FUNCTIONS: dict[str, Callable[..., Array]] = {
     "erf": np.vectorize(math.erf, otypes=[np.float64]),
+    "erfc": np.vectorize(math.erfc, otypes=[np.float64]),
     "quotient": _quotient,
 }
 _DIM_FUNCTIONS = {"floor": np.floor_divide, "min": np.minimum, "max": np.maximum}

@@ -151,6 +151,10 @@ def erf(x: T) -> T:
     return x._call("erf", x)
 
 
+def erfc(x: T) -> T:
+    return x._call("erfc", x)
+
+
 def floor(x: T) -> T:
     return x._call("floor", x)
 

@@ -23,6 +23,11 @@ _LOG = (0.666667771, 0.399774434, 0.298745981)
 # erf(x) / x in x^2, for |x| <= 4
 _ERF_TOP = (1.12837914, 0.193545841, 0.0531018544, 0.00388337973, 0.000284567111, 1.98678127e-6)
 _ERF_BOTTOM = (1.0, 0.504858091, 0.115350327, 0.0152073212, 0.00118558063, 3.7420228e-5)
+# (erfc(x) ^ (-1/16) - 1) / x, for 0 <= x <= 4.6
+_ERFC = (
+    *(0.0705237746, 0.0422740025, 0.00929780138, 0.000118570184),
+    *(0.00028160165, 6.19950376e-5, -1.31311703e-5, 2.54406216e-6),
+)
 # tanh(x) / x in x^2, for |x| <= 9
 _TANH_TOP = (1.0, 0.133810252, 0.00349558765, 2.06090752e-5, 1.33546526e-8)
 _TANH_BOTTOM = (1.0, 0.467143408, 0.0258769803, 0.000328563407, 7.77655447e-7)
@@ -86,6 +91,16 @@ def log1p(x: Val) -> Val:
 def erf(x: Val) -> Val:
     """Within 8 ulp, and exactly 1 from 4 on."""
     return _odd_ratio(x, 4.0, _ERF_TOP, _ERF_BOTTOM)
+
+
+def erfc(x: Val) -> Val:
+    """`1 - erf(x)`, within 3e-7, and within 3e-5 of itself up to x = 3.4, where it is 1e-6."""
+    size = abs(x)
+    excess = size * polynomial(size, _ERFC)
+    for _ in range(4):  # squares 1 + excess without rounding the sum
+        excess = excess * (excess + 2.0)
+    tail = 1.0 / (excess + 1.0)
+    return select(x < 0, 2.0 - tail, tail)
 
 
 def tanh(x: Val) -> Val:

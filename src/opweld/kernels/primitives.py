@@ -55,6 +55,7 @@ SINGLE_PRECISION: dict[str, Callable[..., Val]] = {
     "log1p": maths.log1p,
     "tanh": maths.tanh,
     "erf": maths.erf,
+    "erfc": maths.erfc,
     "sin": wide_maths.sin,
     "cos": wide_maths.cos,
     "arctan": wide_maths.arctan,

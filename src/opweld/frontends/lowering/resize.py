@@ -39,10 +39,10 @@ def source_positions(
         case "pytorch_half_pixel":
             return ops.Select()(several, (x + 0.5) * old / width - 0.5, number(0, f64))
         case "align_corners":
-            return ops.Select()(several, x * (old - 1) / (width - 1), number(0, f64))
+            return ops.Select()(several, x * (old - 1) / (new - 1), number(0, f64))
         case "tf_crop_and_resize":
             start, end = region
-            spread = start * (old - 1) + x * (end - start) * (old - 1) / (width - 1)
+            spread = start * (old - 1) + x * (end - start) * (old - 1) / (new - 1)
             return ops.Select()(several, spread, 0.5 * (start + end) * (old - 1))
     raise ValueError(f"there is no coordinate transformation {transform!r}")
 

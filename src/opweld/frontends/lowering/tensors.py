@@ -22,6 +22,11 @@ def cast(x: Value, dtype: DType) -> Value:
     return x if x.dtype is dtype else ops.Cast()(x, dtype=dtype)
 
 
+def widened(x: Value) -> Value:
+    """For formulas of several ops, whose steps would overflow or round in a narrow type."""
+    return cast(x, x.dtype.wide)
+
+
 def number(value: Dim | float, dtype: DType = s64) -> Value:
     """A scalar, which may be a symbolic size."""
     if isinstance(value, int | float):

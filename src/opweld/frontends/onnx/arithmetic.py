@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from opweld import ops
-from opweld.frontends.lowering.tensors import cast, cumulative, number
+from opweld.frontends.lowering.tensors import cast, cumulative, number, widened
 from opweld.frontends.onnx.files import element_type
 from opweld.frontends.onnx.site import Site, Symbolic, Tensor, converts, of_sizes
 from opweld.ir.graph import KINDS, Value
@@ -179,8 +179,6 @@ def _converted(x: Value, dtype: DType, saturate: bool) -> Value:
     if saturate and dtype.is_float and dtype.bits == 8 and x.dtype is not dtype:
         low, high = dtype.limits
         x = ops.Clamp(min=low, max=high)(cast(x, f32))
-    elif dtype.bits == 4 and x.dtype.is_float:  # ONNX wraps these, where Cast would saturate
-        x = cast(x, dtype.wide)
     return cast(x, dtype)
 
 
@@ -207,7 +205,7 @@ def reduction(site: Site) -> Tensor:
         return of_sizes(site.known(0).prod(tuple(axes), keepdims=keep), site.tensor(0).type.dtype)
     x = site[0]
     if site.op_type in _REDUCTIONS:
-        return _REDUCTIONS[site.op_type](x, axes=axes, keep_dims=keep)
+        return cast(_REDUCTIONS[site.op_type](widened(x), axes=axes, keep_dims=keep), x.dtype)
     op = KINDS[site.op_type](axes=axes, keep_dims=keep)
     return cast(op(cast(x, u8) if x.dtype is boolean else x), x.dtype)
 

@@ -5,7 +5,7 @@ from typing import Any
 from opweld import ops
 from opweld.errors import require
 from opweld.frontends.lowering.einsum import einsum
-from opweld.frontends.lowering.tensors import cast, full, pad
+from opweld.frontends.lowering.tensors import cast, full, pad, widened
 from opweld.frontends.onnx.site import Site, converts
 from opweld.ir.graph import Value
 from opweld.tensor.dims import Dim, product
@@ -79,8 +79,8 @@ def lp_pool(site: Site) -> Value:
     after: list[Dim] = [0, 0, *(slide.reach - slide.size - slide.before for slide in slides)]
     none = [0] * len(slides)
     op = op.replace(pads_begin=none, pads_end=none, auto_pad="none", rounding_type="floor")
-    mean = op(pad(ops.Pow(beta=p)(ops.Abs()(x)), before, after))
-    return ops.Pow(beta=1 / p)(mean * product(site.attribute("kernel_shape")))
+    mean = op(pad(ops.Pow(beta=p)(ops.Abs()(widened(x))), before, after))
+    return cast(ops.Pow(beta=1 / p)(mean * product(site.attribute("kernel_shape"))), x.dtype)
 
 
 @converts("GlobalAveragePool", "GlobalMaxPool")
@@ -92,8 +92,8 @@ def global_pool(site: Site) -> Value:
 @converts("GlobalLpPool")
 def global_lp_pool(site: Site) -> Value:
     x, p = site[0], site.attribute("p", 2)
-    total = ops.ReduceSum(axes=range(2, x.rank), keep_dims=True)(ops.Pow(beta=p)(ops.Abs()(x)))
-    return ops.Pow(beta=1 / p)(total)
+    total = ops.ReduceSum(axes=range(2, x.rank), keep_dims=True)(ops.Pow(beta=p)(ops.Abs()(widened(x))))
+    return cast(ops.Pow(beta=1 / p)(total), x.dtype)
 
 
 @converts("MatMul")

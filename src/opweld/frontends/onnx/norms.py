@@ -2,7 +2,7 @@
 
 from opweld import ops
 from opweld.errors import require
-from opweld.frontends.lowering.tensors import axis_of, cast, iota, number, unsqueeze
+from opweld.frontends.lowering.tensors import axis_of, cast, iota, number, unsqueeze, widened
 from opweld.frontends.onnx.site import Site, converts
 from opweld.ir.graph import Value
 from opweld.tensor.dims import product
@@ -82,15 +82,15 @@ def group_normalization(site: Site) -> Value:
 
 @converts("LpNormalization")
 def lp_normalization(site: Site) -> Value:
-    x, kind = site[0], {1: ops.ReduceL1, 2: ops.ReduceL2}[site.attribute("p", 2)]
+    x, kind = widened(site[0]), {1: ops.ReduceL1, 2: ops.ReduceL2}[site.attribute("p", 2)]
     norm = kind(axes=[site.attribute("axis", -1)], keep_dims=True)(x)
-    return ops.Select()(ops.Equal()(norm, 0), number(0, x.dtype), x / norm)
+    return cast(ops.Select()(ops.Equal()(norm, 0), number(0, x.dtype), x / norm), site[0].dtype)
 
 
 @converts("LRN")
 def local_response_normalization(site: Site) -> Value:
     """The mean over neighbouring channels is a pooling, with the channels as a spatial axis."""
-    x, size = site[0], site.attribute("size")
+    x, size = widened(site[0]), site.attribute("size")
     squares = (x * x).reshape(x.shape[0], 1, x.shape[1], product(x.shape[2:]))
     mean = ops.AvgPool(
         kernel=(size, 1),
@@ -101,7 +101,7 @@ def local_response_normalization(site: Site) -> Value:
         data_format="NCX",
     )(squares).reshape(*x.shape)
     base = site.attribute("bias", 1.0) + site.attribute("alpha", 1e-4) * mean
-    return x * ops.Pow(beta=-site.attribute("beta", 0.75))(base)
+    return cast(x * ops.Pow(beta=-site.attribute("beta", 0.75))(base), site[0].dtype)
 
 
 def _moments(x: Value, axes: object) -> tuple[Value, Value]:
