@@ -29,6 +29,12 @@ def compare_and_swap(cell: Pointer, old: Int, new: Int) -> Val:
     return Val(builder().extract_value(pair, 1), boolean)
 
 
+def ticks() -> Val:
+    """A counter that runs at a steady rate, the same on every core."""
+    name = "llvm.readcyclecounter" if current().target.is_x86 else "llvm.readsteadycounter"
+    return Val(call(name, WORD), s64)
+
+
 def pause() -> None:
     """Tell the core that this is a spin loop."""
     if current().target.is_x86:

@@ -101,6 +101,11 @@ class Contraction(Kernel):
     def writes(self) -> tuple[Buffer, ...]:
         return tuple(store.to.buffer for store in self.stores)
 
+    @property
+    def operations(self) -> Dim:
+        sums = product(index.extent for index in (*self.batch, *self.rows, self.column))
+        return 2 * sums * self.depth * self.dot.depth
+
     def describe(self) -> str:
         depth = self.depth * self.dot.depth
         batch = "".join(f"{index.extent} x " for index in self.batch)

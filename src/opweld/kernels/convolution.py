@@ -58,6 +58,7 @@ def window_sum(
         b_at=op.in_weights((output, channel, *taps)),
         a_order=order,
         in_order=True,
+        is_convolution=True,
         borders=borders,
         depthwise=op.groups > 1 and inputs == column.extent == 1,
     )

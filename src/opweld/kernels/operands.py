@@ -18,6 +18,8 @@ from opweld.tensor.dims import Shape
 from opweld.tensor.dtypes import FLOATS, f32
 from opweld.tensor.memory import Place
 
+LONGEST_PREPARATION = 4  # ops, such as the folding of a batch norm
+
 
 @dataclass(frozen=True)
 class Codes:
@@ -33,6 +35,19 @@ class Operand:
     value: Value
     codes: Codes | None  # if the region dequantises it from 8 or 4 bits
     floats: Callable[[], Place]  # plans the kernels that put it in memory
+
+    @property
+    def is_fixed(self) -> bool:
+        """Whether a few ops make it from constants, so that preparing it costs a run nothing."""
+        values = [self.value]
+        for _ in range(LONGEST_PREPARATION):
+            values = [
+                x
+                for v in values
+                for x in (v.producer.inputs if v.producer else [v])
+                if x.constant is None
+            ]
+        return not values or self.value.constant is not None
 
 
 class Anchored:

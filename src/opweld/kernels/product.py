@@ -6,27 +6,32 @@ as a depthwise convolution, becomes a formula.
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from typing import NamedTuple
 
-from opweld.formula.expr import Constant, Expr, Load, Reduce, constant, substitute, walk
-from opweld.formula.field import stored
+from opweld.formula.expr import Constant, Expr, Given, Load, Reduce, constant, substitute, walk
+from opweld.formula.field import Field, stored
+from opweld.kernels import winograd
+from opweld.kernels.axes import Space
 from opweld.kernels.contract import Product, contract
 from opweld.kernels.decoding import NIBBLES
+from opweld.kernels.depthwise import Depthwise, Row
 from opweld.kernels.dots import HALVES, integer_dot
 from opweld.kernels.nest import plan_nest
 from opweld.kernels.operands import Operand
 from opweld.kernels.packing import tabulate
 from opweld.kernels.region import Steps
-from opweld.kernels.scope import Store
+from opweld.kernels.scope import Loop, Store
 from opweld.kernels.staging import Sum, recoded, shifted, staged
 from opweld.kernels.tiling import DEEPEST
-from opweld.tensor.dims import Call, Dim, Index, atoms_of, indices_of
+from opweld.kernels.transform import RESULT
+from opweld.tensor import dims
+from opweld.tensor.dims import Call, Dim, Index, atoms_of, estimate, stride_of
 from opweld.tensor.dtypes import FLOATS, bf16, f32, s8, s32, u8
 from opweld.tensor.memory import Place
 
 
-@dataclass(frozen=True)
-class Pending:
+class Pending(NamedTuple):
     """A product that waits to hear what is done with its result."""
 
     total: Expr
@@ -36,10 +41,12 @@ class Pending:
 def multiply(loops: Sum, a: Operand, b: Operand, steps: Steps) -> Pending:
     integers = _are_integers(loops, a, b)
     if loops.depthwise or not (integers or a.value.dtype in FLOATS):
-        indices = (*loops.outer, loops.column)
+        return _without_panels(loops, a, b, integers, steps)
+    plain = a.value.dtype is f32 and b.codes is None and loops.is_convolution
+    if plain and (size := winograd.tile_size(loops, b.is_fixed, steps.target)):
+        operands = a.floats(), b.floats()
         return Pending(
-            _formula(loops, a, b, integers, steps),
-            lambda stores: steps.kernels.append(plan_nest(indices, stores, steps.target)),
+            RESULT, lambda stores: winograd.convolve(size, loops, *operands, stores, steps)
         )
     if integers:
         product, total = _integers(loops, a, b, steps)
@@ -139,23 +146,75 @@ def _integers(loops: Sum, a: Operand, b: Operand, steps: Steps) -> tuple[Product
     return product, total.astype(f32) * scale if a.value.dtype.is_float else total
 
 
-def _formula(loops: Sum, a: Operand, b: Operand, integers: bool, steps: Steps) -> Expr:
+def _without_panels(loops: Sum, a: Operand, b: Operand, integers: bool, steps: Steps) -> Pending:
     """In a depthwise sum, vectors run across the groups, so both operands are laid out that way."""
     left, right = (x.codes.place if integers and x.codes else x.floats() for x in (a, b))
     if loops.depthwise:
-        order = sorted(
-            range(len(loops.b_at)), key=lambda axis: loops.outer[0] in indices_of(loops.b_at[axis])
-        )
-        left, right = (
-            steps.contiguous_along(left, loops.a_order),
-            steps.contiguous_along(right, order),
-        )
+        left = steps.contiguous_along(left, loops.a_order)
+        right = steps.contiguous_along(right, loops.b_order(loops.outer[0]))
     x, y, scale = stored(left), stored(right), None
     if integers:
         a_zero, b_zero, scale = _parameters(loops, a, b)
         x, y = x - a_zero, y - b_zero
+    total, finish = _sliding(loops, x, y, steps) or _general(loops, x, y, steps)
+    real = scale is not None and a.value.dtype.is_float
+    return Pending(total.astype(f32) * scale if real else total, finish)
+
+
+def _general(loops: Sum, x: Field, y: Field, steps: Steps) -> Pending:
     total = _summed((x.get(loops.a_at) if loops.borders else x[loops.a_at]) * y[loops.b_at], loops)
-    return total.astype(f32) * scale if scale is not None and a.value.dtype.is_float else total
+    indices = (*loops.outer, loops.column)
+    return Pending(
+        total, lambda stores: steps.kernels.append(plan_nest(indices, stores, steps.target))
+    )
+
+
+def _sliding(loops: Sum, x: Field, y: Field, steps: Steps) -> Pending | None:
+    """A depthwise convolution whose rows have a known width."""
+    if not (loops.depthwise and loops.is_convolution):
+        return None
+    (group, *outer, pixel), (*taps, tap, channel), axis = (
+        loops.outer,
+        loops.summed,
+        loops.a_order[-2],
+    )
+    position, source = loops.a_at[axis], Index(x.shape[axis])
+    first = dims.substitute(position, {pixel: 0, tap: 0})
+    stride, dilation = (stride_of(position, index) for index in (pixel, tap))
+    sizes = (pixel.extent, tap.extent, source.extent, group.extent)
+    if not (isinstance(first, int) and isinstance(stride, int) and isinstance(dilation, int)):
+        return None
+    if not all(isinstance(size, int) and size > 0 for size in sizes):
+        return None
+    at, ones = (*loops.a_at[:axis], source, *loops.a_at[axis + 1 :]), {channel: 0, loops.column: 0}
+    inside, left, right = substitute([x.contains(at), x[at], y[loops.b_at]], ones)
+    total, width = Given(left.dtype, (), "sum"), estimate(pixel.extent)
+    most = max(steps.target.registers * 3 // 4 - estimate(tap.extent) - 1, 4)
+
+    def finish(stores: Sequence[Store]) -> None:
+        space = Space(stores)
+        space.roots = substitute(space.roots, ones)
+        row, channels = (
+            Row(pixel, tap, source, first, stride, dilation),
+            Loop(group, steps.target.lanes),
+        )
+        pixels = -(-width // -(-width // most))
+        steps.kernels.append(
+            Depthwise(
+                tuple(outer),
+                tuple(taps),
+                inside,
+                row,
+                channels,
+                left,
+                right,
+                total,
+                space.stores,
+                pixels,
+            )
+        )
+
+    return Pending(total, finish)
 
 
 def _summed(term: Expr, loops: Sum) -> Expr:

@@ -9,7 +9,7 @@ from opweld.formula.expr import Expr, constant
 from opweld.formula.field import At, Field, stored
 from opweld.kernels.nest import plan_fields
 from opweld.kernels.region import Steps
-from opweld.tensor.dims import Dim, Index, ceil_div, estimate, stride_of, substitute
+from opweld.tensor.dims import Dim, Index, ceil_div, estimate, indices_of, stride_of, substitute
 from opweld.tensor.dtypes import DType, s8, s32, u8
 from opweld.tensor.layout import Layout
 from opweld.tensor.memory import Place
@@ -31,6 +31,7 @@ class Sum:
     in_order: bool = False  # `a` is worth a copy unless it is consecutive along the last of those
     # Where `a_at` leaves `a`, which is zero there: for each such axis, the range that it covers.
     borders: Mapping[int, tuple[Dim, Dim]] = field(default_factory=dict)
+    is_convolution: bool = False  # `outer` is (group, image, *pixels), `summed` (*taps, channel)
     depthwise: bool = False  # `outer[0]` counts groups of one channel
     copies: dict[Layout, Place] = field(default_factory=dict)  # of `a`; sums may share these
 
@@ -38,6 +39,10 @@ class Sum:
     def runs_along_a(self) -> bool:
         """Whether the innermost sum reads consecutive elements of a copy of `a`."""
         return stride_of(self.a_at[self.a_order[-1]], self.summed[-1]) == 1
+
+    def b_order(self, last: Index) -> list[int]:
+        """The axes of `b`, ending with the one that this index runs along."""
+        return sorted(range(len(self.b_at)), key=lambda axis: last in indices_of(self.b_at[axis]))
 
     def renamed(self, indices: Mapping[Index, Dim]) -> Sum:
         a_at, b_at = (tuple(substitute(i, indices) for i in at) for at in (self.a_at, self.b_at))

@@ -78,7 +78,7 @@ def plan_tiling(sizes: Sizes, dot: Dot, target: Target, threads: int) -> Tiling:
     if depth > block_depth:
         tiles = max(tiles, TILES_PER_PASS)
     # Threads each read their own part of one operand, and all of the other.
-    large = n * depth * sizes.step_bytes > target.l2_bytes / 2
+    large = count * n * depth * sizes.step_bytes > target.l2_bytes / 2
     by_columns = large and (n > m / 4 or not known_rows)
     return Tiling(height, width, target.lanes, segment, segments, tiles, panels, by_columns)
 

@@ -135,6 +135,7 @@ def _phase_sum(
         b_at=op.forward.in_weights((source, column, *used)),
         a_order=channels_last(op.data_format, rank),
         in_order=True,
+        is_convolution=True,
         depthwise=op.groups > 1 and channel.extent == width == 1,
     )
     return loops, permuted((image, group * width + column, *written), back)
@@ -147,7 +148,9 @@ def _correlate(op: Correlating, parts: Anchored, steps: Steps) -> None:
     slides = op.windows(image.shape, dst.shape, response.shape)
     forward, at = window_sum(op.forward, slides, image.shape, dst.shape)
     group, *pixels = forward.outer
-    loops = replace(forward, outer=(group, *forward.summed), summed=tuple(pixels), b_at=at)
+    loops = replace(
+        forward, outer=(group, *forward.summed), summed=tuple(pixels), b_at=at, is_convolution=False
+    )
     product = multiply(loops, parts.operand(image), parts.operand(response), steps)
     to = stored(steps.allot(dst, (*axes[2:], axes[1], axes[0])))[forward.b_at]
     product.finish([Store(as_load(to), product.total.astype(dst.dtype))])

@@ -40,6 +40,11 @@ class Kernel:
     def writes(self) -> tuple[Buffer, ...]:
         raise NotImplementedError
 
+    @property
+    def operations(self) -> Dim:
+        """Multiplications and additions, where they are what takes the time."""
+        return 0
+
     def emit(self, frame: Frame, task: Val) -> None:
         """Trace one task. Every decision has been made."""
         raise NotImplementedError

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import time
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from typing import Any
@@ -16,7 +17,9 @@ from opweld.runtime.arrays import address_of, aligned, aligned_bytes
 from opweld.runtime.kernel import Kernel
 from opweld.runtime.pool import pool
 from opweld.runtime.team import Job, counter_words
+from opweld.runtime.timeline import Timeline, recorder
 from opweld.tensor.dims import Atom, Dim, resolve
+from opweld.tensor.dtypes import Array
 from opweld.tensor.memory import Buffer
 
 Sizes = Mapping[Atom, int]
@@ -64,7 +67,10 @@ class Schedule:
             if workspace.sizes != sizes:
                 workspace.resize(self, sizes)
             workspace.values[: self.externals] = addresses
-            workspace.run(fork)
+            if (timelines := recorder.get()) is None:
+                workspace.run(fork)
+            else:
+                timelines.append(Timeline(self.kernels, dict(sizes), workspace.run_timed(fork)))
         finally:
             self._idle.append(workspace)
 
@@ -127,6 +133,17 @@ class Workspace:
             self._pool.run(self._pool.address, self._job)
         if self._faults and self._flags.any():
             raise InvalidError(self._faults[int(self._flags.argmax())].label)
+
+    def run_timed(self, fork: Fork | None) -> Array:
+        """The counter's rate is found from the length of the run itself."""
+        ticks = np.zeros((self._job[Job.STEP_COUNT], self._threads, 3), np.int64)
+        self._job[Job.TIMES], start = address_of(ticks), time.perf_counter()
+        try:
+            self.run(fork)
+        finally:
+            seconds, self._job[Job.TIMES] = time.perf_counter() - start, 0
+        noted = ticks[ticks > 0] if ticks.any() else np.ones(1)
+        return np.where(ticks > 0, ticks - noted.min(), np.nan) * seconds / max(np.ptp(noted), 1)
 
 
 def _words(values: Sequence[int]) -> Any:

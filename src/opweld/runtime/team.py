@@ -20,6 +20,7 @@ from opweld.jit.system import (
     compare_and_swap,
     flushing_denormals,
     pause,
+    ticks,
 )
 from opweld.jit.values import Int, Val, const, select
 from opweld.tensor.dtypes import boolean, s64
@@ -49,7 +50,8 @@ class Worker(IntEnum):
 
 class Job(IntEnum):
     STEP_COUNT, STEPS, VALUES, COUNTERS, SCRATCH, SCRATCH_BYTES, THREADS, FLUSH = range(8)
-    POOL, JOINED, WORDS = range(8, 11)  # for `join`
+    POOL, JOINED = 8, 9  # for `join`
+    TIMES, WORDS = 10, 11  # where to note three times for each step and thread, or 0
 
 
 class Step(IntEnum):
@@ -135,6 +137,7 @@ def _work(pool: Pointer, job: Pointer, me: Int) -> None:
         taken = _words(job[Job.COUNTERS]) + number * (threads + 1) * LINE
         finished = taken + threads * LINE
         with when(atomic_load(finished) < tasks):
+            _note_time(job, number, me, 0)
             mine = Var(0)
             with loop(me, threads + me) as turn:
                 owner = select(turn < threads, turn, turn - threads)
@@ -147,7 +150,14 @@ def _work(pool: Pointer, job: Pointer, me: Int) -> None:
                         call_address(step[Step.CODE], step[Step.SLOTS], values, task.value, scratch)
                         mine.value += 1
             atomic("add", finished, mine.value)
+            _note_time(job, number, me, 1)
             _wait(pool, lambda: atomic_load(finished) < tasks)
+            _note_time(job, number, me, 2)
+
+
+def _note_time(job: Pointer, step: Val, me: Int, event: int) -> None:
+    with when(job[Job.TIMES].differs(0)):
+        _words(job[Job.TIMES])[(step * job[Job.THREADS] + me) * 3 + event] = ticks()
 
 
 def _wait(pool: Pointer, busy: Callable[[], Val]) -> None:

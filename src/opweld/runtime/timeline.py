@@ -1,0 +1,33 @@
+"""Record when each thread works and waits in each step of a run."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+
+from opweld.runtime.kernel import Kernel
+from opweld.tensor.dims import Atom
+from opweld.tensor.dtypes import Array
+
+
+@dataclass(frozen=True)
+class Timeline:
+    kernels: Sequence[Kernel]
+    sizes: dict[Atom, int]
+    # [step, thread]: seconds into the run at which the thread began, ran out of tasks, and saw
+    # the step end. NaN where it took no part.
+    times: Array
+
+
+recorder: ContextVar[list[Timeline] | None] = ContextVar("recorder", default=None)
+
+
+@contextmanager
+def recording() -> Iterator[list[Timeline]]:
+    """Collect a timeline of each run that this thread starts in the block."""
+    timelines: list[Timeline] = []
+    token = recorder.set(timelines)
+    try:
+        yield timelines
+    finally:
+        recorder.reset(token)

@@ -1,0 +1,48 @@
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from opweld import ops
+from opweld.jit.target import TARGETS
+from opweld.kernels import winograd
+from tests.helpers import build, check, compile_for, normal
+
+
+@pytest.mark.parametrize("m", winograd.POINTS)
+def test_the_matrices_filter(m):
+    to_input, to_filter, to_output = map(np.array, winograd.matrices(m))
+    x, w = normal(m + 2).astype(float), normal(3).astype(float)
+    np.testing.assert_allclose(
+        to_output @ (to_filter @ w * (to_input @ x)), np.correlate(x, w), 1e-9
+    )
+
+
+def convolution(pads=(1, 1, 1, 1), data_format="NCX"):
+    ones = {"strides": (1, 1), "dilations": (1, 1), "weights_format": "OIX"}
+    return ops.Convolution(**ones, pads_begin=pads[:2], pads_end=pads[2:], data_format=data_format)
+
+
+@given(st.data(), st.sampled_from([2, 4]), st.sampled_from(sorted(TARGETS)), st.booleans())
+def test_any_size_and_padding(data, m, isa, symbolic):
+    height, width = data.draw(st.integers(3, 11)), data.draw(st.integers(3, 11))
+    op = convolution(data.draw(st.tuples(*[st.integers(0, 2)] * 4)), "NXC")
+    weights, bias = normal(19, 13, 3, 3), normal(19)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(winograd, "tile_size", lambda *_: m)
+        program = check(
+            lambda x: ops.ReLU()(op(x, weights, bias)),
+            normal(2, height, width, 13),
+            shapes=[("n", "h", "w", 13)] if symbolic else None,
+            isa=isa,
+        )
+    assert "winograd" in program.explain()
+
+
+def test_it_is_chosen_for_wide_layers_and_stays_accurate():
+    weights = normal(128, 128, 3, 3)
+    graph, feed = build(lambda x: convolution()(x, weights) + x, np.abs(normal(1, 128, 28, 28)))
+    program, expected = compile_for(graph), graph.reference(feed)["y0"]
+    assert "6x6 to 4x4" in program.explain()
+    error = program.run(feed)["y0"] - expected
+    assert np.linalg.norm(error) / np.linalg.norm(expected) < 2e-6
