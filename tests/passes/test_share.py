@@ -34,7 +34,7 @@ def test_tied_weights_are_one_constant():
 def test_constants_are_compared_by_all_their_bits():
     zeros = np.zeros(5000, np.float32)
     nearly = zeros.copy()
-    nearly[1] = -0.0
+    nearly[-1] = -0.0
     assert is_left_alone(share, lambda x: (x / zeros, x / nearly, x / zeros[None]), normal(5000))
 
 

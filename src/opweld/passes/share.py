@@ -12,7 +12,7 @@ import numpy as np
 from opweld.ir.graph import Graph, Node, Value
 from opweld.tensor.dtypes import Array
 
-SAMPLES = 16  # elements that tell constants apart. Each may cost a page of a mapped file
+SAMPLES = 64  # leading elements that tell constants apart, and so page in little of a mapped file
 RIVALS = 4  # constants with the same samples that are compared in full, which keeps the pass linear
 
 
@@ -43,8 +43,7 @@ def _twin_constants(graph: Graph) -> dict[Value, Value]:
         if value.constant is None:
             continue
         bits = value.constant.view(f"u{value.constant.itemsize}")
-        spots = np.arange(0, bits.size, bits.size // SAMPLES + 1)
-        rivals = alike[value.type, bits.flat[spots].tobytes()]
+        rivals = alike[value.type, bits.flat[:SAMPLES].tobytes()]
         if twin := next((other for other, known in rivals if np.array_equal(bits, known)), None):
             twins[value] = twin
         else:
