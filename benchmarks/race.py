@@ -8,8 +8,8 @@ import statistics
 
 from benchmarks.engines import relative_error, runners, take_turns
 from benchmarks.models import MODELS
-from benchmarks.peak import fma_peak
 from opweld.jit.target import host
+from opweld.runtime.peaks import fma_peak
 
 PEERS = ("onnxruntime", "openvino")
 HEADING = """\
@@ -49,7 +49,7 @@ def main():
         if (name := spec.partition(":")[0]) not in MODELS:
             parser.error(f"there is no model {name!r}; choose from {', '.join(MODELS)}")
         MODELS[name].path()
-    peak = f"FMA peak {fma_peak():.0f} GFLOP/s a core"
+    peak = f"FMA peak {fma_peak(1) / 1e9:.0f} GFLOP/s a core"
     print(f"{host().cpu} ({host().isa}), {args.threads} threads, {peak}\n")
     print(HEADING)
     ratios = [race(spec, args.threads, args.turns) for spec in args.models]

@@ -1,5 +1,6 @@
 import gc
 import itertools
+import os
 
 import numpy as np
 import pytest
@@ -50,6 +51,17 @@ def test_another_version_is_ignored(compile_once, monkeypatch):
 def test_an_unusable_folder_costs_a_recompile(compile_once):
     cache.folder().write_text("a file is in the way")
     assert [compile_once(), compile_once()] == [{"compiled"}, {"compiled"}]
+
+
+def test_a_trim_keeps_the_newest_entries_and_whatever_is_not_ours(compile_once):
+    compile_once()
+    ((entry, status),) = cache.entries()
+    draft, stranger = cache.folder() / "opweld-killed.draft", cache.folder() / "notes.o"
+    for path in (draft, stranger):
+        path.write_bytes(b"x" * 100)
+        os.utime(path, (0, 0))
+    cache.trim(status.st_size + 1)
+    assert set(cache.folder().iterdir()) == {entry, stranger}
 
 
 def test_layers_that_differ_only_in_weights_share_code():

@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 
 import opweld
-from opweld import OpweldError, ops
-from opweld.runtime.pool import pool, thread_count
+from opweld import ops
+from opweld.runtime.pool import pool
 from tests.helpers import build, compile_for, normal
 
 SETUP = """
@@ -110,7 +110,18 @@ def test_threads_may_compile_at_once():
         assert list(callers.map(compile_and_run, range(12))) == [n + 0.125 for n in range(12)]
 
 
-@pytest.mark.parametrize("threads", [0, -1, 1.5, "2", 10**6])
-def test_a_bad_thread_count_is_refused(threads):
-    with pytest.raises(OpweldError, match="threads is"):
-        thread_count(threads)
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+def test_a_child_forked_during_a_compile_can_compile():
+    statuses = script("""
+        def fresh(n):
+            graph = opweld.Graph()
+            graph.output("y", graph.input("x", (3,)) * (n + os.getpid() / 2**23))
+            return int(opweld.compile(graph).run({"x": [1, 1, 1]})["y"][0]) == n
+        threading.Thread(target=lambda: list(map(fresh, range(10**9))), daemon=True).start()
+        for n in range(5):
+            time.sleep(0.013)
+            if (child := os.fork()) == 0:
+                os._exit(not (fresh(n) and works()))
+            print(os.waitpid(child, 0)[1], end="")
+    """)
+    assert statuses == "00000"

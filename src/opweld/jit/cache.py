@@ -7,6 +7,7 @@ carry a checksum and appear atomically. Any trouble with the disk costs only a r
 
 import hashlib
 import os
+import re
 import tempfile
 from collections import Counter
 from collections.abc import Callable
@@ -22,6 +23,7 @@ from opweld.jit.target import Target
 
 _GENERATOR = ("tensor", "formula", "jit", "runtime", "kernels")
 _DIGEST_BYTES = 32
+MOST_BYTES = 256 << 20  # on disk: the kernels of some hundreds of models
 
 _loaded: WeakValueDictionary[tuple[str, Target], Code] = WeakValueDictionary()
 statistics = Counter[str]()  # how many functions were "compiled", "read" from disk or "shared"
@@ -39,12 +41,34 @@ def compiled(description: str, target: Target, source: Callable[[], Source]) -> 
     if object_code is None:
         object_code = source().object_code()
         _write(name, object_code)
+        if name.startswith("00"):  # one write in 256, since a trim has to list the folder
+            trim(MOST_BYTES)
     code = _loaded[description, target] = Code(object_code)
     return code
 
 
 def folder() -> Path:
     return Path(os.environ.get("OPWELD_CACHE_DIR") or platformdirs.user_cache_path("opweld"))
+
+
+def entries() -> list[tuple[Path, os.stat_result]]:
+    """The files of the cache, newest first. Drafts that a killed writer left count too."""
+    found = []
+    with suppress(OSError):
+        for path in folder().iterdir():
+            with suppress(OSError):
+                if re.fullmatch(r"[0-9a-f]{64}\.o|opweld-\w+\.draft", path.name):
+                    found.append((path, path.stat()))
+    return sorted(found, key=lambda entry: -entry[1].st_mtime)
+
+
+def trim(most_bytes: int) -> None:
+    """Delete the oldest entries that do not fit."""
+    for path, status in entries():
+        most_bytes -= status.st_size
+        if most_bytes <= 0:
+            with suppress(OSError):
+                path.unlink()
 
 
 def _checksum(name: str, object_code: bytes) -> bytes:
@@ -66,7 +90,7 @@ def _read(name: str) -> bytes | None:
 def _write(name: str, object_code: bytes) -> None:
     with suppress(OSError):
         folder().mkdir(mode=0o700, parents=True, exist_ok=True)
-        handle, draft = tempfile.mkstemp(".draft", dir=folder())
+        handle, draft = tempfile.mkstemp(".draft", "opweld-", dir=folder())
         try:
             with os.fdopen(handle, "wb") as file:
                 file.write(_checksum(name, object_code) + object_code)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-import threading
+import os
 from collections.abc import Callable
 from functools import cache
 from typing import Any
@@ -22,7 +22,13 @@ LLVM_VERSION = binding.llvm_version_info
 _ATTRIBUTES = 'nounwind "min-legal-vector-width"="512" "prefer-vector-width"="512"'
 
 _libraries = itertools.count()
-lock = threading.RLock()  # llvmlite locks single calls; a target machine needs it for longer
+# llvmlite locks single calls. Holding its own lock for longer guards the target machines too, and
+# cannot deadlock with the collection of dead code, which takes that lock from any thread.
+lock: Any = binding.ffi.lib._lock._lock
+if hasattr(os, "register_at_fork"):  # a child must not inherit LLVM in the middle of a call
+    os.register_at_fork(
+        before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release
+    )
 
 
 class Source:

@@ -5,6 +5,7 @@ import ctypes
 import numpy as np
 
 from opweld.errors import UnsupportedError
+from opweld.runtime.limits import memory_limit
 from opweld.tensor.dtypes import Array
 
 ALIGNMENT = 128  # a pair of cache lines, so that threads never share one across buffers
@@ -20,9 +21,11 @@ def address_of(array: Array) -> int:
 
 def aligned_bytes(count: int) -> Array:
     try:
+        if count > memory_limit():
+            raise MemoryError
         block = np.empty(count + ALIGNMENT, np.uint8)
     except (MemoryError, ValueError):
-        raise UnsupportedError(f"this needs {count:,} bytes, more than can be allocated") from None
+        raise UnsupportedError(f"this needs {count:,} bytes, more than there is memory") from None
     start = -address_of(block) % ALIGNMENT
     return block[start : start + count]
 

@@ -14,16 +14,15 @@ from typing import Any
 
 import numpy as np
 
-from opweld.errors import require
 from opweld.jit import cache
 from opweld.jit.machine import Source
 from opweld.jit.target import host
 from opweld.runtime import team
 from opweld.runtime.arrays import address_of, aligned_bytes
+from opweld.runtime.limits import MOST_THREADS
+from opweld.runtime.limits import thread_count as thread_count
 from opweld.runtime.team import Shared, Worker
 from opweld.tensor.dtypes import Array
-
-MOST_THREADS = 1024
 
 _WORD = ctypes.c_void_p
 _new_lock = ctypes.CFUNCTYPE(_WORD)(("PyThread_allocate_lock", ctypes.pythonapi))
@@ -33,16 +32,6 @@ _acquire = ctypes.CFUNCTYPE(ctypes.c_int, _WORD, ctypes.c_int)(
 _start_thread = ctypes.PYFUNCTYPE(ctypes.c_long, _WORD, _WORD)(
     ("PyThread_start_new_thread", ctypes.pythonapi)
 )
-
-
-def thread_count(requested: int | None = None) -> int:
-    """The caller's choice, or else one thread for each CPU that this process may use."""
-    if requested is None:
-        usable = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else ()
-        return min(len(usable) or os.cpu_count() or 1, MOST_THREADS)
-    valid = isinstance(requested, int | np.integer) and 1 <= requested <= MOST_THREADS
-    require(valid, f"threads is {requested!r}; it must be a whole number from 1 to {MOST_THREADS}")
-    return int(requested)
 
 
 class Pool:
