@@ -5,7 +5,7 @@ from typing import Any
 
 from opweld.compiler.verify import Verdict, verify_graph
 from opweld.formula import operators as maths
-from opweld.frontends.sources import load
+from opweld.frontends.instance import instance
 from opweld.ir.op import Pointwise, View
 from opweld.match.patterns import (
     anything,
@@ -69,4 +69,4 @@ def verify(
 
     The verdict is true if they agree. If not, its `culprit` is the first op that differs.
     """
-    return verify_graph(load(source, inputs), inputs, fusions, tolerance)
+    return verify_graph(*instance(source, inputs), fusions, tolerance)

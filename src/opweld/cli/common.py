@@ -2,17 +2,15 @@
 
 import time
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 from rich.console import Console
 from rich.progress import Progress
 
+from opweld.api import compile
 from opweld.cli.demo import resnet50
-from opweld.compiler.pipeline import compile_graph
 from opweld.compiler.program import Program
-from opweld.frontends.sources import load
-from opweld.ir.graph import Graph
 from opweld.partition.registry import select
 
 Model = Annotated[
@@ -36,24 +34,22 @@ Weights = Annotated[
 console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
 
 
-def load_model(model: Path | None) -> Graph:
-    return load(model or resnet50())
+def source_of(model: Path | None) -> object:
+    return model or resnet50()
 
 
 def compile_model(
-    model: Path | None, threads: int | None, without: list[str] | None, weights: str | None
-) -> tuple[Graph, Program, float]:
-    """The graph, its program and the seconds that took, with a progress bar meanwhile."""
-    source, terminal = model or resnet50(), Console(stderr=True)
-    fusions = select(without=without or ())
+    source: object, threads: int | None, without: list[str] | None, weights: Any
+) -> tuple[Program, float]:
+    """The program and the seconds that it took, with a progress bar meanwhile."""
+    fusions, terminal = select(without=without or ()), Console(stderr=True)
     with Progress(console=terminal, transient=True, disable=not terminal.is_terminal) as bar:
         task, start = bar.add_task("Compiling", total=None), time.perf_counter()
-        graph = load(source)
-        program = compile_graph(
-            graph,
-            threads=threads,
-            fusions=fusions,
-            weights=weights,
-            progress=lambda n, of: bar.update(task, completed=n, total=of),
+
+        def progress(done: int, total: int) -> None:
+            bar.update(task, completed=done, total=total)
+
+        program = compile(
+            source, None, threads, fusions=fusions, weights=weights, progress=progress
         )
-    return graph, program, time.perf_counter() - start
+    return program, time.perf_counter() - start

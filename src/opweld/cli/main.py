@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from opweld.cli.common import Model, Threads, Weights, Without, compile_model, console
+from opweld.cli.common import Model, Threads, Weights, Without, compile_model, console, source_of
 from opweld.cli.run import run
 from opweld.cli.verify import verify
 from opweld.errors import OpweldError
@@ -24,7 +24,7 @@ def explain(
     model: Model = None, threads: Threads = None, without: Without = None, weights: Weights = None
 ) -> None:
     """Print a model's partitions, kernels and layouts, and what could not be fused."""
-    console.print(compile_model(model, threads, without, weights)[1].explain())
+    console.print(compile_model(source_of(model), threads, without, weights)[0].explain())
 
 
 def main() -> None:

@@ -17,9 +17,11 @@ from opweld.cli.common import (
     Without,
     compile_model,
     console,
+    source_of,
 )
 from opweld.cli.inputs import gather_inputs
 from opweld.compiler.verify import relative_error, tolerance_for
+from opweld.frontends.instance import instance
 from opweld.ir.interpreter import run_reference
 
 TIMING_SECONDS = 1.0
@@ -36,7 +38,8 @@ def run(
     check: Annotated[bool, typer.Option(help="Compare with the NumPy reference.")] = False,
 ) -> None:
     """Compile and run a model. Prints what was fused, the compile time and the latency."""
-    graph, program, seconds = compile_model(model, threads, without, weights)
+    source = source_of(model)
+    program, seconds = compile_model(source, threads, without, weights)
     inputs = gather_inputs(program.inputs, files or [], shapes or [], seed)
     outputs = program.run(inputs)
     console.print(program.explanation.heading)
@@ -48,7 +51,8 @@ def run(
     console.print(f"compile  {seconds:.2f} s")
     console.print(f"latency  {median_seconds(lambda: program.run(inputs)) * 1e3:.3f} ms")
     if check:
-        expected, tolerance = run_reference(graph, inputs), tolerance_for(graph)
+        graph, fed = instance(source, inputs)
+        expected, tolerance = run_reference(graph, fed), tolerance_for(graph)
         error = max(relative_error(outputs[key], array) for key, array in expected.items())
         verdict = "ok" if error <= tolerance else f"FAILED, over {tolerance:g}"
         verdict = f"the cost of {weights} weights" if weights else verdict

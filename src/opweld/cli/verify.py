@@ -4,9 +4,10 @@ from typing import Annotated
 
 import typer
 
-from opweld.cli.common import Files, Model, Seed, Shapes, Threads, Without, console, load_model
+from opweld.cli.common import Files, Model, Seed, Shapes, Threads, Without, console, source_of
 from opweld.cli.inputs import gather_inputs
 from opweld.compiler.verify import verify_graph
+from opweld.frontends.instance import input_types, instance
 from opweld.partition.registry import select
 
 Tolerance = Annotated[
@@ -29,10 +30,9 @@ def verify(
     tolerance: Tolerance = None,
 ) -> None:
     """Compare the fused program with the op-by-op reference, and name the first op that differs."""
-    fusions, graph = select(without=without or ()), load_model(model)
-    types = {key: value.type for key, value in graph.inputs.items()}
-    inputs = gather_inputs(types, files or [], shapes or [], seed)
-    verdict = verify_graph(graph, inputs, fusions, tolerance, threads)
+    fusions, source = select(without=without or ()), source_of(model)
+    inputs = gather_inputs(input_types(source), files or [], shapes or [], seed)
+    verdict = verify_graph(*instance(source, inputs), fusions, tolerance, threads)
     console.print(str(verdict))
     if not verdict:
         raise typer.Exit(1)

@@ -1,13 +1,14 @@
 """What a fusion is: a named pass of the partitioner."""
 
+import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 from typing import Literal, TypeAlias
 
-from opweld.errors import blaming, require
+from opweld.errors import InvalidError, blaming, require
 from opweld.ir.graph import Value
-from opweld.match.combinators import checked
+from opweld.match.combinators import OneValue, checked
 from opweld.match.patterns import Pattern
 from opweld.match.rewrite import Rule
 
@@ -81,6 +82,20 @@ def replacing(
 
     The function gets the named values as keywords, and may return None to leave a match alone.
     """
-    return lambda build: Fusion(
-        build.__name__, priority, "misc_post_ops", (pattern,), replacement=build
-    )
+    names = {part.name for part in checked(pattern).walk() if isinstance(part, OneValue)} - {""}
+
+    def decorate(build: Callable[..., Value | None]) -> Fusion:
+        made = Fusion(build.__name__, priority, "misc_post_ops", (pattern,), replacement=build)
+        signature = inspect.signature(build)
+        try:
+            signature.bind(**dict.fromkeys(names))
+        except TypeError:
+            given, taken = (
+                ", ".join(sorted(x)) or "nothing" for x in (names, signature.parameters)
+            )
+            raise InvalidError(
+                f"the pattern names {given}, but {made.name} takes {taken}"
+            ) from None
+        return made
+
+    return decorate

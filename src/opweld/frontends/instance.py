@@ -1,0 +1,52 @@
+"""The graph that a model becomes for given inputs, to hold its program against."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+
+from opweld.compiler.specialize import Template, Underspecified
+from opweld.frontends.builder import Graph
+from opweld.frontends.sources import load
+from opweld.ir import graph as ir
+from opweld.ir.graph import Key, TensorType
+from opweld.ir.signature import ShapeError, Signature
+from opweld.tensor.dims import Shape
+from opweld.tensor.dtypes import Array
+
+
+def input_types(source: object) -> dict[Key, TensorType]:
+    if model := _template(source):
+        return model.inputs
+    return {key: value.type for key, value in load(source).inputs.items()}
+
+
+def instance(source: object, inputs: Mapping[Key, object]) -> tuple[ir.Graph, dict[Key, object]]:
+    """The most general graph that takes these inputs, and those of them that it still reads."""
+    if (model := _template(source)) is None:
+        graph = load(source)
+        return graph, dict(zip(graph.inputs, Signature(graph).arrays(inputs), strict=True))
+    arrays = dict(zip(model.inputs, Signature.of(model.inputs).arrays(inputs), strict=True))
+    shapes: dict[Key, Shape] = {}
+    values: dict[Key, Array] = {}
+    while True:
+        try:
+            graph = model.graph(shapes, values)
+            Signature(graph).sizes(arrays[key].shape for key in graph.inputs)
+            return graph, {key: arrays[key] for key in graph.inputs}
+        except (Underspecified, ShapeError) as lack:
+            if isinstance(lack, Underspecified) and set(lack.inputs) - values.keys():
+                values |= {key: arrays[key] for key in lack.inputs}
+            elif shapes or not arrays:
+                raise
+            else:
+                shapes = {key: array.shape for key, array in arrays.items()}
+
+
+def _template(source: object) -> Template | None:
+    """Only an ONNX model can be imported for more than one set of inputs."""
+    source = Path(source) if isinstance(source, str | os.PathLike) else source
+    if isinstance(source, Graph) or (isinstance(source, Path) and source.suffix.lower() == ".json"):
+        return None
+    from opweld.frontends.onnx import Model  # only now: onnx takes longer to import than opweld
+
+    return Model(source)
