@@ -156,14 +156,21 @@ def test_work_on_large_constants_runs_once():
 
 def test_a_dequantisation_goes_to_its_reader_and_not_to_the_quantisation_before_it():
     def twice(x):
-        y = encode(ops.MaxPool(**WINDOW, kernel=(2, 2))(decode(x)))
-        return conv(decode(encode(relu(decode(y)))))
+        y = encode(ops.MaxPool(**WINDOW, kernel=(2, 2))(decode(encode(relu(decode(x))))))
+        return conv(decode(y))
 
     assert fused(check(twice, CODES)) == [
-        "Dequantize + MaxPool + Quantize",
         "Dequantize + ReLU + Quantize",
+        "Dequantize + MaxPool + Quantize",
         "Dequantize + Convolution",
     ]
+
+
+def test_a_quantised_residual_sum_is_a_post_op():
+    def block(x):
+        return encode(decode(encode(conv(decode(x)) / 16)) + decode(x))
+
+    assert len(fused(check(block, CODES))) == 1
 
 
 @pytest.mark.parametrize("axis", [0, 2, -1])

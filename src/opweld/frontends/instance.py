@@ -10,7 +10,7 @@ from opweld.frontends.sources import load
 from opweld.ir import graph as ir
 from opweld.ir.graph import Key, TensorType
 from opweld.ir.signature import ShapeError, Signature
-from opweld.tensor.dims import Shape
+from opweld.tensor.dims import Shape, Symbol
 from opweld.tensor.dtypes import Array
 
 
@@ -25,7 +25,8 @@ def instance(source: object, inputs: Mapping[Key, object]) -> tuple[ir.Graph, di
     if (model := _template(source)) is None:
         graph = load(source)
         return graph, dict(zip(graph.inputs, Signature(graph).arrays(inputs), strict=True))
-    arrays = dict(zip(model.inputs, Signature.of(model.inputs).arrays(inputs), strict=True))
+    declared = Signature.of({key: _loosened(key, tensor) for key, tensor in model.inputs.items()})
+    arrays = dict(zip(model.inputs, declared.accept(inputs)[0], strict=True))
     shapes: dict[Key, Shape] = {}
     values: dict[Key, Array] = {}
     while True:
@@ -40,6 +41,13 @@ def instance(source: object, inputs: Mapping[Key, object]) -> tuple[ir.Graph, di
                 raise
             else:
                 shapes = {key: array.shape for key, array in arrays.items()}
+
+
+def _loosened(key: Key, tensor: TensorType) -> TensorType:
+    """Files often give one name to sizes that differ, so only their numbers are binding."""
+    sizes = enumerate(tensor.shape)
+    shape = (n if isinstance(n, int) else Symbol(f"{key}.shape[{axis}]") for axis, n in sizes)
+    return TensorType(tensor.dtype, tuple(shape))
 
 
 def _template(source: object) -> Template | None:

@@ -73,9 +73,12 @@ cheap_producers = producers(
 
 # ---- What follows an op ----
 
-# Dequantisation belongs to its reader. Output 1 is a dropout's mask.
-post_op = having(Pointwise).but(Decoding).exposing(1).given(c.keeps_shape).given(c.runs_as_often)
-post_ops = subgraph(post_op.of(rest=operand), at_most=MOST_OPS)
+follower = having(Pointwise).exposing(1).given(c.keeps_shape).given(c.runs_as_often)  # 1: a mask
+# Dequantisation belongs to its reader, so it comes along only if that is a post-op too.
+post_op = follower.but(Decoding)
+post_ops = subgraph(
+    follower.given(c.leaves_codes_to_products).of(rest=operand), at_most=MOST_OPS
+) >> anything(c.is_not_decoded)
 # A result that others read too can still be prepared for the next product, as in pre-activation.
 second_result = optional(
     exposed()

@@ -5,6 +5,7 @@ from weakref import WeakKeyDictionary
 from opweld.ir.graph import Node, Value
 from opweld.ir.op import Pointwise
 from opweld.match.state import State
+from opweld.ops.cast import Cast
 from opweld.ops.convolution import Convolution
 from opweld.ops.indexing import Gather
 from opweld.ops.quantization import Decoding
@@ -44,6 +45,16 @@ def keeps_shape(node: Node, match: State) -> bool:
 def runs_as_often(node: Node, match: State) -> bool:
     """Work on constants is done once, so it does not join work that every run does."""
     return is_constant(node.outputs[0]) == is_constant(match.nodes[0].outputs[0])
+
+
+def leaves_codes_to_products(node: Node, match: State) -> bool:
+    """Codes are decoded early only for ops that would not read them faster themselves."""
+    readers = match.graph.readers[node.outputs[0]] if isinstance(node.op, Decoding) else []
+    return all(isinstance(r.op, Pointwise) and not isinstance(r.op, Cast) for r in readers)
+
+
+def is_not_decoded(value: Value) -> bool:
+    return not (value.producer and isinstance(value.producer.op, Decoding))
 
 
 def reads_nothing_new(node: Node, match: State) -> bool:
