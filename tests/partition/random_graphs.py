@@ -165,6 +165,17 @@ def view(b, x):
     )
 
 
+def resize(b, x):
+    ones, edges = (1,) * x.rank, [b.pick(0, 1) for _ in x.shape]
+    shorter = [n - edge for n, edge in zip(x.shape, edges, strict=True)]
+    return b.pick(
+        ops.Slice(starts=edges, shape=shorter, steps=ones),
+        ops.Slice(starts=[n - 1 for n in x.shape], shape=x.shape, steps=(-1,) * x.rank),
+        ops.Expand(shape=[3 if n == 1 else n for n in x.shape]),
+        ops.Pad(before=edges, after=edges[::-1]),
+    )(x)
+
+
 def concat(b, x):
     return ops.Concat(axis=b.axis(x))(*b.dice.sample([x, b.recent(), x], b.pick(2, 3)))
 
@@ -175,12 +186,14 @@ def gather(b, x):
 
 
 def narrow(b, x):
+    if b.pick(True, False, False):
+        return ops.TypeCast()(ops.TypeCast()(x, dtype=b.pick("bf16", "f16")), dtype="f32")
     coding = {"scales": [b.pick(0.125, 0.3, -0.25)], "zps": [b.pick(0, 3)]}
     return ops.Dequantize(**coding)(ops.Quantize(**coding)(x, dtype=b.pick("s8", "u8")))
 
 
 MOVES = [unary] * 4 + [binary] * 7 + [matmul, reduce, view, narrow] * 2
-MOVES += [select, attention, convolution, convolution, pool, normalize, concat, gather]
+MOVES += [select, attention, convolution, convolution, pool, normalize, concat, gather, resize]
 
 
 def random_graph(seed, most_ops=9):

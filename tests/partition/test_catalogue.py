@@ -76,6 +76,7 @@ ONE_KERNEL = {
         (lambda x: sigmoid(ops.ReduceSum(axes=[0])(exp(x) * x)), ROWS),
         (lambda x: x * sigmoid(mean(x * x)), ROWS),
         (softmax_by_hand, ROWS),
+        (softmax_by_hand, ROWS[:1]),
     ],
     "formula": [(lambda ids: relu(ops.Gather()(normal(9, 20), ids)), np.array([3, 0, 8]))],
     "pointwise": [

@@ -4,12 +4,14 @@ from weakref import WeakKeyDictionary
 
 from opweld.ir.graph import Node, Value
 from opweld.ir.op import Pointwise
+from opweld.kernels.planning import TASK_WORK
 from opweld.match.state import State
 from opweld.ops.cast import Cast
 from opweld.ops.convolution import Convolution
 from opweld.ops.indexing import Gather
 from opweld.ops.quantization import Decoding
 from opweld.ops.reduction import Reduction
+from opweld.tensor.dims import estimate
 from opweld.tensor.dtypes import f32
 
 _constant = WeakKeyDictionary[Value, bool]()  # so that each value is looked into once
@@ -94,10 +96,10 @@ def stays_in_rows(node: Node, match: State) -> bool:
 
 
 def reduces_rows(node: Node) -> bool:
-    """Only when the last axis is reduced and kept, and others are not, does each task own a row."""
-    rows, results = node.inputs[0].shape, node.outputs[0].shape
-    kept = len(rows) == len(results) > 1 and results[-1] == 1 != rows[-1]
-    return kept and any(size != 1 for size in results)
+    """A task can own a row only if the last axis is reduced and kept, and a lone row is short."""
+    src, results = node.inputs[0], node.outputs[0].shape
+    kept = src.rank == len(results) > 0 and results[-1] == 1 != src.shape[-1]
+    return kept and (any(size != 1 for size in results) or estimate(src.type.size) <= TASK_WORK)
 
 
 def has_formula(node: Node) -> bool:
