@@ -113,13 +113,13 @@ class Spreading(Adjoint, abstract=True):
         )
         filters = filters.reshape(*pixels.shape[1:3], *filters.shape[1:])
         room = [max(s.reach, s.before + s.size) for s in slides]
-        image: Any = np.zeros((len(pixels), self.groups, filters.shape[2], *room))
+        canvas: Any = np.zeros((len(pixels), self.groups, filters.shape[2], *room))
         for taps in np.ndindex(filters.shape[3:]):
             moves = zip(taps, slides, strict=True)
             hit = np.ix_(*(tap * s.dilation + s.stride * np.arange(s.count) for tap, s in moves))
             tap = filters[(..., *taps)]
-            image[(..., *hit)] += np.einsum("ngo...,goi->ngi...", pixels, tap, optimize=True)
-        image = image[(..., *(slice(s.before, s.before + s.size) for s in slides))]
+            canvas[(..., *hit)] += np.einsum("ngo...,goi->ngi...", pixels, tap, optimize=True)
+        image: Array = canvas[(..., *(slice(s.before, s.before + s.size) for s in slides))]
         image = image.reshape(len(pixels), self.groups * filters.shape[2], *image.shape[3:])
         image = image if bias is None else image + bias.reshape(-1, *[1] * len(slides))
         return image.transpose(from_channels_first(self.data_format, rank))

@@ -1,0 +1,131 @@
+"""The function that torch.compile calls, and what can be asked about its work."""
+
+import itertools
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache, partial
+from typing import Any
+from weakref import WeakValueDictionary
+
+import torch
+from torch import fx
+from torch._decomp import core_aten_decompositions
+from torch._dynamo.backends.common import aot_autograd
+from torch._guards import TracingContext
+
+from opweld.errors import require
+from opweld.frontends.torch.importer import name_of, symbols_in
+from opweld.frontends.torch.segment import Segment
+from opweld.frontends.torch.site import LOWERINGS
+from opweld.frontends.torch.split import Split
+
+aten = torch.ops.aten
+
+_graphs: WeakValueDictionary[int, "Compiled"] = (
+    WeakValueDictionary()
+)  # those that torch still holds
+_numbers = itertools.count()
+
+
+def backend(
+    module: fx.GraphModule,
+    example_inputs: Sequence[Any],
+    *,
+    mode: str | None = None,
+    options: Mapping[str, object] | None = None,
+) -> Callable[..., Any]:
+    """What `torch.compile(model, backend="opweld")` uses. Every `mode` gives the same code.
+
+    With `options={"pack_weights": False}`, weights are read afresh on each call.
+    """
+    unknown = set(options or {}) - {"pack_weights"}
+    require(not unknown, f"the opweld backend has no option {unknown}; it has 'pack_weights'")
+    packs = bool((options or {}).get("pack_weights", True))
+    compile_all = aot_autograd(
+        inference_compiler=partial(_compile, "inference", packs),
+        fw_compiler=partial(_compile, "forward", False),
+        bw_compiler=partial(_compile, "backward", False),
+        decompositions=dict(_decompositions()),
+    )
+    return compile_all(module, example_inputs)
+
+
+def explain() -> str:
+    """Each graph that torch.compile holds: its kernels, and the ops left to torch with why."""
+    return "\n\n".join(str(graph) for graph in list(_graphs.values()))
+
+
+def left_to_torch() -> dict[str, str]:
+    """The ops that torch runs itself in those graphs, each with the reason."""
+    return {name: why for graph in list(_graphs.values()) for name, why in graph.wildcards()}
+
+
+def refresh() -> None:
+    """Pack every model's weights anew on its next call."""
+    for graph in list(_graphs.values()):
+        for segment in graph.segments:
+            segment.watch.forget()
+
+
+class Compiled:
+    """One ATen graph, ready to call."""
+
+    def __init__(self, kind: str, module: fx.GraphModule, weights: set[fx.Node]) -> None:
+        def compile_segment(body: fx.Graph, inputs: Sequence[fx.Node]) -> Callable[..., Any]:
+            segment = Segment(body, module, [at for at, x in enumerate(inputs) if x in weights])
+            self.segments.append(segment)
+            return lambda *args: segment.run(*args)  # FX can only call plain functions
+
+        split, number = Split(module), next(_numbers)
+        self.title, self.segments = f"{kind} graph {number}", list[Segment]()
+        self._refusals = [(name_of(node), why) for node, why in split.wildcards.items()]
+        self._joined = split.joined(compile_segment)
+        self._boxed_call = True  # so torch passes the arguments as one list
+        _graphs[number] = self
+
+    def __call__(self, args: list[Any]) -> Any:
+        return self._joined.forward(*args)
+
+    def wildcards(self) -> list[tuple[str, str]]:
+        failures = [
+            (f"segment {n} of {self.title}", s.failure) for n, s in enumerate(self.segments)
+        ]
+        return self._refusals + [(name, why) for name, why in failures if why]
+
+    def __str__(self) -> str:
+        counts = Counter(self.wildcards()).items()
+        lines = [self.title, *(f"Wildcard: {n} x {name}: {why}" for (name, why), n in counts)]
+        return "\n".join(
+            lines + [f"segment {n}: {s.explanation}" for n, s in enumerate(self.segments)]
+        )
+
+
+def _compile(kind: str, packs: bool, module: fx.GraphModule, inputs: Sequence[Any]) -> Compiled:
+    context, weights = TracingContext.try_get(), set[fx.Node]()
+    if packs and context and (facts := context.fw_metadata):
+        placeholders = module.graph.find_nodes(op="placeholder")
+        mutated = set(facts.mutated_inp_runtime_indices)
+        weights = {placeholders[at] for at in facts.static_input_indices if at not in mutated}
+    return Compiled(kind, module, {node for node in weights if not symbols_in(node)})
+
+
+@cache
+def _decompositions() -> dict[Any, Callable[..., Any]]:
+    """torch's own, for what has no lowering. Random ops stay whole, to draw what eager draws."""
+    table = {
+        op: function
+        for op, function in core_aten_decompositions().items()
+        if op.name() not in LOWERINGS and torch.Tag.nondeterministic_seeded not in op.tags
+    }
+    return table | {aten.native_dropout.default: _dropout}
+
+
+def _dropout(x: torch.Tensor, p: float, train: bool | None) -> Any:
+    """The mask does not depend on `x`, so torch can draw every mask before the first segment."""
+    if train is False or not 0 < p < 1:
+        return NotImplemented
+    order = torch.empty_like(x).dim_order()  # eager draws in the order of memory
+    blank = torch.empty([x.shape[axis] for axis in order], dtype=x.dtype, device=x.device)
+    drawn = aten.bernoulli.p(blank, 1 - p)
+    mask = drawn.permute([order.index(axis) for axis in range(x.ndim)])
+    return x * mask * (1 / (1 - p)), mask != 0

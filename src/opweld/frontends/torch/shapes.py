@@ -1,0 +1,184 @@
+"""Views, copies, and tensors made from nothing. Most take their sizes from the traced result."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from opweld import ops
+from opweld.frontends.lowering import tensors
+from opweld.frontends.torch.site import (
+    Operand,
+    Results,
+    Site,
+    cast,
+    decline_unless,
+    full,
+    lowers,
+    reshaped,
+    stretched,
+)
+from opweld.ir.graph import Value
+from opweld.tensor.dims import Dim, at_most, maximum, minimum
+from opweld.tensor.dtypes import boolean, f64, s64
+
+
+@lowers("alias detach clone lift_fresh lift_fresh_copy")
+def same(site: Site, x: Value, *_: object) -> Value:
+    return x
+
+
+@lowers("_to_copy prims::convert_element_type")
+def converted(site: Site, x: Value, *_: object) -> Value:
+    """torch takes a float to a narrow integer through a wide one, and so wraps."""
+    return cast(x, s64) if x.dtype.is_float and site.dtype.is_integer else x
+
+
+@lowers("copy")
+def copy(site: Site, old: Value, new: Value, *_: object) -> Value:
+    return stretched(cast(converted(site, new), site.dtype), site.shape)
+
+
+@lowers("view _unsafe_view unsqueeze squeeze squeeze.dim squeeze.dims")
+def view(site: Site, x: Value, *_: object) -> Value:
+    return reshaped(x, site.shape)
+
+
+@lowers("expand")
+def expand(site: Site, x: Value, *_: object) -> Value:
+    return stretched(x, site.shape)
+
+
+@lowers("permute")
+def permute(site: Site, x: Value, order: Sequence[int]) -> Value:
+    return x.transpose(*order)
+
+
+@lowers("t transpose.int")
+def swap(site: Site, x: Value, first: int = 0, second: int = -1) -> Value:
+    order = list(range(x.rank))
+    if x.rank < 2:
+        return x
+    order[first], order[second] = order[second], order[first]
+    return x.transpose(*order)
+
+
+def cut(x: Value, axis: int, start: Dim, count: Dim, step: int = 1) -> Value:
+    """An empty slice may start anywhere."""
+    return tensors.narrow(x, axis, 0 if count == 0 else start, count, step)
+
+
+def _from_start(index: Dim, size: Dim) -> Dim:
+    """A negative index counts from the end. The sign of a symbolic one may vary from run to run."""
+    return index if at_most(0, index) else index + size * minimum(maximum(-index, 0), 1)
+
+
+def _bound(index: Dim, size: Dim) -> Dim:
+    return minimum(maximum(_from_start(index, size), 0), size)
+
+
+@lowers("slice.Tensor")
+def sliced(site: Site, x: Value, axis: int, start: Dim | None, end: object, step: int) -> Value:
+    return cut(x, axis, _bound(start or 0, x.shape[axis]), site.shape[axis], step)
+
+
+@lowers("select.int")
+def select(site: Site, x: Value, axis: int, index: Dim) -> Value:
+    return reshaped(cut(x, axis, _from_start(index, x.shape[axis]), 1), site.shape)
+
+
+@lowers("split.Tensor split_with_sizes")
+def split(site: Site, x: Value, sizes: object, axis: int) -> Results:
+    counts = [site.type(output).shape[axis] for output in range(len(site.examples))]
+    return tensors.split(x, axis, counts)
+
+
+@lowers("flip")
+def flip(site: Site, x: Value, axes: Sequence[int]) -> Value:
+    for axis in axes if x.rank else ():
+        x = tensors.flip(x, axis)
+    return x
+
+
+@lowers("cat")
+def concatenate(site: Site, parts: Sequence[Value], axis: int) -> Value:
+    """An empty vector may stand beside tensors of any shape."""
+    real = [cast(x, site.dtype) for x in parts if x.shape != (0,) and x.shape[axis] != 0]
+    if len(real) < 2:
+        return real[0] if real else site.zeros(0)
+    return ops.Concat(axis=axis)(*real)
+
+
+@lowers("slice_scatter")
+def with_slice(
+    site: Site, x: Value, part: Value, axis: int, start: Dim | None, end: object, step: int
+) -> Value:
+    size = x.shape[axis]
+    start = _bound(start or 0, size)
+    if step > 1:
+        written = _spaced(full(part.shape, True, boolean), axis % x.rank, start, step, size)
+        return ops.Select()(
+            written, _spaced(cast(part, x.dtype), axis % x.rank, start, step, size), x
+        )
+    stop = start + part.shape[axis]
+    return concatenate(site, [cut(x, axis, 0, start), part, cut(x, axis, stop, size - stop)], axis)
+
+
+def _spaced(x: Value, axis: int, start: Dim, step: int, size: Dim) -> Value:
+    """`size` zeros along an axis, with the elements of `x` from `start` on, `step` apart."""
+    outer, inner = x.shape[: axis + 1], x.shape[axis + 1 :]
+    skipped = [0, 0] * len(inner)
+    runs = _pad(x.reshape(*outer, 1, *inner), [*skipped, 0, step - 1], "constant")
+    flat = runs.reshape(*outer[:-1], outer[-1] * step, *inner)
+    after = maximum(size - start - flat.shape[axis], 0)
+    return cut(_pad(flat, [*skipped, start, after], "constant"), axis, 0, size)
+
+
+@lowers("repeat")
+def repeat(site: Site, x: Value, counts: Sequence[Dim]) -> Value:
+    return tensors.tile(reshaped(x, (1,) * (len(counts) - x.rank) + x.shape), counts)
+
+
+def _pad(x: Value, pads: Sequence[Dim], mode: str, value: Value | None = None) -> Value:
+    """torch lists the last axis first."""
+    before, after = ([*[0] * (x.rank - len(pads) // 2), *pads[end::2][::-1]] for end in (0, 1))
+    crops = not all(at_most(0, amount) for amount in pads)
+    decline_unless(mode == "constant" or not crops, "it may crop what it mirrors")
+    return tensors.pad(x, before, after, mode, value)
+
+
+@lowers("constant_pad_nd")
+def constant_pad(site: Site, x: Value, pads: Sequence[Dim], value: Operand) -> Value:
+    return _pad(x, pads, "constant", cast(value, x.dtype))
+
+
+@lowers("reflection_pad1d reflection_pad2d reflection_pad3d")
+def reflection_pad(site: Site, x: Value, pads: Sequence[Dim]) -> Value:
+    return _pad(x, pads, "reflect")
+
+
+@lowers("replication_pad1d replication_pad2d replication_pad3d")
+def replication_pad(site: Site, x: Value, pads: Sequence[Dim]) -> Value:
+    return _pad(x, pads, "edge")
+
+
+@lowers("full full_like fill.Scalar fill.Tensor")
+def filled(site: Site, like: object, value: Operand, *_: object) -> Value:
+    return full(site.shape, value, site.dtype)
+
+
+@lowers("scalar_tensor")
+def scalar(site: Site, value: Operand, *_: object) -> Value:
+    return cast(value, site.dtype)
+
+
+@lowers("empty.memory_format empty_strided empty_permuted new_empty_strided")
+def empty(site: Site, *_: object) -> Value:
+    return site.zeros(0)
+
+
+@lowers("arange.start_step")
+def arange(site: Site, start: Any, end: object, step: Any, *_: object) -> Value:
+    """As in torch, floats are summed in double precision."""
+    dtype = f64 if site.dtype.is_float else s64
+    steps = ops.Iota(count=site.shape[0])(dtype=dtype)
+    steps = steps if step == 1 else steps * cast(step, dtype)
+    return steps if start == 0 else steps + cast(start, dtype)

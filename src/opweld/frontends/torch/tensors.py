@@ -1,0 +1,102 @@
+"""torch's number types, sizes and tensors, in opweld's terms."""
+
+import functools
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils._sympy import functions
+
+from opweld.errors import UnsupportedError
+from opweld.ir.graph import TensorType
+from opweld.tensor import dims, dtypes
+from opweld.tensor.dims import Dim, Symbol
+from opweld.tensor.dtypes import Array, DType
+from opweld.tensor.layout import Layout
+
+DTYPES = {getattr(torch, dtype.numpy.name): dtype for dtype in (*dtypes.NUMBERS, dtypes.boolean)}
+
+
+def dtype_of(dtype: torch.dtype) -> DType:
+    if dtype not in DTYPES:
+        raise UnsupportedError(f"opweld has no {dtype}")
+    return DTYPES[dtype]
+
+
+def dim_of(size: int | torch.SymInt) -> Dim:
+    """Reading the expression adds no guard, so the size stays as free as torch has it."""
+    if isinstance(size, int):
+        return size
+    node: Any = size.node
+    for symbol in node.expr.free_symbols:
+        if not (symbol.is_integer and node.shape_env.var_to_range[symbol].lower >= 0):
+            raise UnsupportedError(f"{size} depends on a number that is not a size")
+    return _dim_of(node.expr)
+
+
+def _dim_of(expr: Any) -> Dim:
+    if expr.is_Integer:
+        return int(expr)
+    if expr.is_Symbol:
+        return Symbol(expr.name)
+    terms = [_dim_of(arg) for arg in expr.args]
+    if expr.is_Add:
+        return sum(terms)
+    if expr.is_Mul:
+        return dims.product(terms)
+    if expr.is_Pow and isinstance(terms[1], int) and terms[1] > 0:
+        return dims.product([terms[0]] * terms[1])
+    if isinstance(expr, functions.Max | functions.Min):
+        return functools.reduce(
+            dims.maximum if isinstance(expr, functions.Max) else dims.minimum, terms
+        )
+    if len(terms) == 2 and dims.at_most(0, terms[1]):
+        if isinstance(expr, functions.FloorDiv):
+            return terms[0] // terms[1]
+        if isinstance(expr, functions.Mod | functions.PythonMod):
+            return terms[0] % terms[1]
+    raise UnsupportedError(f"opweld cannot compute the size {expr}")
+
+
+def type_of(tensor: object) -> TensorType:
+    if not isinstance(tensor, torch.Tensor):
+        raise UnsupportedError(f"it gives a {type(tensor).__name__}, not a tensor")
+    if tensor.device.type != "cpu":
+        raise UnsupportedError(f"a tensor is on {tensor.device}, not on the CPU")
+    if tensor.layout != torch.strided or tensor.is_nested or tensor.is_neg():
+        raise UnsupportedError("a tensor is not a plain strided one")
+    return TensorType(dtype_of(tensor.dtype), tuple(map(dim_of, tensor.shape)))
+
+
+def layout_of(tensor: torch.Tensor, described: TensorType) -> Layout:
+    """From its first element. `described` may spell the same sizes another way."""
+    return Layout(described.shape, described.dtype, strides=tuple(map(dim_of, tensor.stride())))
+
+
+@dataclass
+class _Memory:
+    __array_interface__: dict[str, object]
+    owner: object
+
+
+def array_at(address: int, shape: Any, strides: Any, dtype: DType, owner: object) -> Array:
+    """A read-only array over memory that `owner` keeps alive. The strides count elements."""
+    size = dtype.numpy.itemsize
+    interface = {
+        "version": 3,
+        "data": (address, True),
+        "typestr": f"|V{size}",
+        "shape": tuple(shape),
+        "strides": tuple(stride * size for stride in strides),
+    }
+    return np.asarray(_Memory(interface, owner)).view(dtype.numpy)
+
+
+def array_of(tensor: torch.Tensor) -> Array:
+    """The tensor's own memory. Unlike `tensor.numpy()`, this takes bf16 and changes nothing."""
+    dtype = dtype_of(tensor.dtype)
+    if not tensor.data_ptr():
+        return np.zeros(tensor.shape, dtype.numpy)
+    storage = tensor.untyped_storage()
+    return array_at(tensor.data_ptr(), tensor.shape, tensor.stride(), dtype, storage)
