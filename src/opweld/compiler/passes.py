@@ -5,6 +5,7 @@ from opweld.passes.fold_batch_norms import fold_batch_norms
 from opweld.passes.fold_constants import fold_constants
 from opweld.passes.fold_nan_guards import fold_nan_guards
 from opweld.passes.fold_pads import fold_pads
+from opweld.passes.fold_rotations import fold_rotations
 from opweld.passes.lift_pointwise import lift_pointwise
 from opweld.passes.move_scales import move_scales
 from opweld.passes.private_decoding import private_decoding
@@ -18,13 +19,14 @@ PASSES = (
     fold_constants,
     simplify_views,
     share,  # before patterns, which take one name to mean one value
+    sink_broadcasts,
     recognize,
+    fold_rotations,
     fold_nan_guards,
     move_scales,  # before they would be lifted into the projections
     fold_pads,
     fold_batch_norms,
     fold_constants,  # the scaled weights
-    sink_broadcasts,
     lift_pointwise,
     simplify_views,  # the views that lifting has brought together
     private_decoding,  # last, or `share` would undo it
