@@ -22,6 +22,7 @@ def _quotient(a: Array, b: Array) -> Array:
 _FUNCTIONS: dict[str, Callable[..., Array]] = {
     "erf": np.vectorize(math.erf, otypes=[np.float64]),
     "erfc": np.vectorize(math.erfc, otypes=[np.float64]),
+    "exp_of_nonpositive": np.exp,
     "quotient": _quotient,
 }
 _DIM_FUNCTIONS = {"floor": np.floor_divide, "min": np.minimum, "max": np.maximum}

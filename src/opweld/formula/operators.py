@@ -131,6 +131,11 @@ def exp(x: T) -> T:
     return x._call("exp", x)
 
 
+def exp_of_nonpositive(x: T) -> T:
+    """A cheaper `exp`, for x <= 0."""
+    return x._call("exp_of_nonpositive", x)
+
+
 def expm1(x: T) -> T:
     return x._call("expm1", x)
 

@@ -50,6 +50,7 @@ PRIMITIVES: dict[str, Callable[..., Val]] = {
 }
 SINGLE_PRECISION: dict[str, Callable[..., Val]] = {
     "exp": maths.exp,
+    "exp_of_nonpositive": maths.exp_of_nonpositive,
     "expm1": maths.expm1,
     "log": maths.log,
     "log1p": maths.log1p,

@@ -8,7 +8,7 @@ what earlier steps wrote. So, unlike in the general kernel, no load is moved out
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from opweld.formula.expr import TRUE, ZERO, Expr, Reduce, walk
+from opweld.formula.expr import TRUE, ZERO, Expr
 from opweld.formula.field import Field, guarded, stored
 from opweld.formula.operators import call, where
 from opweld.ir.graph import Node, Value
@@ -58,10 +58,8 @@ class Serial(Kernel):
         )
 
     def emit(self, frame: Frame, task: Val) -> None:
-        values = walk(store.value for sweep in self.sweeps for store in sweep.stores)
-        folds = tuple(Loop(i) for expr in values if isinstance(expr, Reduce) for i in expr.over)
         at = unflatten(task, [frame.value(index.extent) for index in self.independent])
-        self._descend(Scope(frame, folds).bind(dict(zip(self.independent, at, strict=True))), 0)
+        self._descend(Scope(frame).bind(dict(zip(self.independent, at, strict=True))), 0)
 
     def _descend(self, scope: Scope, depth: int) -> None:
         if depth < len(self.ordered):

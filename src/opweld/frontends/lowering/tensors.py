@@ -92,15 +92,18 @@ def pad(
     value: Value | None = None,
 ) -> Value:
     """As the op Pad, but a negative amount removes elements."""
-    added: list[list[Dim]] = []
-    for axis, amounts in enumerate(zip(before, after, strict=True)):
-        first, last = (-n if at_most(n, 0) else 0 for n in amounts)
-        x = narrow(x, axis, first, x.shape[axis] - first - last)
-        added.append([amounts[0] + first, amounts[1] + last])
-    if all(amounts == [0, 0] for amounts in added):
+    added = [[0 if at_most(n, 0) else n for n in side] for side in (before, after)]
+
+    def cropped(x: Value) -> Value:
+        for axis, amounts in enumerate(zip(before, after, strict=True)):
+            first, last = (-n if at_most(n, 0) else 0 for n in amounts)
+            x = narrow(x, axis, first, x.shape[axis] - first - last)
         return x
-    before, after = zip(*added, strict=True)
-    return ops.Pad(before=before, after=after, mode=mode)(x, *[value] * (value is not None))
+
+    if not any(added[0] + added[1]):
+        return cropped(x)
+    op = ops.Pad(before=added[0], after=added[1], mode=mode)
+    return cropped(op(x, value or number(0, x.dtype))) if mode == "constant" else op(cropped(x))
 
 
 def triangle(x: Value, upper: bool, diagonal: Any = 0) -> Value:

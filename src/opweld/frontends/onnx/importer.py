@@ -1,6 +1,6 @@
 """Walk an ONNX graph and convert its nodes, folding constants and shapes on the way.
 
-Functions and the branches of `If` are inlined, so what comes out is one flat graph.
+Functions and subgraphs are inlined, so what comes out is one flat graph.
 """
 
 from collections import ChainMap
@@ -13,7 +13,7 @@ import onnx
 from opweld.errors import InvalidError, OpweldError, UnsupportedError, blaming, require
 from opweld.frontends.onnx.files import Tensors
 from opweld.frontends.onnx.functions import Functions, Opsets, full_name, opsets_of
-from opweld.frontends.onnx.site import CONVERTERS, Site, Symbolic, Tensor, converts
+from opweld.frontends.onnx.site import CONVERTERS, Site, Symbolic, Tensor
 from opweld.ir.graph import Value
 from opweld.passes.fold_constants import folded
 from opweld.tensor.shapes import assuming
@@ -103,8 +103,9 @@ class Importer:
         inner.run(body.node)
         return [inner.find(name) if name in known else None for name in body.output]
 
-    def _inline(self, graph: onnx.GraphProto) -> list[Tensor]:
+    def _inline(self, graph: onnx.GraphProto, inputs: Sequence[Tensor]) -> list[Tensor]:
         own: dict[str, Any] = {t.name: Value.of(self.tensors.array(t)) for t in graph.initializer}
+        own.update(zip((info.name for info in graph.input), inputs, strict=True))
         inner = replace(self, known=ChainMap(own, self.known))
         inner.run(graph.node)
         return [inner.find(output.name) for output in graph.output]
@@ -116,12 +117,6 @@ class Importer:
         if attribute.type == attribute.STRINGS:
             return [text.decode() for text in value]
         return value.decode() if isinstance(value, bytes) else value
-
-
-@converts("If")
-def branch(site: Site) -> list[Tensor]:
-    (condition,) = site.known(0).flat
-    return site.inline(site.attribute("then_branch" if condition else "else_branch"))
 
 
 def _settled(value: Value, name: str, done: dict[Value, Value]) -> Value:

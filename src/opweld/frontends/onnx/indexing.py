@@ -46,16 +46,21 @@ def gather_nd(site: Site) -> Value:
     return ops.GatherND(batch_axes=site.attribute("batch_dims", 0))(site[0], site[1])
 
 
+def _fold(site: Site) -> str:
+    name = site.attribute("reduction", "none")
+    return _FOLDS.get(name) or site.refuse(f"the reduction {name!r} is not supported")
+
+
 @converts("ScatterElements", "Scatter")
 def scatter_elements(site: Site) -> Value:
-    fold = _FOLDS[site.attribute("reduction", "none")]
+    fold = _fold(site)
     return ops.ScatterElements(axis=site.attribute("axis", 0), reduction=fold)(*site.values)
 
 
 @converts("ScatterND")
 def scatter_nd(site: Site) -> Value:
     site.fixed(site[1].shape[-1])
-    return ops.ScatterND(reduction=_FOLDS[site.attribute("reduction", "none")])(*site.values)
+    return ops.ScatterND(reduction=_fold(site))(*site.values)
 
 
 @converts("TensorScatter")

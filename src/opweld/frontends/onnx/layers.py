@@ -103,7 +103,7 @@ def matrix_product(site: Site) -> Value:
 
 @converts("Gemm")
 def gemm(site: Site) -> Value:
-    require(site[0].rank == site[1].rank == 2, "A and B must be matrices")
+    require(site[1].rank == 2, f"B is {show(site[1].shape)}; it must be a matrix")
     flips = {"transpose_a": site.flag("transA"), "transpose_b": site.flag("transB")}
     alpha, beta = site.attribute("alpha", 1.0), site.attribute("beta", 1.0)
     result = ops.MatMul(**flips)(site[0], site[1])

@@ -72,7 +72,7 @@ class Site:
     inputs: Sequence[Tensor | None]
     attributes: dict[str, Any]
     output_count: int
-    inline: Callable[[Any], list[Tensor]]  # converts a subgraph, and gives its outputs
+    inline: Callable[[Any, Sequence[Tensor]], list[Tensor]]  # converts a subgraph on these inputs
 
     def has(self, index: int) -> bool:
         return index < len(self.inputs) and self.inputs[index] is not None
