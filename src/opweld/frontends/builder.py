@@ -9,10 +9,10 @@ from typing import Any
 
 from opweld.errors import InvalidError, UnsupportedError, blaming, require
 from opweld.frontends.onednn import document, export
-from opweld.frontends.onednn.importer import import_listing
 from opweld.frontends.onednn.listing import Listing
 from opweld.frontends.onednn.operation import Operation, make_operation
 from opweld.frontends.onednn.partitions import Partition, partitions
+from opweld.frontends.onednn.whole import Template, import_whole, is_open
 from opweld.ir import graph as ir
 from opweld.ir.graph import Key, TensorType, Value, as_values
 from opweld.ir.interpreter import run_reference
@@ -79,7 +79,7 @@ class Graph:
         id: int | None = None,
         name: str = "",
     ) -> Operation:
-        """Check an op's rules, as far as they can be yet, and add it. `id` defaults to a new one."""
+        """Check an op's rules, as far as they can be yet, and add it. `id` is new by default."""
         self._check_open(mixed=bool(self._inputs or self._outputs))
         id = self._next_id if id is None else id
         return self._add(make_operation(id, name, kind, attrs or {}, inputs, outputs))
@@ -128,11 +128,13 @@ class Graph:
     def to_ir(self, constants: Mapping[Key, object] | None = None) -> ir.Graph:
         """`constants` give the sizes and the attributes that depend on them."""
         if self._ops:
-            return import_listing(
-                self._listed(), constants if isinstance(constants, Mapping) else {}
-            )
+            return import_whole(self._listed(), constants if isinstance(constants, Mapping) else {})
         require(self._outputs, "the graph has no outputs; name one with graph.output(name, value)")
         return ir.Graph(self._inputs, self._outputs)
+
+    def to_template(self) -> Template | None:
+        """The graph in a form that can be imported again, if some runs may need that."""
+        return Template(listing) if self._ops and is_open(listing := self._listed()) else None
 
     @classmethod
     def loads(cls, text: str | bytes) -> Graph:

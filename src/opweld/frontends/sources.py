@@ -9,12 +9,17 @@ from opweld.frontends.builder import Graph
 from opweld.ir import graph as ir
 
 
+def as_graph(source: object) -> Graph | None:
+    """A `Graph`, or the one in a Graph JSON file. None for any other source."""
+    if isinstance(source, str | os.PathLike) and Path(source).suffix.lower() == ".json":
+        return Graph.load(source)
+    return source if isinstance(source, Graph) else None
+
+
 def load(source: object, constants: Mapping[ir.Key, object] | None = None) -> ir.Graph:
     """`constants` are not bound here, but shapes and attributes may depend on them."""
-    if isinstance(source, str | os.PathLike) and Path(source).suffix.lower() == ".json":
-        source = Graph.load(source)
-    if isinstance(source, Graph):
-        return source.to_ir(constants)
+    if graph := as_graph(source):
+        return graph.to_ir(constants)
     import onnx  # only now: it takes longer to import than all of opweld
 
     from opweld.frontends.onnx import import_model

@@ -7,13 +7,15 @@ size or a stride.
 from __future__ import annotations
 
 import builtins
-import numbers
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
+import numpy as np
+
 from opweld.errors import InvalidError, blaming, require
 from opweld.tensor import layout_ids
+from opweld.tensor.dims import estimate
 from opweld.tensor.dtypes import DType, as_dtype, f32, s32, s64
 from opweld.tensor.layout import Layout
 
@@ -79,6 +81,10 @@ class LogicalTensor:
         real = layout_ids.layout_of(id)
         fits = self.dtype in (None, real.dtype) and self.admits(real.shape)
         require(fits, f"it is {self.type}, but its layout is {real}")
+        steps = [real.offset, *(factor.stride for axis in real.factors for factor in axis)]
+        require(
+            min(map(estimate, steps)) >= 0, f"its layout {real} has a negative stride or offset"
+        )
         vars(self).update(layout_id=int(id), dtype=real.dtype, shape=real.shape)
 
     @builtins.property
@@ -130,7 +136,8 @@ class LogicalTensor:
         strides = None if changes.keys() & {"shape", "layout"} else self.strides
         kept: dict[str, Any] = {"id": self.id, "dtype": self.dtype, "shape": self.shape}
         kept["layout"] = "strided" if changes.get("strides") is not None else layout
-        return LogicalTensor(**kept | {"strides": strides, "property": self.property} | changes)
+        kept.update(strides=strides, property=self.property)
+        return LogicalTensor(**kept | changes)
 
     def is_identical(self, other: LogicalTensor) -> bool:
         """Whether every field is the same."""
@@ -150,7 +157,8 @@ class LogicalTensor:
     def _placement(self) -> object:
         if not self.is_concrete:
             return self.layout_type, self.strides
-        return {name: part for name, part in vars(self.layout).items() if name != "dtype"}
+        layout = self.layout
+        return Layout.of_factors(layout.shape, f32, layout.factors, layout.offset, layout.extras)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, LogicalTensor) and (
@@ -163,7 +171,7 @@ class LogicalTensor:
     def __repr__(self) -> str:
         words = [f"tensor {self.id}:", self.type, self.layout_type]
         if self.layout_id is not None:
-            words.append(f"{self.layout_id}")
+            words.append(self.layout.tag or f"#{self.layout_id}")
         elif self.strides is not None:
             words.append(_show(self.strides))
         return " ".join(words + [self.property] * (self.property != "undef"))
@@ -176,7 +184,7 @@ def as_id(id: Any, noun: str) -> int:
 
 
 def _is_integer(value: object) -> bool:
-    return type(value) is int or (isinstance(value, numbers.Integral) and type(value) is not bool)
+    return type(value) is int or isinstance(value, np.integer)
 
 
 def _check_choice(name: str, value: object, choices: tuple[str, ...]) -> None:
@@ -203,7 +211,8 @@ def _strides(shape: Partial | None, given: Partial | None) -> Partial | None:
     if given is not None:
         if shape is None or len(shape) != len(given):
             raise InvalidError(f"strides {_show(given)} need one entry for each of {_show(shape)}")
-        return given
+        if any(stride is not None for stride in given):
+            return given
     if shape is None or None in shape:
         return shape and (None,) * len(shape)
     strides = [1]

@@ -2,22 +2,25 @@
 
 from collections.abc import Mapping
 
+from opweld.compiler.specialize import Underspecified
 from opweld.errors import InvalidError, blaming, require
+from opweld.frontends.onednn.buffers import is_flat
 from opweld.frontends.onednn.listing import Listing
 from opweld.frontends.onednn.operation import Operation, attribute_inputs, check_output, type_of
-from opweld.frontends.onednn.settle import settled
 from opweld.ir.graph import Graph, Key, Node, TensorType, Value
 from opweld.ir.signature import as_array
 from opweld.ops.markers import Wildcard
-from opweld.tensor.dims import Symbol
+from opweld.tensor.dims import Shape, Symbol
 from opweld.tensor.dtypes import f32
 from opweld.tensor.layout import Layout
 from opweld.tensor.logical import MAX_RANK, LogicalTensor
 
 
-def import_listing(listing: Listing, constants: Mapping[Key, object]) -> Graph:
+def import_listing(
+    listing: Listing, constants: Mapping[Key, object], shapes: Mapping[Key, Shape] | None = None
+) -> Graph:
     """The graph to compile, keyed by tensor id. `constants` are looked at, but not bound."""
-    values = {id: _input(listing.tensors[id], constants) for id in listing.inputs}
+    values = {id: _input(listing.tensors[id], constants, shapes or {}) for id in listing.inputs}
     for operation in listing.ops:
         if operation.kind != "End":
             node = _infer(operation, listing, values, constants)
@@ -26,22 +29,29 @@ def import_listing(listing: Listing, constants: Mapping[Key, object]) -> Graph:
     outputs: dict[Key, Value] = {id: values[id] for id in listing.outputs}
     layouts: dict[Key, Layout] = {}
     for id in (*listing.inputs, *listing.outputs):
-        if layout := _layout(listing.tensors[id], values[id].type, written=id in outputs):
+        if layout := _layout(listing.tensors[id], values[id].type, written=id not in inputs):
             layouts[id] = layout
     return Graph(inputs, outputs, layouts)
 
 
-def _input(tensor: LogicalTensor, constants: Mapping[Key, object]) -> Value:
-    if tensor.id in constants and tensor.dtype:
-        shape = as_array(tensor.id, constants[tensor.id], tensor.dtype).shape
-        if tensor.admits(shape):
-            return Value(TensorType(tensor.dtype, shape), f"t{tensor.id}")
+def input_type(tensor: LogicalTensor) -> TensorType:
     if (found := type_of(tensor)) is None:
         raise InvalidError(
             f"input {tensor.id} is {tensor.type}; compiling needs its number type and its rank. "
             "State them in the graph, or pass them to a partition's compile()"
         )
-    return Value(found, f"t{tensor.id}")
+    return found
+
+
+def _input(
+    tensor: LogicalTensor, constants: Mapping[Key, object], shapes: Mapping[Key, Shape]
+) -> Value:
+    shape = shapes.get(tensor.id)
+    if tensor.id in constants and tensor.dtype:
+        shape = as_array(tensor.id, constants[tensor.id], tensor.dtype).shape
+    if shape is not None and tensor.dtype and tensor.admits(shape):
+        return Value(TensorType(tensor.dtype, shape), f"t{tensor.id}")
+    return Value(input_type(tensor), f"t{tensor.id}")
 
 
 def _infer(
@@ -56,9 +66,8 @@ def _infer(
     with blaming(operation):
         if op.kind == "Wildcard":
             op.output_shape()
-        if positions := attribute_inputs(operation):
-            op = settled(operation, inputs[0].type, declared[0], constants)
-            inputs = [value for at, value in enumerate(inputs) if at not in positions]
+        for at, name in attribute_inputs(operation).items():
+            inputs[at] = _attribute(name, operation.inputs[at].id, inputs[at], constants)
     node = op.node(inputs, [tensor.dtype for tensor in declared], operation.name, operation.id)
     with blaming(operation):
         for tensor, value in zip(declared, node.outputs, strict=True):
@@ -67,19 +76,41 @@ def _infer(
     return node
 
 
+def _attribute(name: str, id: int, value: Value, constants: Mapping[Key, object]) -> Value:
+    """An input that stands for an attribute, as the constant that the op will absorb."""
+    require(value.producer is None, f"{name} must be an input of the graph, not an op's result")
+    if id not in constants:
+        fix = f"compile with constants={{{id}: ...}}"
+        raise Underspecified(f"{name} comes from input {id}; {fix}", (id,))
+    return Value.of(as_array(id, constants[id], value.dtype))
+
+
 def _layout(tensor: LogicalTensor, found: TensorType, written: bool) -> Layout | None:
     """The layout that a port states, if it states one in full."""
     if tensor.rank != found.rank or not isinstance(found.size, int):
         return None
-    if tensor.layout_type != "opaque":
+    if tensor.layout_type == "strided":
         tensor = tensor.replace(dtype=found.dtype, shape=found.shape, strides=tensor.strides)
+        tensor = tensor if tensor.is_concrete else _completed(tensor, found)
     if not tensor.is_concrete:
         return None
     layout = tensor.layout
-    if _overlaps(layout):
-        require(not written, f"{tensor} is an output, so its elements cannot share memory")
-        return None  # any other array would have to be copied into it
-    return layout
+    if written and _overlaps(layout):
+        raise InvalidError(f"an output's elements cannot share memory, as those of '{tensor}' do")
+    return None if is_flat(tensor) else layout
+
+
+def _completed(tensor: LogicalTensor, found: TensorType) -> LogicalTensor:
+    """With no gaps, and a stride of 1 where it has one: so [?, 1, ?, ?] is channels last."""
+    stated = tensor.strides or ()
+    order = sorted(range(found.rank), key=lambda axis: stated[axis] == 1)
+    strides = Layout.dense(found.shape, found.dtype, order).strides
+    triples = zip(found.shape, stated, strides, strict=True)
+    if any(size not in (0, 1) and given not in (None, step) for size, given, step in triples):
+        raise InvalidError(
+            f"the unknown strides of '{tensor}' cannot be worked out; state them all"
+        )
+    return tensor.replace(strides=strides)
 
 
 def _overlaps(layout: Layout) -> bool:

@@ -1,6 +1,6 @@
 """One op of a graph, on logical tensors."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -37,8 +37,12 @@ def make_operation(
     attrs: Mapping[str, Any],
     inputs: Sequence[LogicalTensor],
     outputs: Sequence[LogicalTensor],
+    computed: Container[int] = (),
 ) -> Operation:
-    """Check every rule that what is known so far can decide."""
+    """Check every rule that what is known so far can decide.
+
+    A `computed` tensor with an empty shape need not be a scalar: old files leave it to inference.
+    """
     id = as_id(id, "op")
     with blaming(_title(kind.kind if isinstance(kind, Op) else kind, name, id)):
         require(isinstance(kind, str | Op), "the kind must be a name such as 'ReLU', or an op")
@@ -48,7 +52,7 @@ def make_operation(
         op = make_op(kind, attrs) if isinstance(kind, str) else kind.replace(**attrs)
         operation = Operation(id, name, op, tensors(inputs, "inputs"), tensors(outputs, "outputs"))
         if op.kind != "Wildcard":
-            _check(operation)
+            _check(operation, computed)
     return operation
 
 
@@ -60,7 +64,7 @@ def tensors(given: Sequence[LogicalTensor], noun: str) -> tuple[LogicalTensor, .
 
 def attribute_inputs(operation: Operation) -> dict[int, str]:
     """The positions of the inputs that stand for attributes, and those attributes' names."""
-    possible: dict[int, str] = getattr(operation.op, "attribute_inputs", {})
+    possible = operation.op.attribute_inputs
     return {at: name for at, name in possible.items() if at < len(operation.inputs)}
 
 
@@ -81,17 +85,18 @@ def check_output(declared: LogicalTensor, inferred: TensorType) -> None:
         )
 
 
-def _check(operation: Operation) -> None:
+def _check(operation: Operation, computed: Container[int]) -> None:
     op, wanted = operation.op, [tensor.dtype for tensor in operation.outputs]
     known = [found for tensor in operation.inputs if (found := type_of(tensor))]
     dtypes = [tensor.dtype for tensor in operation.inputs if tensor.dtype]
-    # A scalar may prove to be the output of an op that is added later, left to inference.
-    certain = len(known) == len(operation.inputs) and all(found.rank for found in known)
-    if certain and not attribute_inputs(operation):
+    doubtful = any(tensor.shape == () and tensor.id in computed for tensor in operation.inputs)
+    if len(known) == len(operation.inputs) and not doubtful and not attribute_inputs(operation):
         for declared, inferred in zip(operation.outputs, op.infer(known, wanted), strict=False):
             check_output(declared, inferred)
     elif len(dtypes) == len(operation.inputs):
-        op.check_types(dtypes, op.ports.check(dtypes, wanted))
+        op.output_types(dtypes, wanted)
+        if operation.inputs and (first := type_of(operation.inputs[0])) and not doubtful:
+            op.check_axes(first)
 
 
 def _title(kind: object, name: object, id: int) -> str:

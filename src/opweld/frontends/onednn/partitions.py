@@ -3,12 +3,16 @@
 import itertools
 from collections.abc import Iterable, Sequence
 
-from opweld.errors import require
+from opweld.errors import UnsupportedError, blaming, require
+from opweld.frontends.onednn import ports
+from opweld.frontends.onednn.compiled import CompiledPartition
 from opweld.frontends.onednn.importer import sketch
 from opweld.frontends.onednn.listing import Listing
 from opweld.frontends.onednn.operation import Operation
 from opweld.partition.driver import partition
 from opweld.partition.registry import Fusion
+from opweld.runtime.pool import thread_count
+from opweld.tensor.logical import LogicalTensor
 
 POLICIES = ("fusion", "debug")
 
@@ -30,6 +34,25 @@ class Partition:
 
         self.inputs = tuple(whole.tensors[id] for id in read if id not in made)
         self.outputs = tuple(whole.tensors[id] for id in made if leaves(id))
+
+    def compile(
+        self,
+        inputs: Sequence[LogicalTensor] = (),
+        outputs: Sequence[LogicalTensor] = (),
+        *,
+        threads: int | None = None,
+    ) -> CompiledPartition:
+        """Generate code for these descriptions of the ports. The graph's stand for the others.
+
+        Inputs need concrete shapes. Outputs may leave theirs unknown, and their layouts "any".
+        """
+        if not self.supported:
+            raise UnsupportedError(f"{self.ops[0]} stands for an op that you must run yourself")
+        with blaming(f"partition {self.id}"):
+            reads = ports.concrete_inputs(self.inputs, inputs)
+            reshaped = not all(t.admits(reads[t.id].shape or ()) for t in self.inputs)
+            writes = ports.wanted_outputs(self.outputs, outputs, reshaped)
+            return CompiledPartition(self.ops, reads, writes, thread_count(threads))
 
     def __repr__(self) -> str:
         note = "" if self.supported else ", unsupported"

@@ -19,8 +19,11 @@ def current_kind(kind: str) -> str:
     """Before version 3, the gradients were called Backprop, and weights were filters."""
     kind = kind.replace("BackpropFilters", "BackwardWeights").replace("Backprop", "Backward")
     if kind not in KINDS:
-        close = get_close_matches(kind, KINDS, 1)
-        hint = f"did you mean {close[0]}?" if close else "use Wildcard for an op that you run"
+        names = {name.lower(): name for name in KINDS}
+        close = get_close_matches(kind.lower(), names, 1)
+        hint = (
+            f"did you mean {names[close[0]]}?" if close else "use Wildcard for an op that you run"
+        )
         raise InvalidError(f"there is no op kind {kind!r}; {hint}")
     return kind
 
@@ -68,7 +71,7 @@ def _plain(attribute: Attribute, value: Any) -> Any:
 
 def spelled(op: Op) -> dict[str, dict[str, Any]]:
     """The attributes that are not at their defaults, each with oneDNN's name for its type."""
-    attrs = {}
+    attrs: dict[str, dict[str, Any]] = {}
     for name, attribute in op.attributes.items():
         value = getattr(op, name)
         if value is None or value == attribute.default:

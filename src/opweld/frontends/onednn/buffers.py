@@ -1,0 +1,98 @@
+"""The caller's data for one port, as the array that a program reads or writes.
+
+A tensor that strides describe is used where it lies. One in a blocked layout is a flat buffer,
+and passes through a reorder.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from opweld.errors import InvalidError, UnsupportedError, blaming, require
+from opweld.ir.signature import as_array
+from opweld.jit.target import host
+from opweld.kernels.reorder import plan_reorder
+from opweld.runtime.arrays import address_of, aligned_bytes
+from opweld.runtime.schedule import Schedule
+from opweld.tensor.dtypes import Array
+from opweld.tensor.layout import Layout
+from opweld.tensor.logical import LogicalTensor
+from opweld.tensor.memory import Buffer, Place
+from opweld.tensor.shapes import show
+
+
+def is_flat(tensor: LogicalTensor) -> bool:
+    """Whether no array of its shape can hold it, so that its data is a flat buffer."""
+    if tensor.layout_type != "opaque":
+        return False
+    layout = tensor.layout
+    return not layout.is_strided or layout.offset != 0 or layout.extras != ()
+
+
+class Port:
+    def __init__(self, tensor: LogicalTensor, threads: int, written: bool) -> None:
+        self.tensor, self.flat, self._dtype = tensor, is_flat(tensor), tensor.layout.dtype
+        if self.flat:
+            layout = tensor.layout
+            if layout.extras != () or layout.dtype.bits < 8:
+                raise UnsupportedError(f"a partition cannot use the layout {layout}")
+            self._plain = Layout(layout.shape, layout.dtype)
+            sides = (self._plain, layout) if written else (layout, self._plain)
+            src, dst = (Place(Buffer("external"), side) for side in sides)
+            kernel = plan_reorder(src, dst, host())
+            self._reorder = Schedule([kernel], [src.buffer, dst.buffer], host(), threads)
+
+    def read(self, given: Any) -> Array:
+        tensor = self.tensor
+        if tensor.layout_type == "opaque" and (self.flat or np.shape(given) != tensor.shape):
+            given = self._in_buffer(given)
+        if self.flat:
+            shape: Any = tensor.shape
+            plain = np.empty(shape, self._dtype.numpy)
+            self._reorder.run([address_of(given), address_of(plain)], {})
+            return plain
+        array = as_array(tensor.id, given, self._dtype)
+        if array.shape != tensor.shape:
+            found = show(array.shape)
+            raise InvalidError(
+                f"input {tensor.id} has shape {found}, but was compiled as {tensor.type}"
+            )
+        return array
+
+    def target(self, given: Any) -> Array:
+        """The memory that the caller wants an output in."""
+        array = self._shared(given)
+        require(array.flags.writeable, f"the array for output {self.tensor.id} is read-only")
+        if self.tensor.layout_type == "opaque" and (self.flat or array.shape != self.tensor.shape):
+            return self._in_buffer(array)
+        return array
+
+    def write(self, result: Array, target: Array | None) -> Array:
+        """What the program computed, in the port's layout."""
+        if not self.flat:
+            return result
+        if target is None:
+            target = aligned_bytes(self.tensor.nbytes).view(self._dtype.numpy)
+        self._reorder.run([address_of(result), address_of(target)], {})
+        return target
+
+    def _shared(self, given: Any) -> Array:
+        try:
+            return given if isinstance(given, np.ndarray) else np.from_dlpack(given)
+        except (AttributeError, TypeError, ValueError, RuntimeError, BufferError) as error:
+            raise InvalidError(f"tensor {self.tensor.id} needs an array: {error}") from None
+
+    def _in_buffer(self, given: Any) -> Array:
+        """A flat buffer, viewed with the tensor's strides if it has any."""
+        buffer, layout, dtype = self._shared(given), self.tensor.layout, self._dtype.numpy
+        with blaming(self.tensor):
+            flat = buffer.ndim == 1 and buffer.flags.c_contiguous and layout.dtype.bits >= 8
+            require(flat, f"an array of shape {show(buffer.shape)} is not a flat buffer for it")
+            require(buffer.dtype in (dtype, np.uint8), f"its buffer cannot hold {buffer.dtype}")
+            needed = self.tensor.nbytes
+            require(buffer.nbytes >= needed, f"it needs {needed} bytes, not {buffer.nbytes}")
+        if self.flat:
+            return buffer
+        shape: Any = layout.shape
+        strides: Any = [step * dtype.itemsize for step in layout.strides]
+        return np.ndarray(shape, dtype, buffer.view(np.uint8).data, strides=strides)
