@@ -69,7 +69,7 @@ class Builder:
                 ]
                 for result, other in zip(results, evaluate_node(node, moved), strict=True):
                     a, b = result.astype(float), other.astype(float)
-                    scale = abs(a).max()
+                    scale = abs(a).max(initial=0)
                     if not (1e-2 < scale < 1e3 and abs(a - b).max() <= MOST_CHANGE * scale):
                         raise ArithmeticError
             self.data.update(zip(node.outputs, results, strict=True))

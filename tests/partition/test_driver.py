@@ -1,3 +1,4 @@
+import itertools
 import logging
 import os
 import subprocess
@@ -5,11 +6,13 @@ import sys
 
 import pytest
 
+import opweld
 from opweld import ops
 from opweld.fusion import Fusion, having, repeat, subgraph
 from opweld.match.claims import Claims
 from opweld.match.state import State
 from opweld.partition.driver import partition
+from opweld.tensor.logical import LogicalTensor
 from tests.helpers import build, normal
 from tests.partition.random_graphs import check_partitions, check_results, random_graph
 
@@ -56,6 +59,25 @@ def test_partitions_come_after_those_that_they_read():
     pair = Fusion("pair", 1, "k", (RELU.exposing() >> TANH,))
     found = parts(lambda x: (exp(y := relu(x)), tanh(y)), pair)
     assert found == [("pair", "ReLU Tanh"), (None, "Exp")]
+
+
+def unknown_sizes(kinds):
+    """A chain of ops on logical tensors of which only the number type is known."""
+    graph, tensors = opweld.Graph(), (LogicalTensor(id, "f32") for id in itertools.count())
+    value = next(tensors)
+    for kind in kinds.split():
+        others = [next(tensors)] if kind in ("MatMul", "Add") else []
+        graph.add_op(kind, [value, *others], [value := next(tensors)])
+    return graph
+
+
+def test_ops_fuse_before_their_shapes_are_known_but_never_with_a_wildcard():
+    graph = unknown_sizes("MatMul Add ReLU Wildcard Exp Tanh")
+    found = [(len(part.ops), part.supported) for part in graph.partitions()]
+    assert found == [(3, True), (1, False), (2, True)]
+    everything = Fusion("everything", 1, "k", (repeat(having(), at_most=9),))
+    assert len(graph.partitions(fusions=[everything])) == 3
+    assert len(graph.partitions("debug")) == 6
 
 
 def layers(x, count):
