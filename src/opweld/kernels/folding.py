@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import reduce
 from typing import TYPE_CHECKING
@@ -9,7 +10,7 @@ from typing import TYPE_CHECKING
 from opweld.formula.expr import Apply, Reduce
 from opweld.jit.control import Var, block, loop
 from opweld.jit.lanes import fold_lanes
-from opweld.jit.values import Val, const, fma, select, smaller
+from opweld.jit.values import Val, const, fma, select, shuffle, smaller
 from opweld.kernels.primitives import PRIMITIVES
 from opweld.tensor.dims import at_most, ceil_div, product
 
@@ -36,7 +37,17 @@ def fold_across(scope: Scope, expr: Reduce, loops: tuple[Loop, ...]) -> Val:
     with block():
         totals = _start(expr, loops[-1].spans or [1])
         _fold(replace(scope, span=None), expr, loops, totals)
-        return reduce(combine, (fold_lanes(total.value, combine) for total in totals.values()))
+        lanes = min(loops[-1].tail, 1 << (max(totals) - 1).bit_length())
+        parts = (x for total in totals.values() for x in _registers(total.value, lanes, expr))
+        return fold_lanes(reduce(combine, parts), combine)
+
+
+def _registers(total: Val, lanes: int, expr: Reduce) -> Iterator[Val]:
+    """An accumulator in pieces of `lanes`, the last filled up with what changes nothing."""
+    filler = const(expr.identity, expr.dtype, total.lanes)
+    for start in range(0, total.lanes, lanes):
+        picks = [min(lane, total.lanes) for lane in range(start, start + lanes)]
+        yield shuffle(total, filler, picks)
 
 
 def _start(expr: Reduce, spans: list[int]) -> Totals:

@@ -4,8 +4,8 @@ from collections import defaultdict
 from collections.abc import Sequence
 from functools import partial
 
-from opweld.formula.expr import Apply, Convert, Expr, Load, Position, Reduce, walk
-from opweld.formula.field import Field, keeping, stored
+from opweld.formula.expr import Load, Reduce, walk
+from opweld.formula.field import Field, full, keeping, stored
 from opweld.ir.graph import Value
 from opweld.kernels.looping import main_load, stride_estimate
 from opweld.kernels.nest import store_at
@@ -48,21 +48,14 @@ def plan_formulas(
 def _keep(steps: Steps, field: Field) -> Field:
     """The field from a temporary, unless reading that would be no less work."""
     at = tuple(map(Index, field.shape))
-    if not any(map(_is_work, walk([field[at]]))) and not _is_shuffled(field[at], at):
+    element = field[at]
+    if not element.indices and not any(isinstance(part, Reduce) for part in walk([element])):
+        return full(field.shape, element)
+    if isinstance(element, Load) and all(stride_of(element.offset, i) is not None for i in at):
         return field
-    place = Place.temporary(Layout.dense(field.shape, field.dtype, _natural_order(field)))
+    place = Place.temporary(Layout.dense(field.shape, element.dtype, _natural_order(field)))
     steps.kernels += plan_stages(at, [store_at(place, field, at)], steps.target)
     return stored(place)
-
-
-def _is_work(expr: Expr) -> bool:
-    return bool(expr.indices or isinstance(expr, Reduce)) and isinstance(
-        expr, Apply | Convert | Position | Reduce
-    )
-
-
-def _is_shuffled(expr: Expr, at: Sequence[Index]) -> bool:
-    return isinstance(expr, Load) and any(stride_of(expr.offset, i) is None for i in at)
 
 
 def _real(shape: Sequence[Dim]) -> list[Dim]:

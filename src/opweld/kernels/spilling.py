@@ -28,8 +28,9 @@ from opweld.tensor.memory import Place
 LARGE_WORK = 16 * TASK_WORK  # tens of microseconds, which repays another kernel
 PIECE_WORK = 4 * TASK_WORK  # so that the partial results are few beside the terms
 FEW_TASKS = 4
+DEEP = 256  # terms: a sum down fewer rows than this stays in the cache while it moves across them
 # A sum down columns reads this many rows side by side; prefetchers follow about as many streams.
-ROWS_PER_PIECE = 16
+ROWS_PER_PIECE = 8
 
 
 def plan_stages(
@@ -92,7 +93,10 @@ def _long(
         work = product(index.extent for index in (*order, *reduction.over))
         if (row or steps < 2 * FEW_TASKS) and _is_large(work, steps):
             each = maximum(product(index.extent for index in (*inner, *filter(None, [row]))), 1)
-            size = maximum(PIECE_WORK // each, ROWS_PER_PIECE if row and not inner else 1)
+            size = maximum(
+                (TASK_WORK if row else PIECE_WORK) // each,
+                ROWS_PER_PIECE if row and not inner else 1,
+            )
             twice = at_most(2 * size, outer.extent) or _is_open(outer.extent)
             if twice and _reads_along(reduction, outer) and (not row or _is_deep(reduction)):
                 yield reduction, outer, size
@@ -105,7 +109,7 @@ def _reads_along(reduction: Reduce, index: Index) -> bool:
 def _is_deep(reduction: Reduce) -> bool:
     """Unlike the windows of a pooling."""
     terms = product(index.extent for index in reduction.over)
-    return estimate(terms) >= 16 * ROWS_PER_PIECE or _is_open(terms)
+    return estimate(terms) >= DEEP or _is_open(terms)
 
 
 def _row(reduction: Reduce) -> Index | None:

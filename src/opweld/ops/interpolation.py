@@ -19,7 +19,7 @@ from opweld.ir.attributes import Floats, Sizes
 from opweld.ir.graph import TensorType
 from opweld.ir.ports import Ports
 from opweld.ops.channels import PerChannel, require_shape
-from opweld.tensor.dims import Dim, Shape, ceil_div, maximum, minimum
+from opweld.tensor.dims import Dim, Shape, ceil_div, estimate, maximum, minimum
 from opweld.tensor.dtypes import FLOATS, Array, DType, f32, s32, s64
 from opweld.tensor.shapes import may_fit, show
 
@@ -112,9 +112,14 @@ class Interpolate(Resampling):
         return self.resized(src.shape)
 
     def formula(self, src: Field) -> Field:
-        for stretch in reversed(self.stretches(src.shape)):
-            if stretch.size != stretch.count:
-                src = (_picked if self.mode == "nearest" else _blended)(src, stretch)
+        pending = [s for s in self.stretches(src.shape) if s.size != s.count]
+        while pending:
+            stretch = pending.pop()
+            src = (_picked if self.mode == "nearest" else _blended)(src, stretch)
+            # Along the last axis elements are gathered one by one: do that once for each row.
+            shrinks = any(estimate(s.size - 2 * s.count) > 0 for s in pending)
+            if stretch.axis == src.rank - 1 and self.mode != "nearest" and pending and not shrinks:
+                src = src.kept()
         return src
 
     def reference(self, src: Array) -> Array:
@@ -207,7 +212,7 @@ def _blended(src: Field, s: Stretch) -> Field:
     left = _taken(src, s, lambda y: s.place(y) // s.unit)
     right = _taken(src, s, lambda y: ceil_div(s.place(y), s.unit))
     share = s.by_output(lambda y: as_expr(s.place(y) % s.unit) / s.unit).along(s.axis, src.rank)
-    return left * (1 - share) + right * share
+    return f.where(share > 0, left * (1 - share) + right * share, left)
 
 
 def _mixed(array: Array, weights: Array, axis: int) -> Array:
