@@ -1,10 +1,21 @@
 """opweld: a deep-learning graph compiler for CPUs, in pure Python."""
 
-from opweld import ops
+from opweld import fusion, ops
 from opweld.api import compile
 from opweld.compiler.program import Program
 from opweld.errors import OpweldError
 from opweld.frontends.builder import Graph
+from opweld.reorder import Reorder, transpose
 from opweld.tensor.layout import Layout
 
-__all__ = ["Graph", "Layout", "OpweldError", "Program", "compile", "ops"]
+__all__ = [
+    "Graph",
+    "Layout",
+    "OpweldError",
+    "Program",
+    "Reorder",
+    "compile",
+    "fusion",
+    "ops",
+    "transpose",
+]

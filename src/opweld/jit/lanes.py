@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
-from opweld.jit.values import Int, Val, const, const_vector, shuffle, smaller
+from opweld.jit.values import Int, Val, const, const_vector, gather_lanes, shuffle, smaller
 from opweld.tensor.dtypes import DType, s32
 
 
@@ -21,6 +21,23 @@ def first_lanes(count: Int, lanes: int) -> Val:
 
 def part(vector: Val, start: int, count: int) -> Val:
     return vector if count == vector.lanes else shuffle(vector, None, range(start, start + count))
+
+
+def padded(vector: Val, lanes: int) -> Val:
+    """The vector followed by zeros, `lanes` in all."""
+    if vector.lanes == lanes:
+        return vector
+    zeros = const(0, vector.dtype, vector.lanes)
+    return shuffle(vector, zeros, [min(lane, vector.lanes) for lane in range(lanes)])
+
+
+def joined(vectors: Sequence[Val]) -> Val:
+    """One vector of the lanes of all these, which are equally long."""
+    if len(vectors) == 1 or vectors[0].lanes == 1:
+        return vectors[0] if len(vectors) == 1 else gather_lanes(vectors)
+    half = 1 << (len(vectors) - 1).bit_length() - 1
+    first, second = joined(vectors[:half]), joined(vectors[half:])
+    return shuffle(first, padded(second, first.lanes), range(first.lanes + second.lanes))
 
 
 def fold_lanes(vector: Val, combine: Callable[[Val, Val], Val]) -> Val:
@@ -44,6 +61,11 @@ def transposed(rows: Sequence[Val]) -> list[Val]:
     for first in range(group):
         rows[first::group] = _interleaved(rows[first::group], group, side)
     return rows
+
+
+def transposed_squares(rows: Sequence[Val]) -> list[Val]:
+    """Transpose each of the squares that lie side by side in a power of two of rows."""
+    return _interleaved(list(rows), 1, len(rows))
 
 
 def _interleaved(rows: list[Val], unit: int, group: int) -> list[Val]:

@@ -131,6 +131,17 @@ class Layout:
         return all(len(axis) < 2 for axis in self.factors) and self.padded_shape == self.shape
 
     @property
+    def may_overlap_itself(self) -> bool:
+        """Whether some stride fails to clear everything that the smaller strides reach."""
+        factors = [(abs(estimate(s)), estimate(n)) for axis in self.factors for n, s in axis]
+        reach = 0
+        for stride, extent in sorted(factors):
+            if stride <= reach and 0 not in self.shape:
+                return True
+            reach += (extent - 1) * stride
+        return False
+
+    @property
     def strides(self) -> Shape:
         """The stride of each axis. Axes of length 1 give 0."""
         if any(len(axis) > 1 for axis in self.factors):

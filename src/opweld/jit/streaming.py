@@ -1,0 +1,21 @@
+"""Stores that go past the caches, which spares reading each line before it is overwritten."""
+
+from llvmlite import ir
+
+from opweld.jit.memory import Pointer
+from opweld.jit.trace import VOID, builder, call, current
+from opweld.jit.values import Val
+
+
+def stream_bits(pointer: Pointer, raw: Val) -> None:
+    """The address must be a multiple of the vector's size, or of 64 if that is less."""
+    store = builder().store(raw.ir, pointer.ir, align=min(raw.lanes * raw.dtype.bits // 8, 64))
+    store.set_metadata("nontemporal", current().module.add_metadata([ir.IntType(32)(1)]))
+
+
+def fence_streams() -> None:
+    """Make streamed stores visible to other threads before any later store is."""
+    if current().target.is_x86:
+        call("llvm.x86.sse.sfence", VOID)
+    else:
+        builder().fence("release")

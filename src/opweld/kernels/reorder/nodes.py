@@ -1,0 +1,150 @@
+"""A reorder as lists of nodes, each a loop with a stride in the source, the result and the scales.
+
+Matching two layouts cuts every axis wherever either of them starts a block. An axis that does not
+fill its last block falls into a few rectangular pieces, and so does its padding. A box is one
+piece of each axis: a plain nest of loops with no conditions in it.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from opweld.kernels.planning import Declined
+from opweld.tensor.dims import Dim, estimate, product, unflatten
+from opweld.tensor.layout import Factor, Layout
+
+# Padding in an innermost block up to this long is written along with the elements beside it.
+MOST_PADDED_LANES = 16
+
+
+class Node(NamedTuple):
+    extent: Dim
+    src: Dim
+    dst: Dim
+    scale: int = 0
+    padding: int = 0  # how many of the last steps have no source, and get zeros
+
+    def __repr__(self) -> str:
+        extent = f"{self.extent - self.padding}+{self.padding}" if self.padding else self.extent
+        return f"[{extent}:{self.src}:{self.dst}:{self.scale}]"
+
+
+class Box(NamedTuple):
+    """Nodes, and where their first element is."""
+
+    nodes: tuple[Node, ...] = ()
+    src: Dim = 0
+    dst: Dim = 0
+    scale: Dim = 0
+
+    @property
+    def volume(self) -> Dim:
+        return product(node.extent for node in self.nodes)
+
+    def advanced(self, node: Node, steps: Dim) -> Box:
+        src, dst = self.src + steps * node.src, self.dst + steps * node.dst
+        return Box(self.nodes, src, dst, self.scale + steps * node.scale)
+
+    def resized(self, number: int, extent: Dim) -> Box:
+        node = self.nodes[number]._replace(extent=extent)
+        return self._replace(nodes=(*self.nodes[:number], node, *self.nodes[number + 1 :]))
+
+
+def element_boxes(src: Layout, dst: Layout, scale_strides: Sequence[int] = ()) -> Iterator[Box]:
+    """Boxes that hold every element once."""
+    scale_strides = scale_strides or [0] * dst.rank
+    axes = []
+    for axis, size in enumerate(dst.shape):
+        lanes = _padded_lanes(src, dst, axis)
+        nodes = match(src.factors[axis], dst.factors[axis], scale_strides[axis], lanes)
+        axes.append(list(_pieces(nodes, size, pad=lanes > 1)))
+    for pieces in itertools.product(*axes):
+        yield _joined([Box((), src.offset, dst.offset), *pieces])
+
+
+def padding_boxes(src: Layout, dst: Layout) -> Iterator[Box]:
+    """Boxes that hold the rest of the padding of `dst`. They may overlap each other."""
+    whole = [tuple(Node(f.extent, 0, f.stride) for f in factors) for factors in dst.factors]
+    for axis, (size, padded) in enumerate(zip(dst.shape, dst.padded_shape, strict=True)):
+        lanes = _padded_lanes(src, dst, axis)
+        others = [Box(nodes) for other, nodes in enumerate(whole) if other != axis]
+        # Walk the axis backwards from its end, and then turn each piece round again.
+        last = sum((node.extent - 1) * node.dst for node in whole[axis])
+        backwards = [node._replace(dst=-node.dst) for node in whole[axis]]
+        for piece in _pieces(backwards, (padded - size) // lanes * lanes) if padded != size else ():
+            first = dst.offset + last + piece.dst + sum((n.extent - 1) * n.dst for n in piece.nodes)
+            forwards = tuple(node._replace(dst=-node.dst) for node in piece.nodes)
+            yield _joined([Box(forwards, dst=first), *others])
+
+
+def match(src: Sequence[Factor], dst: Sequence[Factor], scale: int = 0, cut: int = 1) -> list[Node]:
+    """The nodes of one axis, outermost first. The outermost one's extent is left at 0."""
+    ours, theirs = _levels(src), _levels(dst)
+    periods = sorted({*ours, *theirs, cut})
+    if any(outer % inner for inner, outer in itertools.pairwise(periods)):
+        raise Declined("the blocks of the two layouts do not divide each other")
+
+    def stride(levels: dict[int, Dim], period: int) -> Dim:
+        within = max(level for level in levels if level <= period)
+        return levels[within] * (period // within)
+
+    return [
+        Node(outer // period, stride(ours, period), stride(theirs, period), scale * period)
+        for period, outer in reversed(list(itertools.pairwise([*periods, 0])))
+    ]
+
+
+def simplified(box: Box) -> Box:
+    """The same moves in the fewest nodes, sorted from the least stride in the result."""
+    nodes: list[Node] = []
+    for node in sorted(box.nodes, key=lambda node: abs(estimate(node.dst))):
+        if nodes and _continues(nodes[-1], node):
+            nodes[-1] = nodes[-1]._replace(extent=nodes[-1].extent * node.extent)
+        elif node.extent != 1:
+            nodes.append(node)
+    return box._replace(nodes=tuple(nodes))
+
+
+def _continues(inner: Node, outer: Node) -> bool:
+    ends = (inner.extent * inner.src, inner.extent * inner.dst, inner.extent * inner.scale)
+    return (outer.src, outer.dst, outer.scale) == ends and not inner.padding
+
+
+def _levels(factors: Sequence[Factor]) -> dict[int, Dim]:
+    """The stride of each factor, by the number of elements of the axis that one step covers."""
+    levels: dict[int, Dim] = {1: 0}
+    period: Dim = 1
+    for extent, stride in reversed(factors):
+        if not isinstance(period, int):
+            raise Declined("the size of a block is not known until run time")
+        levels[period], period = stride, period * extent
+    return levels
+
+
+def _padded_lanes(src: Layout, dst: Layout, axis: int) -> int:
+    """The length of the axis's block if it is innermost, short and partly padding; otherwise 1."""
+    size, (lanes, stride) = dst.shape[axis], (dst.factors[axis] or [Factor(1, 0)])[-1]
+    if isinstance(size, int) and isinstance(lanes, int) and 1 < lanes <= MOST_PADDED_LANES:
+        uncut = all(period == 1 or period % lanes == 0 for period in _levels(src.factors[axis]))
+        if stride == 1 and size % lanes and uncut:
+            return lanes
+    return 1
+
+
+def _pieces(nodes: Sequence[Node], count: Dim, pad: bool = False) -> Iterator[Box]:
+    """The first `count` steps of nested nodes: a box for each digit of that number."""
+    start = Box()
+    digits = unflatten(count, [node.extent for node in nodes])
+    for at, (node, digit) in enumerate(zip(nodes, digits, strict=True)):
+        if pad and at == len(nodes) - 1:
+            yield start._replace(nodes=(node._replace(padding=node.extent - digit),))
+        elif digit != 0:
+            yield start._replace(nodes=(node._replace(extent=digit), *nodes[at + 1 :]))
+        start = start.advanced(node, digit)
+
+
+def _joined(boxes: Sequence[Box]) -> Box:
+    nodes, src, dst, scale = zip(*boxes, strict=True)
+    return simplified(Box(tuple(itertools.chain(*nodes)), sum(src), sum(dst), sum(scale)))

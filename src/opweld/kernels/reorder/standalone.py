@@ -1,0 +1,122 @@
+"""A reorder that runs by itself, on the caller's memory.
+
+It does what reorders inside programs need not: scales, packed 4-bit values, and streaming. What
+the tiles cannot do in one pass goes through a temporary.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from opweld.errors import UnsupportedError, require
+from opweld.jit.target import Target
+from opweld.kernels.planning import Declined
+from opweld.kernels.reorder.arithmetic import Arithmetic
+from opweld.kernels.reorder.nibbles import Nibbles
+from opweld.kernels.reorder.plan import Planner
+from opweld.kernels.reorder.tiling import LINE
+from opweld.runtime.kernel import Kernel
+from opweld.runtime.schedule import Schedule
+from opweld.tensor.dims import Argument, estimate, product
+from opweld.tensor.dtypes import Array, f32, s32
+from opweld.tensor.layout import Layout
+from opweld.tensor.memory import Buffer, Place
+
+# A source and result that are this large together push each other out of a shared last-level cache.
+STREAMING_BYTES = 16 << 20
+
+
+@dataclass(frozen=True, eq=False)
+class Scaling:
+    """dst = (src_scales * (src - src_zero_point) + beta * dst) / dst_scales + dst_zero_point"""
+
+    src_scales: Array | None = None
+    dst_scales: Array | None = None
+    src_zero_point: int = 0
+    dst_zero_point: int = 0
+    beta: float = 0.0
+
+    def planned(self, src: Layout, dst: Layout) -> tuple[Arithmetic, tuple[int, ...]]:
+        """The arithmetic, and the stride of its tables along each axis."""
+        scaled = self.src_scales is not None or self.dst_scales is not None
+        scales = carries = None
+        strides: tuple[int, ...] = ()
+        if scaled or self.beta:
+            up, down = (
+                np.float32(1) if s is None else s for s in (self.src_scales, self.dst_scales)
+            )
+            with np.errstate(all="ignore"):
+                tables = np.broadcast_arrays(up * (1 / down), np.float32(self.beta) * (1 / down))
+            require(np.isfinite(tables).all(), "dividing by dst_scales overflows f32; is one 0?")
+            scales, carries = (Buffer("constant", t.nbytes, t.flatten()) for t in tables)
+            layout = Layout(tables[0].shape, f32).stretched(dst.shape)
+            strides = tuple(map(estimate, layout.strides))
+        tabled = scales if scaled else None, carries if self.beta else None
+        zeros = self.src_zero_point, self.dst_zero_point
+        arithmetic = Arithmetic(src.dtype, dst.dtype, True, *tabled, *zeros)
+        if src.dtype is not dst.dtype or arithmetic.is_affine:
+            for dtype in (src.dtype, dst.dtype):
+                if dtype.wide not in (f32, s32):
+                    raise UnsupportedError(
+                        f"a reorder can move {dtype}, but not convert or scale it"
+                    )
+        return arithmetic, strides
+
+
+class Standalone:
+    def __init__(
+        self, src: Layout, dst: Layout, scaling: Scaling, target: Target, threads: int
+    ) -> None:
+        self._ends = Place(Buffer("external"), src), Place(Buffer("external"), dst)
+        self._arithmetic, self._scale_strides = scaling.planned(src, dst)
+        self._target, self._threads = target, threads
+        self.leaves_gaps = product(dst.padded_shape) * dst.dtype.bits != 8 * dst.nbytes
+        self._streams = estimate(src.nbytes + dst.nbytes) >= STREAMING_BYTES and dst.dtype.bits > 4
+        self._usual = self._schedule(self._streams)
+
+    def run(self, src: int, dst: int) -> None:
+        """The buffers at these addresses have been checked."""
+        (self._unaligned if self._streams and dst % LINE else self._usual).run((src, dst), {})
+
+    def describe(self) -> list[str]:
+        return [f"  {kernel.describe()}" for kernel in self._usual.kernels]
+
+    @cached_property
+    def _unaligned(self) -> Schedule:
+        return self._schedule(may_stream=False)
+
+    def _schedule(self, may_stream: bool) -> Schedule:
+        src, dst = self._ends
+        before: list[Kernel] = []
+        after: list[Kernel] = []
+        if src.dtype.bits == 4:
+            packed, src = src, _loose(src)
+            before.append(_nibbles(packed, src, packs=False))
+        if dst.dtype.bits == 4:
+            packed, dst = dst, _loose(dst)
+            after.append(_nibbles(packed, dst, packs=True))
+            if self.leaves_gaps or self._arithmetic.carries:
+                before.append(_nibbles(packed, dst, packs=False))
+        kernels = [*before, *self._moves(src, dst, may_stream), *after]
+        externals = [end.buffer for end in self._ends]
+        return Schedule(kernels, externals, self._target, self._threads, flush_denormals=False)
+
+    def _moves(self, src: Place, dst: Place, may_stream: bool) -> list[Kernel]:
+        planner = Planner(self._arithmetic, self._target, may_stream)
+        try:
+            return list(planner.moves(src, dst, self._scale_strides))
+        except Declined:  # the blocks do not divide each other, but both divide a plain layout
+            plain = Place.temporary(Layout(src.shape, src.dtype))
+            copier = Planner(Arithmetic(src.dtype, src.dtype), self._target)
+            return [*copier.moves(src, plain), *planner.moves(plain, dst, self._scale_strides)]
+
+
+def _loose(packed: Place) -> Place:
+    return Place(Buffer("temporary", 2 * packed.layout.nbytes), packed.layout)
+
+
+def _nibbles(packed: Place, loose: Place, packs: bool) -> Nibbles:
+    return Nibbles(packed.buffer, loose.buffer, Argument(packed.layout.nbytes), packs)
