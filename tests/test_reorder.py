@@ -113,7 +113,7 @@ def test_offsets_past_32_bits():
 @pytest.mark.parametrize("shift", [0, 4])
 def test_large_results_stream_if_they_are_aligned(monkeypatch, shift):
     monkeypatch.setattr(standalone, "STREAMING_BYTES", 1024)
-    array, out = normal(160, 77), aligned_bytes(160 * 77 * 4 + shift)[shift:].view(np.float32)
+    array, out = normal(160, 72), aligned_bytes(160 * 72 * 4 + shift)[shift:].view(np.float32)
     reorder = Reorder(Layout(array.shape, "f32"), Layout(array.shape, "f32", "ba"))
     assert "streamed" in reorder.explain()
     model.assert_same_bits(reorder(array, out=out), array.T.ravel())

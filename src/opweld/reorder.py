@@ -195,6 +195,6 @@ def _zero_point(name: str, value: Any) -> int:
 
 
 def _beta(value: object) -> float:
-    if isinstance(value, int | float | np.integer | np.floating) and abs(value) < 1e38:
+    if isinstance(value, int | float | np.integer | np.floating) and abs(float(value)) < 1e38:
         return float(value)
     raise InvalidError(f"beta is {value!r}; it must be a finite number")
