@@ -1,0 +1,136 @@
+"""Run ONNX's own node tests, and make the manual's table of ops from them.
+
+`python -m tests.frontends.onnx.node_cases` rewrites docs/onnx-ops.md.
+"""
+
+import re
+import warnings
+from collections import Counter, defaultdict
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+import onnx
+from onnx.backend.test.loader import load_model_tests
+from onnx.reference import ReferenceEvaluator
+
+import opweld
+import opweld.backend
+
+PAGE = Path(__file__).parents[3] / "docs" / "onnx-ops.md"
+
+
+def by_onnx_runtime(model, feed):
+    import onnxruntime
+
+    return onnxruntime.InferenceSession(model.SerializeToString()).run(None, feed)
+
+
+def by_onnx_evaluator(model, feed):
+    return ReferenceEvaluator(model).run(None, feed)
+
+
+def saturated(model, feed):
+    low = -8 if model.graph.output[0].type.tensor_type.elem_type == onnx.TensorProto.INT4 else 0
+    return [np.clip(np.trunc(feed["input"].astype(np.float32)), low, low + 15)]
+
+
+# Cases whose stored results are not what the graph means. Each is held to another witness.
+DISPUTED = {
+    r"averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True": (
+        "counts what overhangs the padding; opweld agrees with ONNX Runtime",
+        by_onnx_runtime,
+    ),
+    r"cast(like)?_FLOAT(16)?_to_U?INT4(_expanded)?": (
+        "expects 0 for values out of range, which ONNX leaves undefined; opweld saturates",
+        saturated,
+    ),
+    r"logsoftmax_small_log_probability_float(16|32)_axis_-?\d_expanded(_ver18)?": (
+        "expects more digits than the spelled-out graph keeps; opweld agrees with ONNX's evaluator",
+        by_onnx_evaluator,
+    ),
+}
+
+
+@cache
+def cases_by_op():
+    """A case that spells an op out counts under that op."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        cases = {case.name: case for case in load_model_tests(kind="node")}
+    found = defaultdict(list)
+    for name, case in cases.items():
+        nodes = cases.get(name.partition("_expanded")[0], case).model.graph.node
+        found[nodes[-1].op_type].append(case)
+    return dict(sorted(found.items()))
+
+
+def outcome(case):
+    """ "passed", "refused" or "disputed". A wrong result, or any other error, is raised."""
+    witnesses = (w for name, (_, w) in DISPUTED.items() if re.fullmatch(f"test_{name}", case.name))
+    witness = next(witnesses, None)
+    try:
+        prepared = opweld.backend.prepare(case.model, threads=1)
+        results = [prepared.run(list(map(_array, inputs))) for inputs, _ in case.data_sets]
+    except opweld.OpweldError:
+        return "refused"
+    for got, (inputs, stored) in zip(results, case.data_sets, strict=True):
+        feed = dict(zip(prepared.program.inputs, map(_array, inputs), strict=True))
+        expected = witness(case.model, feed) if witness else map(_array, stored)
+        for ours, theirs, like in zip(got, expected, map(_array, stored), strict=True):
+            assert (ours.dtype, ours.shape) == (like.dtype, like.shape), case.name
+            _compare(ours, theirs, case)
+    return "disputed" if witness else "passed"
+
+
+def _array(x):
+    return onnx.numpy_helper.to_array(x) if isinstance(x, onnx.TensorProto) else np.asarray(x)
+
+
+def _compare(got, expected, case):
+    """By the case's own tolerances, which ONNX's runner widens to two steps for bf16."""
+    if got.dtype.kind in "biu":
+        return np.testing.assert_array_equal(got, expected, case.name)
+    rtol = max(case.rtol, 2**-6) if got.dtype.name == "bfloat16" else case.rtol
+    got, expected = got.astype(np.float64), expected.astype(np.float64)
+    np.testing.assert_allclose(got, expected, rtol, case.atol, err_msg=case.name)
+
+
+def row(op, counts):
+    return f"| {op} | {counts['passed']} | {counts['refused']} | {counts['disputed']} |"
+
+
+def tally(op):
+    return Counter(map(outcome, cases_by_op()[op]))
+
+
+def page():
+    counts = {op: tally(op) for op in cases_by_op()}
+    total = sum(counts.values(), Counter())
+    disputes = "\n".join(
+        f"- `{name}` {why}." for name, (why, _) in DISPUTED.items()
+    )
+    rows = "\n".join(row(op, found) for op, found in counts.items())
+    return f"""# ONNX ops
+
+These are the results of the {total.total():,} node tests of onnx {onnx.__version__}: \
+{total["passed"]:,} pass, {total["refused"]} are
+refused with an error, and {total["disputed"]} are disputed. The test suite runs them all and holds \
+this page to the
+result. `python -m tests.frontends.onnx.node_cases` rewrites it.
+
+Where an op both passes and refuses, the refusals are mostly f64 transcendentals, strings, and the
+2-bit, 4-bit float and `fnuz` types. [Models](models.md) lists the `com.microsoft` ops.
+
+A disputed test runs, but its stored result is not what the graph means:
+
+{disputes}
+
+| Op | Passed | Refused | Disputed |
+|---|--:|--:|--:|
+{rows}
+"""
+
+
+if __name__ == "__main__":
+    PAGE.write_text(page())

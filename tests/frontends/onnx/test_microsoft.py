@@ -1,0 +1,91 @@
+"""The `com.microsoft` ops, against ONNX Runtime, which defines them."""
+
+import numpy as np
+import pytest
+
+import opweld
+from tests.frontends.onnx.writing import agree, one_node
+from tests.helpers import normal
+
+X, VECTORS = normal(2, 5, 32), normal(4, 32)
+IDS = np.arange(10, dtype=np.int32).reshape(2, 5)
+MASK = np.array([[1, 1, 1, 1, 1], [1, 1, 1, 0, 0]], np.int32)
+PAST = normal(2, 2, 2, 3, 16)
+ANGLES = [np.cos(normal(20, 8)), np.sin(normal(20, 8))]
+QKV = [X, normal(32, 96) / 4, normal(96)]
+
+
+def case(op, *inputs, outputs="y", **attributes):
+    named = {f"x{i}": x for i, x in enumerate(inputs)}
+    names = [name.strip("-") for name in outputs]
+    return one_node(f"com.microsoft.{op}", named, names, **attributes)
+
+
+def grouped(length, past, filled, packed=False, rotary=False, **attributes):
+    """Four query heads share two. `filled` is each row's length once the new tokens are in."""
+    widths = [128] if packed else [64, 32, 32]
+    new = [normal(len(filled), length, n, seed=i) for i, n in enumerate(widths)] + [None] * 2 * packed
+    cache = normal(2, len(filled), 2, past, 16)
+    counts = np.array(filled, np.int32) - 1, np.array(max(filled), np.int32)
+    options = {"num_heads": 4, "kv_num_heads": 2, "do_rotary": int(rotary)} | attributes
+    outputs = "ykv"
+    return case("GroupQueryAttention", *new, *cache, *counts, *ANGLES * rotary, outputs=outputs, **options)
+
+
+CASES = {
+    "gelu": case("Gelu", X),
+    "bias gelu": case("BiasGelu", X, VECTORS[0]),
+    "fast gelu": case("FastGelu", X, VECTORS[0]),
+    "quick gelu": case("QuickGelu", X),
+    "skip norm": case("SkipLayerNormalization", X, X * X, *VECTORS[:3], outputs="y--s"),
+    "skip rms": case("SkipSimplifiedLayerNormalization", X, X * X, *VECTORS[:2], outputs="y--s"),
+    "rms": one_node("SimplifiedLayerNormalization", {"x": X, "g": VECTORS[0]}, epsilon=1e-3),
+    "embed": case(
+        "EmbedLayerNormalization",
+        *(IDS, MASK, normal(10, 32), normal(7, 32), normal(2, 32), *VECTORS[:2], MASK),
+        outputs="yms",
+    ),
+    "matmul": case("FusedMatMul", X, X, transB=1, alpha=0.5),
+    "batch matmul": case("FusedMatMul", X, normal(5, 32, 3), transBatchA=1),
+    "gemm": case("FusedGemm", X[0], X[1], transB=1, activation="LeakyRelu", activation_alpha=0.3),
+    "conv": case(
+        "FusedConv", X[None], normal(3, 2, 3, 3), activation="Clip", activation_params=[0.0, 2.0]
+    ),
+    "attention": case("Attention", *QKV, MASK, num_heads=2),
+    "attention, lengths": case("Attention", *QKV, MASK.sum(1, np.int32), num_heads=4),
+    "attention, past": case(
+        "Attention", *QKV, None, PAST, outputs="yp", num_heads=2, unidirectional=1
+    ),
+    "multi-head": case(
+        "MultiHeadAttention", X, -X, X * X, QKV[2], MASK, normal(1, 2, 5, 5), num_heads=2
+    ),
+    "multi-head, past": case(
+        "MultiHeadAttention",
+        *(X, -X, X * X, None, None, None, *PAST),
+        outputs="ykv",
+        num_heads=2,
+        unidirectional=1,
+    ),
+    "rotary": case("RotaryEmbedding", X, IDS.astype(np.int64), *ANGLES),
+    "rotary, offset": case("RotaryEmbedding", X, np.array([3]), *ANGLES, interleaved=1),
+    "grouped prompt": grouped(5, 0, [5, 5], rotary=True),
+    "grouped step": grouped(1, 6, [7, 7], packed=True, rotary=True, rotary_interleaved=1),
+    "grouped window": grouped(4, 6, [10], local_window_size=3, softcap=2.0),
+}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_against_onnx_runtime(name):
+    agree(*CASES[name])
+
+
+def test_rows_of_different_lengths_append_to_their_own_caches():
+    """Past the end of a row, a cache holds nothing in particular."""
+    source, feed = grouped(1, 6, [7, 3], rotary=True)
+    del source.graph.output[1:]
+    agree(source, feed)
+
+
+def test_an_option_that_is_not_known_is_refused():
+    with pytest.raises(opweld.OpweldError, match="attribute smooth_softmax is not supported"):
+        opweld.compile(grouped(1, 2, [3], smooth_softmax=1)[0])
