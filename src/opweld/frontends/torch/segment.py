@@ -57,7 +57,7 @@ class Segment:
             for position, node in enumerate(placeholders)
             for name, at in symbols_given(node).items()
         }
-        ports = [*placeholders, *body.output_node().all_input_nodes]
+        ports: Any = [*placeholders, *body.output_node().all_input_nodes]
         traced = {key: example(ports[key]) for key in self._graph.layouts}
         self._ports = {
             key: ([*map(dim_of, t.shape)], [*map(dim_of, t.stride())], t.dtype)

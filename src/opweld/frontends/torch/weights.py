@@ -34,12 +34,12 @@ class Snapshot:
         low, high = (int(addresses.min()), int(addresses.max())) if addresses.size else (1, 0)
         self._memory = array_at(low, [high + 1 - low], [1], u8, storages)
         self._positions = addresses - low
-        self._samples = self._memory[self._positions].tobytes()
+        self._samples = self._memory.take(self._positions).tobytes()
 
     def holds(self, weights: Sequence[torch.Tensor]) -> bool:
         if _stamps(weights) != self._stamps:
             return False
-        return self._memory[self._positions].tobytes() == self._samples
+        return self._memory.take(self._positions).tobytes() == self._samples
 
 
 class Watch:
