@@ -1,6 +1,7 @@
 """Give each reader of a dequantised tensor its own copy of the dequantising op.
 
 Before: one Dequantize, perhaps followed by a cast, may feed several ops, and so fuses with none.
+        So may a cast that widens the weights of several products.
 After:  each feeds one op, which can then read the codes themselves.
 """
 
@@ -8,13 +9,14 @@ from collections.abc import Mapping
 
 from opweld.ir.graph import Graph, Node, Value
 from opweld.ops.cast import Cast
+from opweld.ops.matmul import MatMul
 from opweld.ops.quantization import Decoding
 
 
 def private_decoding(graph: Graph) -> Graph:
     chains: dict[Value, list[Node]] = {}
     for node in graph.nodes:
-        if isinstance(node.op, Decoding):
+        if isinstance(node.op, Decoding) or _widens_for_products(node, graph):
             chains[node.outputs[0]] = [node]
         elif isinstance(node.op, Cast) and len(chains.get(node.inputs[0], ())) == 1:
             chains[node.outputs[0]] = [*chains[node.inputs[0]], node]
@@ -32,3 +34,11 @@ def private_decoding(graph: Graph) -> Graph:
         return node.on([own(value, new) for value in node.inputs]).outputs
 
     return graph.rebuilt(rewrite)
+
+
+def _widens_for_products(node: Node, graph: Graph) -> bool:
+    if not isinstance(node.op, Cast):
+        return False
+    (narrow,), (wide,) = node.inputs, node.outputs
+    as_weights = all(isinstance(r.op, MatMul) and r.inputs[1] is wide for r in graph.readers[wide])
+    return as_weights and narrow.dtype.is_float and narrow.dtype.bits == 16 < wide.dtype.bits
