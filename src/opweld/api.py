@@ -9,8 +9,7 @@ from typing import Any, Literal
 from opweld.compiler.pipeline import Progress, compile_graph
 from opweld.compiler.program import Program
 from opweld.compiler.specialize import compile_template
-from opweld.frontends.builder import Graph
-from opweld.frontends.sources import load
+from opweld.frontends.sources import as_graph
 from opweld.partition.registry import Fusion, chosen
 
 
@@ -34,9 +33,11 @@ def compile(
     build = partial(
         compile_graph, threads=threads, progress=progress, fusions=chosen(fusions), weights=weights
     )
-    source = Path(source) if isinstance(source, str | os.PathLike) else source
-    if isinstance(source, Graph) or (isinstance(source, Path) and source.suffix.lower() == ".json"):
-        return build(load(source, constants), constants)
+    if graph := as_graph(source):
+        if template := graph.to_template():
+            return compile_template(template, {} if constants is None else constants, build)
+        return build(graph.to_ir(constants), constants)
     from opweld.frontends.onnx import Model  # only now: onnx takes longer to import than opweld
 
+    source = Path(source) if isinstance(source, str | os.PathLike) else source
     return compile_template(Model(source), {} if constants is None else constants, build)
