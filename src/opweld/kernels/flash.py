@@ -29,7 +29,7 @@ from opweld.tensor.dtypes import boolean, f32, s64
 from opweld.tensor.memory import Buffer
 
 FEW_ROWS = 3  # up to here, reading keys once for each row costs less than packing them
-STATS = Given(f32, (), "stats")
+MIX, STATS = Given(f32, (), "mix"), Given(f32, (), "stats")
 
 
 @dataclass(frozen=True)
@@ -54,9 +54,8 @@ class Attention(Kernel):
     mask: Expr | None  # see `mask_of`
     mode: str  # the softmax's
     weight: Formula | None  # what becomes of the softmax's result. Needs all keys in one block
-    mix: Expr
-    stores: tuple[Store, ...]  # in terms of `mix`
-    stats: Store | None  # in terms of STATS
+    stores: tuple[Store, ...]  # in terms of MIX
+    stats: tuple[Store, ...]  # in terms of STATS
     height: int  # of a register tile
     width: int
     rows: Dim  # in a task: whole tiles
@@ -86,7 +85,7 @@ class Attention(Kernel):
 
     @property
     def writes(self) -> tuple[Buffer, ...]:
-        return tuple(store.to.buffer for store in (*self.stores, self.stats) if store)
+        return tuple(store.to.buffer for store in (*self.stores, *self.stats))
 
     def describe(self) -> str:
         sizes = f"{self.row.extent} queries x {self.k.column.extent} keys"
@@ -224,16 +223,15 @@ class _Task:
         plan, column = self.plan, self.plan.v.column
         with loop(0, self.count) as i:
             row, normaliser = self._row(i), 1.0 if plan.weight else self._normaliser(i)
-            if plan.stats:
-                shift = self.peaks[i, 0].load()
-                total = self.totals[i, 0].load()
+            for store in plan.stats:
+                peak, total = self.peaks[i, 0].load(), self.totals[i, 0].load()
                 if plan.mode == "none":
                     total = select(total.equals(0), math.nan, total)
-                row.given(STATS, shift + log(total)).store(plan.stats)
+                row.given(STATS, peak + log(total)).store(store)
             for step in row.steps(Loop(column, self.lanes, self.lanes)):
                 assert step.span
                 mix = self.mixed[i, step.at[column]].load(step.span.lanes) * normaliser
-                finished = step.given(plan.mix, mix)
+                finished = step.given(MIX, mix)
                 for store in plan.stores:
                     finished.store(store)
 

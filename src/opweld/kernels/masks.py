@@ -2,6 +2,9 @@
 
 No form of mask is singled out. Index comparisons, constant tensors and tensors that arrive at run
 time all leave a formula that the kernel can evaluate before it multiplies anything.
+
+A finite mask only outweighs scores of ordinary size. The kernel checks the keys that it skips, and
+takes queries and scales to be below about 1e15.
 """
 
 import math
