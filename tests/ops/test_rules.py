@@ -10,102 +10,16 @@ from opweld.tensor.dims import Symbol
 from opweld.tensor.dtypes import as_dtype
 from tests.helpers import check, normal, run
 from tests.ops.cases import CASES
-
-ONEDNN_KINDS = [
-    "Abs",
-    "AbsBackward",
-    "Add",
-    "AvgPool",
-    "AvgPoolBackward",
-    "BatchNormForwardTraining",
-    "BatchNormInference",
-    "BatchNormTrainingBackward",
-    "BiasAdd",
-    "BiasAddBackward",
-    "Clamp",
-    "ClampBackward",
-    "Concat",
-    "ConvTranspose",
-    "ConvTransposeBackwardData",
-    "ConvTransposeBackwardWeights",
-    "Convolution",
-    "ConvolutionBackwardData",
-    "ConvolutionBackwardWeights",
-    "Dequantize",
-    "Divide",
-    "Dropout",
-    "DynamicDequantize",
-    "DynamicQuantize",
-    "Elu",
-    "EluBackward",
-    "End",
-    "Exp",
-    "GELU",
-    "GELUBackward",
-    "GenIndex",
-    "GreaterEqual",
-    "GroupNorm",
-    "HardSigmoid",
-    "HardSigmoidBackward",
-    "HardSwish",
-    "HardSwishBackward",
-    "Interpolate",
-    "InterpolateBackward",
-    "LayerNorm",
-    "LayerNormBackward",
-    "LeakyReLU",
-    "Log",
-    "LogSoftmax",
-    "LogSoftmaxBackward",
-    "MatMul",
-    "MaxPool",
-    "MaxPoolBackward",
-    "Maximum",
-    "Minimum",
-    "Mish",
-    "MishBackward",
-    "Multiply",
-    "PReLU",
-    "PReLUBackward",
-    "Pow",
-    "Quantize",
-    "RMSNorm",
-    "ReLU",
-    "ReLUBackward",
-    "Reciprocal",
-    "ReduceL1",
-    "ReduceL2",
-    "ReduceMax",
-    "ReduceMean",
-    "ReduceMin",
-    "ReduceProd",
-    "ReduceSum",
-    "Reorder",
-    "Round",
-    "Select",
-    "Sigmoid",
-    "SigmoidBackward",
-    "SoftMax",
-    "SoftMaxBackward",
-    "SoftPlus",
-    "SoftPlusBackward",
-    "Sqrt",
-    "SqrtBackward",
-    "Square",
-    "SquaredDifference",
-    "StaticReshape",
-    "StaticTranspose",
-    "Subtract",
-    "Tanh",
-    "TanhBackward",
-    "TypeCast",
-    "Wildcard",
-]
+from tests.ops.manual import ONEDNN_KINDS, PAGE, page
 
 
-def test_all_of_onednn_s_kinds_exist():
-    assert len(set(ONEDNN_KINDS)) == 88
-    assert set(CASES) <= set(ONEDNN_KINDS) <= set(KINDS)
+def test_every_kind_of_onednn_graph_exists():
+    assert len(ONEDNN_KINDS) == 88
+    assert set(CASES) <= ONEDNN_KINDS <= set(KINDS)
+
+
+def test_the_manual_is_current():
+    assert PAGE.read_text() == page(), "run: python -m tests.ops.manual"
 
 
 def tensor(text):

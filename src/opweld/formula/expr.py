@@ -23,7 +23,10 @@ from opweld.tensor.memory import Buffer
 Fold: TypeAlias = Literal["add", "multiply", "maximum", "minimum"]
 
 PREDICATES = ("less", "less_equal", "equal", "not_equal")
-REAL_FUNCTIONS = ("divide", "sqrt", "exp", "expm1", "log", "log1p", "tanh", "erf")
+REAL_FUNCTIONS = (
+    *("divide", "sqrt", "exp", "exp_of_nonpositive", "expm1", "log", "log1p", "power"),
+    *("tanh", "erf", "erfc", "sin", "cos", "arctan"),
+)
 _PROMOTION = (boolean, s32, s64, u64, f32, f64)
 
 _interned: WeakValueDictionary[object, Any] = WeakValueDictionary()

@@ -258,9 +258,7 @@ class Scope:
     def _reduce(self, expr: Reduce) -> Val:
         """Lane by lane if the result varies across the lanes, and otherwise across them."""
         by_lane = self.span is not None and self.span.index in expr.indices
-        planned = (
-            f.loops for f in self.folds if isinstance(f, Folding) and f.serves(expr, by_lane)
-        )
+        planned = (f.loops for f in self.folds if f.serves(expr, by_lane))
         loops = next(planned, tuple(map(Loop, expr.over)))
         if by_lane:
             return fold_by_lane(self, expr, loops, self._lanes)

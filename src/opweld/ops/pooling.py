@@ -30,7 +30,7 @@ UNSET_DILATIONS = ((), (1,) * 12)  # oneDNN writes its default with an entry for
 
 
 class Pooling(Windowed, abstract=True):
-    """The geometry that pooling shares with its gradients."""
+    """With `ceil`, a last window may overhang the padding if it starts before the input ends."""
 
     kernel: Ints
     rounding_type: Literal["floor", "ceil"] = "floor"

@@ -42,7 +42,7 @@ class SoftMax(Op):
         peak = src.max([self.axis])
         if self.mode != "none":
             peak = f.where(f.equal(peak, -math.inf), 0, peak)
-        powers = f.exp(src - peak)
+        powers = f.exp_of_nonpositive(src - peak)
         total = powers.sum([self.axis])
         weights = powers * (1 / total)
         if self.mode != "none":
@@ -71,7 +71,9 @@ class LogSoftmax(Op):
 
     def formula(self, src: Field) -> Field:
         shifted = src - src.max([self.axis])
-        return shifted - f.log(f.exp(shifted).sum([self.axis]))
+        peak = f.equal(shifted, 0)  # each adds exactly 1, which would swallow small terms
+        rest = f.where(peak, 0, f.exp_of_nonpositive(shifted)).sum([self.axis])
+        return shifted - f.log1p(rest + (peak.astype(f32).sum([self.axis]) - 1))
 
     def reference(self, src: Array) -> Array:
         shifted = src - src.max(self.axis, keepdims=True, initial=-np.inf)

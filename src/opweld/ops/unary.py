@@ -67,8 +67,8 @@ class GELU(Unary):
 
     def formula(self, x: Field) -> Field:
         if self.mode == "gelu_erf":
-            return 0.5 * x * (1 + f.erf(x * math.sqrt(0.5)))
-        return 0.5 * x * (1 + f.tanh(x * (GELU_SLOPE + GELU_CUBIC * GELU_SLOPE * (x * x))))
+            return 0.5 * x * f.erfc(x * -math.sqrt(0.5))  # 1 + erf would cancel in the tail
+        return x / (1 + f.exp(x * (-2 * GELU_SLOPE - 2 * GELU_CUBIC * GELU_SLOPE * (x * x))))
 
 
 class HardSigmoid(Unary):
