@@ -215,6 +215,14 @@ def test_nor_one_through_earlier_matches(claimed, closes):
     assert result == ((None, f"Tanh: {CYCLE}") if closes else ("ReLU Add", None))
 
 
+def test_the_search_for_a_cycle_stays_near_the_match():
+    def apart(x):
+        return (y := relu(x)), chain(x, *[tanh] * 300), exp(y)
+
+    reason = "Exp: it is too far from the partition's first output"
+    assert best(RELU.exposing() >> EXP, apart) == (None, reason)
+
+
 def test_a_subgraph_takes_diamonds_and_ends_where_nothing_is_hidden():
     def diamonds(x):
         y = sigmoid(y := relu(x)) * tanh(y)

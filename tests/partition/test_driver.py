@@ -89,7 +89,17 @@ def layers(x, count):
     return x
 
 
-def test_work_grows_linearly_with_the_graph(monkeypatch):
+def there_and_back(x, count):
+    """Like a training step, in which the first results are read last."""
+    copy = ops.Concat(axis=0)  # takes no post-ops
+    saved = [x := relu(copy(x)) for _ in range(count)]
+    for value in reversed(saved):
+        x = copy(x) * value
+    return x
+
+
+@pytest.mark.parametrize(("model", "size"), [(layers, 30), (there_and_back, 200)])
+def test_work_grows_linearly_with_the_graph(model, size, monkeypatch):
     calls = []
     for owner, name in [(State, "taking"), (Claims, "_after")]:
         method = getattr(owner, name)
@@ -97,10 +107,10 @@ def test_work_grows_linearly_with_the_graph(monkeypatch):
 
     def work(count):
         calls.clear()
-        partition(build(lambda x: layers(x, count), normal(4, 4))[0].to_ir())
+        partition(build(lambda x: model(x, count), normal(4, 4))[0].to_ir())
         return len(calls)
 
-    assert work(120) < 4.2 * work(30)
+    assert work(4 * size) < 4.2 * work(size)
 
 
 GREEDY = [  # small groups with many outputs, so that cycles through earlier ones are common

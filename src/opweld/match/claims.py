@@ -1,8 +1,21 @@
 """The matches made so far, and whether one more would close a cycle among them."""
 
 from collections.abc import Collection, Container, Iterator
+from dataclasses import dataclass
 
 from opweld.ir.graph import Graph, Node, Value
+
+# Ops that may lie between a match's first output and its last op. That bounds the search for a
+# cycle, and fusing ops that are further apart would keep their tensors alive for long anyway.
+FARTHEST = 256
+
+
+@dataclass(frozen=True)
+class Obstacle:
+    """A condition that an op does not meet."""
+
+    node: Node
+    reason: str
 
 
 class Claims:
@@ -34,15 +47,21 @@ class Claims:
         for position in range(positions[first], last):
             self._back_from[position] = max(self._back_from.get(position, 0), last)
 
-    def detour(self, nodes: Collection[Node]) -> Node | None:
-        """An op that the group of `nodes` would both feed and wait for, if there is one."""
+    def detour(self, nodes: Collection[Node]) -> Obstacle | None:
+        """Why `nodes` might close a cycle as a group, if they might."""
         exits, inside = list(self._exits(nodes)), set(nodes)
         if len(exits) < 2:  # every op leads to the one exit, so a way back was a cycle already
             return None
         positions = self.graph.positions
-        horizon = max(positions[node] for node in nodes)
-        while horizon in self._back_from:
+        last, limit = (
+            max(nodes, key=positions.__getitem__),
+            FARTHEST + min(map(positions.__getitem__, exits)),
+        )
+        horizon = positions[last]
+        while horizon <= limit and horizon in self._back_from:
             horizon = self._back_from[horizon]
+        if horizon > limit:
+            return Obstacle(last, "it is too far from the partition's first output")
         pending = [reader for node in exits for reader in self._after(node) if reader not in inside]
         seen: set[Node] = set()
         while pending:
@@ -52,7 +71,7 @@ class Claims:
             seen.update(self.group_of(node))
             for member in self.group_of(node):
                 if not inside.isdisjoint(self._after(member)):
-                    return member
+                    return Obstacle(member, "it would both feed the partition and wait for it")
                 pending += self._after(member)
         return None
 

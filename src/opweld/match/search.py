@@ -4,9 +4,9 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 from opweld.ir.graph import Node, Value
-from opweld.match.claims import Claims
+from opweld.match.claims import Claims, Obstacle
 from opweld.match.combinators import Pattern
-from opweld.match.state import MOST_STEPS, Obstacle, Search, State
+from opweld.match.state import MOST_STEPS, Search, State
 
 
 @dataclass(frozen=True)
@@ -65,6 +65,6 @@ def _sound(state: State, result: Value) -> State | None:
             if (waived := state.despite(value.producer, f"its result is also {use}")) is None:
                 return None
             state = waived
-    if node := state.search.claims.detour(state.nodes):
-        return state.despite(node, "it would both feed the partition and wait for it")
+    if cycle := state.search.claims.detour(state.nodes):
+        return state.despite(cycle.node, cycle.reason)
     return state

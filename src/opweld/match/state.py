@@ -6,19 +6,11 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from opweld.ir.graph import Graph, Node, Value
-from opweld.match.claims import Claims
+from opweld.match.claims import Claims, Obstacle
 
 # Ops that one search may try. Backtracking over a lattice of fan-outs is exponential, and a bound
 # for each seed keeps the whole linear. The catalogue needs a few hundred at most.
 MOST_STEPS = 4096
-
-
-@dataclass(frozen=True)
-class Obstacle:
-    """A condition that an op does not meet."""
-
-    node: Node
-    reason: str
 
 
 @dataclass
