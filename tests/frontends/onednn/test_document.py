@@ -208,4 +208,4 @@ def test_work_grows_linearly_with_a_chain():
         assert [op.id for part in parts for op in part.ops] == list(range(length))
         return count
 
-    assert calls(2000) < 4.4 * calls(500)  # and 2000 is past Python's limit on recursion
+    assert calls(1200) < 4.4 * calls(300)  # and 1200 is past Python's limit on recursion

@@ -147,9 +147,19 @@ def test_nothing_fuses_around_a_wildcard():
             step()
 
 
-def test_unknown_ranks_still_fuse():
-    convolution = ("Convolution", [t(0), t(1)], [t(2)], WINDOW | {"dilations": [1, 1]})
-    assert grouped(graph_of(convolution, ("ReLU", [t(2)], [t(3)]))) == [["Convolution", "ReLU"]]
+@pytest.mark.parametrize("shape", [None, (None,) * 4])
+def test_unknown_shapes_still_fuse(shape):
+    convolution = (
+        "Convolution",
+        [t(0, shape), t(1, shape)],
+        [t(2)],
+        WINDOW | {"dilations": [1, 1]},
+    )
+    graph = graph_of(convolution, ("Add", [t(2), t(3, shape)], [t(4)]))
+    assert grouped(graph) == [["Convolution", "Add"]]
+    feed = {0: normal(1, 2, 3, 3), 1: normal(2, 2, 2, 4), 3: normal(5, 4, 2, 2)}  # it enlarges
+    compiled = graph.partitions()[0].compile([t(id, array.shape) for id, array in feed.items()])
+    assert_close(compiled.execute(feed)[4], graph.reference(feed)[4])
 
 
 def test_unknown_sizes_are_chosen_by_each_run():
@@ -157,6 +167,13 @@ def test_unknown_sizes_are_chosen_by_each_run():
     for rows in (1, 7):
         x, w = normal(rows, 3), normal(3, 4)
         assert_close(program.run({0: x, 1: w})[2], x @ w)
+
+
+def test_an_op_that_needs_its_sizes_waits_for_them():
+    attrs = {"mode": "linear", "scales": [5 / 3]}
+    graph, x = graph_of(("Interpolate", [t(0, (1, None, 2))], [t(1)], attrs)), normal(1, 6, 2)
+    assert grouped(graph) == [["Interpolate"]]
+    assert_close(opweld.compile(graph).run({0: x})[1], graph.reference({0: x})[1])
 
 
 def test_outputs_have_their_stated_strides():

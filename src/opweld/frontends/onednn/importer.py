@@ -3,17 +3,15 @@
 from collections.abc import Mapping
 
 from opweld.compiler.specialize import Underspecified
-from opweld.errors import InvalidError, blaming, require
+from opweld.errors import InvalidError, UnsupportedError, blaming, require
 from opweld.frontends.onednn.buffers import is_flat
 from opweld.frontends.onednn.listing import Listing
 from opweld.frontends.onednn.operation import Operation, attribute_inputs, check_output, type_of
 from opweld.ir.graph import Graph, Key, Node, TensorType, Value
 from opweld.ir.signature import as_array
-from opweld.ops.markers import Wildcard
-from opweld.tensor.dims import Shape, Symbol
-from opweld.tensor.dtypes import f32
+from opweld.tensor.dims import Shape
 from opweld.tensor.layout import Layout
-from opweld.tensor.logical import MAX_RANK, LogicalTensor
+from opweld.tensor.logical import LogicalTensor
 
 
 def import_listing(
@@ -23,7 +21,7 @@ def import_listing(
     values = {id: _input(listing.tensors[id], constants, shapes or {}) for id in listing.inputs}
     for operation in listing.ops:
         if operation.kind != "End":
-            node = _infer(operation, listing, values, constants)
+            node = infer_node(operation, listing, values, constants)
             values.update(zip((t.id for t in operation.outputs), node.outputs, strict=True))
     inputs: dict[Key, Value] = {id: values[id] for id in listing.inputs}
     outputs: dict[Key, Value] = {id: values[id] for id in listing.outputs}
@@ -54,7 +52,7 @@ def _input(
     return Value(input_type(tensor), f"t{tensor.id}")
 
 
-def _infer(
+def infer_node(
     operation: Operation,
     listing: Listing,
     values: Mapping[int, Value],
@@ -68,7 +66,12 @@ def _infer(
             op.output_shape()
         for at, name in attribute_inputs(operation).items():
             inputs[at] = _attribute(name, operation.inputs[at].id, inputs[at], constants)
-    node = op.node(inputs, [tensor.dtype for tensor in declared], operation.name, operation.id)
+    try:
+        node = op.node(inputs, [tensor.dtype for tensor in declared], operation.name, operation.id)
+    except UnsupportedError as error:
+        if all(isinstance(value.type.size, int) for value in inputs):
+            raise
+        raise Underspecified(str(error)) from None
     with blaming(operation):
         for tensor, value in zip(declared, node.outputs, strict=True):
             check_output(tensor, value.type)
@@ -121,38 +124,3 @@ def _overlaps(layout: Layout) -> bool:
             return True
         reach += stride * (extent - 1)
     return False
-
-
-def sketch(listing: Listing) -> Graph:
-    """A graph that is only good for partitioning, and which any listing has.
-
-    Where inference cannot be done yet, outputs are as declared. A tensor of unknown rank stands
-    in with the highest rank, so that every axis that an op names exists.
-    """
-    values = {id: Value(_assumed(listing.tensors[id])) for id in listing.inputs}
-    vague = {id for id in listing.inputs if type_of(listing.tensors[id]) is None}
-    kept = list(listing.outputs)
-    for operation in listing.ops:
-        sources, made = ([t.id for t in side] for side in (operation.inputs, operation.outputs))
-        foreign = operation.kind == "Wildcard" or bool(attribute_inputs(operation))
-        if not made:
-            kept += sources
-            continue
-        if foreign or vague.intersection(sources):
-            op = Wildcard() if foreign else operation.op
-            node = Node(op, tuple(values[id] for id in sources), operation.name, operation.id)
-            node.produce(_assumed(listing.tensors[id]) for id in made)
-            vague.update(id for id in made if not _is_stated(listing.tensors[id]))
-        else:
-            node = _infer(operation, listing, values, {})
-        values.update(zip(made, node.outputs, strict=True))
-    return Graph({id: values[id] for id in listing.inputs}, {id: values[id] for id in kept})
-
-
-def _is_stated(tensor: LogicalTensor) -> bool:
-    return bool(tensor.dtype and tensor.shape)
-
-
-def _assumed(tensor: LogicalTensor) -> TensorType:
-    unknown = tuple(Symbol(f"axis{axis}") for axis in range(MAX_RANK))
-    return type_of(tensor) or TensorType(tensor.dtype or f32, unknown)

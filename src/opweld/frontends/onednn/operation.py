@@ -1,10 +1,11 @@
 """One op of a graph, on logical tensors."""
 
 from collections.abc import Container, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from opweld.errors import InvalidError, blaming, require
+from opweld.errors import InvalidError, UnsupportedError, blaming, require
 from opweld.frontends.onednn.spelling import make_op
 from opweld.ir.graph import TensorType
 from opweld.ir.op import Op
@@ -91,8 +92,9 @@ def _check(operation: Operation, computed: Container[int]) -> None:
     dtypes = [tensor.dtype for tensor in operation.inputs if tensor.dtype]
     doubtful = any(tensor.shape == () and tensor.id in computed for tensor in operation.inputs)
     if len(known) == len(operation.inputs) and not doubtful and not attribute_inputs(operation):
-        for declared, inferred in zip(operation.outputs, op.infer(known, wanted), strict=False):
-            check_output(declared, inferred)
+        with suppress(UnsupportedError):  # it may be supported once every size is known
+            for declared, inferred in zip(operation.outputs, op.infer(known, wanted), strict=False):
+                check_output(declared, inferred)
     elif len(dtypes) == len(operation.inputs):
         op.output_types(dtypes, wanted)
         if operation.inputs and (first := type_of(operation.inputs[0])) and not doubtful:

@@ -6,9 +6,9 @@ from collections.abc import Iterable, Sequence
 from opweld.errors import UnsupportedError, blaming, require
 from opweld.frontends.onednn import ports
 from opweld.frontends.onednn.compiled import CompiledPartition
-from opweld.frontends.onednn.importer import sketch
 from opweld.frontends.onednn.listing import Listing
 from opweld.frontends.onednn.operation import Operation
+from opweld.frontends.onednn.sketch import sketch
 from opweld.partition.driver import partition
 from opweld.partition.registry import Fusion
 from opweld.runtime.pool import thread_count

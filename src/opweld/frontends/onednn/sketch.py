@@ -1,0 +1,58 @@
+"""A graph that is only good for partitioning, and which a listing has however little it knows.
+
+Where inference cannot be done yet, outputs are as declared. A tensor of unknown rank stands in
+with the highest rank, so that every axis that an op names exists. Unknown sizes are hoped to
+agree. That is safe, since a partition is partitioned again when it is compiled for real shapes.
+"""
+
+from contextlib import suppress
+
+from opweld.compiler.specialize import Underspecified
+from opweld.frontends.onednn.importer import infer_node
+from opweld.frontends.onednn.listing import Listing
+from opweld.frontends.onednn.operation import attribute_inputs, type_of
+from opweld.ir.graph import Graph, Node, TensorType, Value
+from opweld.ops.markers import Wildcard
+from opweld.tensor.dims import Symbol
+from opweld.tensor.dtypes import f32
+from opweld.tensor.logical import MAX_RANK, LogicalTensor
+
+
+def sketch(listing: Listing) -> Graph:
+    values = {id: Value(_assumed(listing.tensors[id])) for id in listing.inputs}
+    vague = {id for id in listing.inputs if type_of(listing.tensors[id]) is None}
+    kept = list(listing.outputs)
+    for operation in listing.ops:
+        sources, made = ([t.id for t in side] for side in (operation.inputs, operation.outputs))
+        foreign = operation.kind == "Wildcard" or bool(attribute_inputs(operation))
+        if not made:
+            kept += sources
+            continue
+        node = None
+        if not foreign and vague.isdisjoint(sources):
+            with suppress(Underspecified):
+                node = infer_node(operation, listing, values, {})
+        if node is None:
+            op = Wildcard() if foreign else operation.op
+            node = Node(op, tuple(values[id] for id in sources), operation.name, operation.id)
+            node.produce(_assumed(listing.tensors[id]) for id in made)
+            vague.update(id for id in made if not _is_stated(listing.tensors[id]))
+        values.update(zip(made, node.outputs, strict=True))
+    for value in values.values():
+        value.type = _blurred(value.type)
+    return Graph({id: values[id] for id in listing.inputs}, {id: values[id] for id in kept})
+
+
+def _is_stated(tensor: LogicalTensor) -> bool:
+    return bool(tensor.dtype and tensor.shape)
+
+
+def _assumed(tensor: LogicalTensor) -> TensorType:
+    unknown = tuple(Symbol(f"t{tensor.id}_{axis}") for axis in range(MAX_RANK))
+    return type_of(tensor) or TensorType(tensor.dtype or f32, unknown)
+
+
+def _blurred(tensor: TensorType) -> TensorType:
+    sizes = enumerate(tensor.shape, -tensor.rank)
+    shape = tuple(n if isinstance(n, int) else Symbol(f"axis{axis}") for axis, n in sizes)
+    return TensorType(tensor.dtype, shape)
