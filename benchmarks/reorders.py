@@ -1,8 +1,8 @@
 """Race opweld's reorder against oneDNN, NumPy and memcpy: `python -m benchmarks.reorders`.
 
 Get oneDNN with `micromamba create -p PREFIX -c conda-forge 'onednn=*=omp*'`, and pass
-`--onednn PREFIX/lib/libdnnl.so.3`. NumPy and memcpy use one thread. Each engine has a process of its
-own, and they take turns.
+`--onednn PREFIX/lib/libdnnl.so.3`. NumPy and memcpy use one thread. Each engine has a process of
+its own, and they take turns.
 """
 
 import argparse
@@ -18,9 +18,12 @@ from contextlib import ExitStack
 from functools import lru_cache, partial
 from math import prod
 from typing import NamedTuple
+from unittest.mock import patch
 
 import ml_dtypes
 import numpy as np
+
+import opweld
 
 TYPES = {"f32": np.float32, "bf16": ml_dtypes.bfloat16, "s8": np.int8, "u8": np.uint8}
 TURN_SECONDS = 0.04
@@ -105,8 +108,6 @@ def aligned(count, dtype):
 
 
 def with_opweld(problem, src, dst, options):
-    import opweld  # not in oneDNN's process: LLVM may bring an older C++ library than it needs
-
     layouts = (opweld.Layout(problem.shape, *end) for end in problem.ends)
     reorder = opweld.Reorder(
         *layouts, problem.scales, dst_zero_point=problem.zero_point, threads=options.threads
@@ -150,7 +151,6 @@ def with_numpy(problem, src, dst, options):
 
 
 def with_onednn(problem, src, dst, options):
-    os.environ["OMP_NUM_THREADS"] = str(options.threads)
     library = ctypes.CDLL(options.onednn)
     cpu, in_order, source, result, scales, zero_points = 1, 1, 1, 17, 4096, 8192
     codes = {"bf16": 2, "f32": 3, "s32": 4, "s8": 5, "u8": 6}
@@ -244,6 +244,9 @@ def main():
     rows = []
     with ExitStack() as stack:
         workers = {name: stack.enter_context(ProcessPoolExecutor(1, context)) for name in engines}
+        if args.onednn:  # loaded first, or NumPy may bring an older C++ library than it needs
+            with patch.dict(os.environ, LD_PRELOAD=args.onednn, OMP_NUM_THREADS=str(args.threads)):
+                workers["oneDNN"].submit(os.getpid).result()
         for problem in (problem for problem in PROBLEMS if args.only in str(problem)):
             row, agree = race(problem, workers, options, args.turns)
             cells = (f"{row[engine] * 1e6:.0f}" if engine in row else "" for engine in engines)

@@ -6,10 +6,12 @@ from opweld.compiler.program import Program
 from opweld.errors import OpweldError
 from opweld.frontends.builder import Graph
 from opweld.reorder import Reorder, transpose
+from opweld.session import InferenceSession
 from opweld.tensor.layout import Layout
 
 __all__ = [
     "Graph",
+    "InferenceSession",
     "Layout",
     "OpweldError",
     "Program",
