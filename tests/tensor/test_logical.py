@@ -1,3 +1,4 @@
+import pickle
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -99,6 +100,15 @@ def test_similarity_may_ignore_the_id_or_the_type():
 def test_strides_that_place_nothing_do_not_count():
     for shape in ((1, 3), (0, 3)):
         assert LogicalTensor(0, "f32", shape, strides=(9, 1)) == LogicalTensor(0, "f32", shape)
+
+
+def test_a_pickle_holds_the_layout_and_not_its_id(monkeypatch):
+    layout = Layout((2, 16), "f32", "aB8b").transposed((1, 0))
+    saved = pickle.dumps([LogicalTensor(1, "f32", None, layout), LogicalTensor(2, "s8", (3,))])
+    for table in ("_ids", "_layouts"):  # as in a new process
+        monkeypatch.setattr(f"opweld.tensor.layout_ids.{table}", {})
+    opaque, strided = pickle.loads(saved)
+    assert (opaque.layout, strided) == (layout, LogicalTensor(2, "s8", (3,)))
 
 
 def test_text():

@@ -56,6 +56,8 @@ class Graph:
         """A size given as a string is chosen by each run. Equal strings mean equal sizes."""
         self._check_open(mixed=bool(self._ops))
         require(name not in self._inputs, f"there already is an input {name!r}")
+        listed = isinstance(shape, Iterable) and not isinstance(shape, str)
+        require(listed, f"input {name!r} has the shape {shape!r}; use a tuple of sizes")
         sizes: list[Dim] = []
         for size in shape:
             valid = isinstance(size, str) or (hasattr(size, "__index__") and size >= 0)
@@ -169,7 +171,7 @@ class Graph:
             raise InvalidError(f"{os.fspath(path)}: cannot write it: {error.strerror}") from None
 
     def __eq__(self, other: object) -> bool:
-        """The same ops on the same logical tensors, and the same `fpmath_mode`."""
+        """The same ops on the same logical tensors, and one `fpmath_mode`. Data is not compared."""
         return isinstance(other, Graph) and self._compared() == other._compared()
 
     def _compared(self) -> object:

@@ -9,6 +9,7 @@ from __future__ import annotations
 import builtins
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -167,6 +168,12 @@ class LogicalTensor:
 
     def __hash__(self) -> int:
         return hash((self.id, self.dtype, self.shape, self.property))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """By its layout, since an id means nothing to another process."""
+        layout = self.layout_type if self.layout_id is None else self.layout
+        make = partial(LogicalTensor, strides=self.strides, property=self.property)
+        return make, (self.id, self.dtype, self.shape, layout)
 
     def __repr__(self) -> str:
         words = [f"tensor {self.id}:", self.type, self.layout_type]

@@ -51,6 +51,8 @@ def test_any_layouts_flow_from_one_partition_to_the_next(policy):
         data |= compiled.execute(data)
     assert (known[3].layout_type, known[3].layout.tag) == ("opaque", "acdb")
     assert data[3].strides[1] == 4
+    plain = opweld.Reorder(known[3].layout, Layout(known[3].shape, "f32"))(data[3].ravel("K"))
+    assert_close(plain, data[3].ravel(), 0)
     assert known[4].is_identical(t(4, (1, 5, 4, 6)))
     assert_close(data[4], expected)
 

@@ -116,6 +116,7 @@ def test_misuse():
         (lambda: graph.input("x", (1,)), "not with both"),
         (lambda: graph.partitions("best"), "policy is 'best'"),
         (lambda: opweld.compile(graph), "input 0 .* its rank"),
+        (lambda: Graph().input("x", "batch"), "use a tuple of sizes"),
         (lambda: Graph("gpu"), "no GPU engine"),
         (lambda: Graph(fpmath_mode="fast"), "fpmath_mode is 'fast'"),
         (lambda: (graph.finalize(), graph.add_op("Abs", [t(1)], [t(2)])), "finalised"),

@@ -98,7 +98,7 @@ def _layout(tensor: LogicalTensor, found: TensorType, written: bool) -> Layout |
     if not tensor.is_concrete:
         return None
     layout = tensor.layout
-    if written and _overlaps(layout):
+    if written and layout.may_overlap_itself:
         raise InvalidError(f"an output's elements cannot share memory, as those of '{tensor}' do")
     return None if is_flat(tensor) else layout
 
@@ -114,13 +114,3 @@ def _completed(tensor: LogicalTensor, found: TensorType) -> LogicalTensor:
             f"the unknown strides of '{tensor}' cannot be worked out; state them all"
         )
     return tensor.replace(strides=strides)
-
-
-def _overlaps(layout: Layout) -> bool:
-    reach = 0
-    for stride, extent in sorted((f.stride, f.extent) for axis in layout.factors for f in axis):
-        assert isinstance(stride, int) and isinstance(extent, int)
-        if stride <= reach and 0 not in layout.shape:
-            return True
-        reach += stride * (extent - 1)
-    return False
