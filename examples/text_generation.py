@@ -46,7 +46,9 @@ def generate(program, prompt, count):
     cache = [np.zeros((*past.shape[:2], 0, past.shape[3]), np.float32) for past in pasts]
     ids = prompt
     for _ in range(count):
-        logits, *cache = program.run(dict(zip(program.inputs, [[ids], *cache], strict=True))).values()
+        logits, *cache = program.run(
+            dict(zip(program.inputs, [[ids], *cache], strict=True))
+        ).values()
         ids = [int(logits[0, -1].argmax())]
         yield ids[0]
 
@@ -55,7 +57,9 @@ def main(text="The best way to learn a language is", model="distilgpt2.onnx"):
     if not Path(model).exists():
         export(model)
     tokenizer = AutoTokenizer.from_pretrained(REPOSITORY)
-    print(text + tokenizer.decode(list(generate(opweld.compile(model), tokenizer.encode(text), 20))))
+    print(
+        text + tokenizer.decode(list(generate(opweld.compile(model), tokenizer.encode(text), 20)))
+    )
 
 
 if __name__ == "__main__":

@@ -28,7 +28,9 @@ def test_sizes_that_must_be_equal_become_one_symbol():
 
 
 def test_a_free_size_of_one_broadcasts():
-    agree(model(ADD), *({"x": normal(a, 3), "z": normal(b, 3)} for a, b in [(4, 4), (1, 5), (2, 1)]))
+    agree(
+        model(ADD), *({"x": normal(a, 3), "z": normal(b, 3)} for a, b in [(4, 4), (1, 5), (2, 1)])
+    )
 
 
 def test_sizes_that_cannot_all_be_equal_may_still_broadcast():

@@ -23,7 +23,9 @@ def samples(count=60_000):
     anywhere = rng.integers(0, 2**32, count, np.uint32).view(np.float32)
     near = [rng.uniform(-reach, reach, count) for reach in (1, 5, 10, 105)]
     zeros = np.arange(count // 10) * (np.pi / 2)
-    return np.concatenate([x.astype(np.float32) for x in (anywhere, *near, zeros, np.array(SPECIAL))])
+    return np.concatenate(
+        [x.astype(np.float32) for x in (anywhere, *near, zeros, np.array(SPECIAL))]
+    )
 
 
 X = samples()
@@ -38,7 +40,9 @@ def compute(request, monkeypatch):
 
     def compute(function, *arrays):
         result = np.empty_like(arrays[0])
-        *sources, dst = (Place(Buffer("external"), Layout(result.shape, "f32")) for _ in (*arrays, 0))
+        *sources, dst = (
+            Place(Buffer("external"), Layout(result.shape, "f32")) for _ in (*arrays, 0)
+        )
         kernel = plan_fields([(dst, call(function, *map(stored, sources)))], target)
         buffers = [place.buffer for place in (*sources, dst)]
         schedule = Schedule([kernel], buffers, target, 1, flush_denormals=False)

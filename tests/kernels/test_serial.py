@@ -71,7 +71,8 @@ def test_ties_keep_their_order_and_nan_ranks_first():
 
 
 @pytest.mark.parametrize(
-    ("cell", "gates", "count"), [("rnn", 1, 1), ("gru", 3, 2), ("gru_reset_after", 3, 2), ("lstm", 4, 3)]
+    ("cell", "gates", "count"),
+    [("rnn", 1, 1), ("gru", 3, 2), ("gru_reset_after", 3, 2), ("lstm", 4, 3)],
 )
 def test_recurrence(cell, gates, count):
     op = ops.Recurrence(cell=cell, activations=["sigmoid", "tanh", "tanh"][:count], clip=2.0)

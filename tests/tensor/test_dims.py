@@ -86,6 +86,8 @@ def test_what_broadcasting_cannot_decide_it_assumes():
 
 
 def test_equalities_are_solved_for_sizes_that_cannot_go_negative():
-    assert solved([Assumption(A + B, C, True)]) == solved([Assumption(C, A + B, True)]) == {C: A + B}
+    assert (
+        solved([Assumption(A + B, C, True)]) == solved([Assumption(C, A + B, True)]) == {C: A + B}
+    )
     assert solved([Assumption(A, B, True), Assumption(B, 2 * C, True)]) == {A: 2 * C, B: 2 * C}
     assert solved([Assumption(A, 5, False), Assumption(2 * A, 3 * B, True)]) == {}

@@ -107,9 +107,7 @@ def tally(op):
 def page():
     counts = {op: tally(op) for op in cases_by_op()}
     total = sum(counts.values(), Counter())
-    disputes = "\n".join(
-        f"- `{name}` {why}." for name, (why, _) in DISPUTED.items()
-    )
+    disputes = "\n".join(f"- `{name}` {why}." for name, (why, _) in DISPUTED.items())
     rows = "\n".join(row(op, found) for op, found in counts.items())
     return f"""# ONNX ops
 

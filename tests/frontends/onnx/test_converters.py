@@ -77,7 +77,9 @@ def test_one_program_serves_every_image_size(nodes):
 )
 def test_recurrent_layers_take_any_length_and_ragged_batches(op, gates, attributes):
     def feed(time, *lengths):
-        states = {name: normal(2, len(lengths), 37, seed=ord(name)) for name in "hc"[: 1 + gates // 4]}
+        states = {
+            name: normal(2, len(lengths), 37, seed=ord(name)) for name in "hc"[: 1 + gates // 4]
+        }
         return {"x": normal(time, len(lengths), 5), "n": np.array(lengths, np.int32)} | states
 
     weights = {"w": normal(2, gates * 37, 5), "r": normal(2, gates * 37, 37) / 8}

@@ -24,12 +24,16 @@ def case(op, *inputs, outputs="y", **attributes):
 def grouped(length, past, filled, packed=False, rotary=False, **attributes):
     """Four query heads share two. `filled` is each row's length once the new tokens are in."""
     widths = [128] if packed else [64, 32, 32]
-    new = [normal(len(filled), length, n, seed=i) for i, n in enumerate(widths)] + [None] * 2 * packed
+    new = [normal(len(filled), length, n, seed=i) for i, n in enumerate(widths)] + [
+        None
+    ] * 2 * packed
     cache = normal(2, len(filled), 2, past, 16)
     counts = np.array(filled, np.int32) - 1, np.array(max(filled), np.int32)
     options = {"num_heads": 4, "kv_num_heads": 2, "do_rotary": int(rotary)} | attributes
     outputs = "ykv"
-    return case("GroupQueryAttention", *new, *cache, *counts, *ANGLES * rotary, outputs=outputs, **options)
+    return case(
+        "GroupQueryAttention", *new, *cache, *counts, *ANGLES * rotary, outputs=outputs, **options
+    )
 
 
 CASES = {

@@ -24,7 +24,9 @@ def scan(site: Site) -> list[Tensor]:
     states: list[Tensor] = [*site.values[:-count]]
     sources = [
         flip(x, axis) if backward else x
-        for x, (axis, backward) in zip(site.values[-count:], _ways(site, "input", count), strict=True)
+        for x, (axis, backward) in zip(
+            site.values[-count:], _ways(site, "input", count), strict=True
+        )
     ]
     axes = [axis for axis, _ in _ways(site, "input", count)]
     length, *others = (x.shape[axis] for x, axis in zip(sources, axes, strict=True))

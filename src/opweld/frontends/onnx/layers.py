@@ -92,7 +92,9 @@ def global_pool(site: Site) -> Value:
 @converts("GlobalLpPool")
 def global_lp_pool(site: Site) -> Value:
     x, p = site[0], site.attribute("p", 2)
-    total = ops.ReduceSum(axes=range(2, x.rank), keep_dims=True)(ops.Pow(beta=p)(ops.Abs()(widened(x))))
+    total = ops.ReduceSum(axes=range(2, x.rank), keep_dims=True)(
+        ops.Pow(beta=p)(ops.Abs()(widened(x)))
+    )
     return cast(ops.Pow(beta=1 / p)(total), x.dtype)
 
 

@@ -81,8 +81,11 @@ def fused_conv(site: Site) -> Value:
 
 @converts("com.microsoft.FusedGemm")
 def fused_gemm(site: Site) -> Value:
-    parameters = {name.removeprefix("activation_"): v for name, v in site.attributes.items()
-                  if name.startswith("activation_")}
+    parameters = {
+        name.removeprefix("activation_"): v
+        for name, v in site.attributes.items()
+        if name.startswith("activation_")
+    }
     return _activated(site, gemm(site), parameters)
 
 
@@ -92,6 +95,8 @@ def _activated(site: Site, x: Value, parameters: dict[str, float]) -> Value:
         return x
     if name not in CONVERTERS:
         site.refuse(f"the activation {name} is not supported")
-    result = CONVERTERS[name](replace(site, op_type=name, opset=10, inputs=[x], attributes=parameters))
+    result = CONVERTERS[name](
+        replace(site, op_type=name, opset=10, inputs=[x], attributes=parameters)
+    )
     assert isinstance(result, Value)
     return result

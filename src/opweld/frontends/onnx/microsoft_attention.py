@@ -97,7 +97,10 @@ def group_query_attention(site: Site) -> list[Value]:
         cos, sin = (unsqueeze(ops.Gather()(site[table], ids), 1) for table in (7, 8))
         query, key = (a.rotate(x, cos, sin, site.flag("rotary_interleaved")) for x in (query, key))
     if site.has(3):
-        key, value = _written(site[3], key, positions, total), _written(site[4], value, positions, total)
+        key, value = (
+            _written(site[3], key, positions, total),
+            _written(site[4], value, positions, total),
+        )
     keys, window = key.shape[2], site.attribute("local_window_size", -1)
     masks = [ops.Less()(iota(keys), filled), *[site[10] for _ in range(site.has(10))]]
     if site.flag("causal", True):
