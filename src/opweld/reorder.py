@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Sequence
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import Any
 
 import numpy as np
@@ -23,6 +23,7 @@ from opweld.tensor.shapes import show
 __all__ = ["Reorder", "transpose"]
 
 _REMEMBERED = 256  # plans of transposes, a few kilobytes each
+_default_threads = cache(thread_count)  # it reads files, which takes longer than most transposes
 
 
 class Reorder:
@@ -98,7 +99,7 @@ def transpose(
     except (TypeError, ValueError, OverflowError):
         rule = f"it must name each of the array's {source.ndim} axes once"
         raise InvalidError(f"axes is {axes!r}; {rule}") from None
-    count = thread_count(threads)
+    count = _default_threads() if threads is None else thread_count(threads)
     if view.nbytes == 0:
         return np.empty(view.shape, view.dtype)
     result = np.ndarray(view.shape, view.dtype, aligned_bytes(view.nbytes))

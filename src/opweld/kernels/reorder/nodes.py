@@ -57,6 +57,8 @@ def element_boxes(src: Layout, dst: Layout, scale_strides: Sequence[int] = ()) -
     scale_strides = scale_strides or [0] * dst.rank
     axes = []
     for axis, size in enumerate(dst.shape):
+        if size == 1 and not dst.factors[axis]:
+            continue
         lanes = _padded_lanes(src, dst, axis)
         nodes = match(src.factors[axis], dst.factors[axis], scale_strides[axis], lanes)
         axes.append(list(_pieces(nodes, size, pad=lanes > 1)))
@@ -66,6 +68,8 @@ def element_boxes(src: Layout, dst: Layout, scale_strides: Sequence[int] = ()) -
 
 def padding_boxes(src: Layout, dst: Layout) -> Iterator[Box]:
     """Boxes that hold the rest of the padding of `dst`. They may overlap each other."""
+    if dst.padded_shape == dst.shape:
+        return
     whole = [tuple(Node(f.extent, 0, f.stride) for f in factors) for factors in dst.factors]
     for axis, (size, padded) in enumerate(zip(dst.shape, dst.padded_shape, strict=True)):
         lanes = _padded_lanes(src, dst, axis)

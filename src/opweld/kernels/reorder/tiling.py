@@ -21,6 +21,7 @@ LINE = 64  # bytes in a cache line
 HALF = 16  # bytes that a shuffle reaches cheaply: x86 treats a register as halves of this size
 MOST_ROWS = 32  # each needs an address, and more of them only spill
 MOST_COLUMNS = 8  # with two registers for each, they fill the 16 of AVX2
+LEAST_SIDE = 4  # however large the cells: the CPU prefetches a few lines in a row better than one
 MOST_WOVEN = 4  # beyond this many rows or columns, transposing takes fewer shuffles than weaving
 SPARE = 1.15  # the most that overlapping tiles may add to the work, if smaller ones would do
 STREAMED_BIAS = 16  # streamed lines may go in any order, so the source's runs get this much longer
@@ -93,8 +94,8 @@ def _matrix(nodes: Sequence[Node], run: tuple[Span, ...], sizes: Sizes, register
     cell = _size(run)
     lanes, side = (max(width // (cell * sizes.src), 1) for width in (register, HALF))
     line = min(LINE // sizes.dst, 2 * LINE // sizes.src) // cell
-    height = min(max(lanes, line), MOST_ROWS)
-    width = max(side, min(LINE // (cell * sizes.src), MOST_COLUMNS))
+    height = min(max(lanes, line, LEAST_SIDE), MOST_ROWS)
+    width = max(side, min(LINE // (cell * sizes.src), MOST_COLUMNS), LEAST_SIDE)
 
     # The node that is consecutive in the source is kept for the columns. Rows choose first.
     others = list(enumerate(nodes))[len(run) :]
