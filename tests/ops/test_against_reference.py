@@ -8,8 +8,13 @@ import pytest
 
 from opweld.compiler.pipeline import compile_graph
 from opweld.ir.graph import Graph
-from opweld.jit.target import TARGETS
+from opweld.jit.target import TARGETS, host
+from opweld.kernels.general import plan_general
+from opweld.kernels.region import Region, Steps
+from opweld.runtime.arrays import address_of
+from opweld.runtime.schedule import Schedule
 from opweld.tensor.layout import Layout
+from opweld.tensor.memory import Buffer, Place
 from tests.helpers import assert_close, build, check, fenced
 from tests.ops.cases import CASES, Dice
 
@@ -57,3 +62,37 @@ def test_on_any_strides(kind):
         got = program.run({k: placed[k][1] for k in feed}, out={k: placed[k][1] for k in blank})
         for key, array in expected.items():
             assert_close(got[key], array, 2e-5)
+
+
+REDUCING = [kind for kind in CASES if any(word in kind for word in ("Norm", "Soft", "ReduceM"))]
+
+
+@pytest.mark.parametrize("kind", [*REDUCING, "BiasAddBackward", "PReLUBackward", "Dropout"])
+def test_on_empty_tensors(kind):
+    class Emptying(Dice):
+        def shape(self, least=0, most=4):
+            return self.pick((0, 2, 3), (2, 2, 0, 3))
+
+    case = CASES[kind](Emptying(zlib.crc32(kind.encode())))
+    check(case.apply, *case.arrays)
+
+
+@pytest.mark.parametrize("kind", ["Interpolate", "MaxPool", "GroupNorm", "BatchNormInference"])
+def test_on_a_blocked_input(kind):
+    class Blocking(Dice):
+        def channels(self, least=2):
+            return "NCX", (2, 6, 7, 9), 6
+
+    case = CASES[kind](Blocking(3))
+    graph, feed = build(case.apply, *case.arrays)
+    inner, blocked = graph.to_ir(), Layout((2, 6, 7, 9), "f32", "aBCd4c4b")
+    steps = Steps(host(), 2, {})
+    plain = [Place.constant(array) for array in case.arrays]
+    places = [steps.arranged(plain[0], blocked), *plain[1:]]
+    steps.places.update(zip(inner.inputs.values(), places, strict=True))
+    result, expected = inner.outputs["y0"], graph.reference(feed)["y0"]
+    plan_general(Region(inner.nodes, (result,)), steps)
+    out, got = Place(Buffer("external"), Layout(result.shape, "f32")), np.empty(result.shape, "f4")
+    steps.copy(steps.place(result), out)
+    Schedule(steps.kernels, [out.buffer], host(), 2).run([address_of(got)], {})
+    assert_close(got, expected)

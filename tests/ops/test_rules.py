@@ -202,3 +202,16 @@ def test_activations_at_extremes(op, expected):
 def test_interpolation_leaves_an_infinity_where_it_is():
     resize = ops.Interpolate(mode="linear", scales=[3], data_format="NCX")
     check(resize, np.float32([[[1, np.inf, 2, 3]]]))
+
+
+@pytest.mark.parametrize(
+    ("seed", "offset", "mask"),
+    [
+        (7, 0, "1111000011111111000000001111000000001"),
+        (-5, 8589934593, "1110101101011101001110010011101100101"),
+    ],
+)
+def test_dropout_has_the_mask_of_onednn_3_13(seed, offset, mask):
+    scalars = np.array(seed), np.array(offset), np.float32(0.4)
+    result = run(lambda x: ops.Dropout()(x, *scalars), np.ones(len(mask), np.float32))
+    assert (result > 0).tolist() == [bit == "1" for bit in mask]

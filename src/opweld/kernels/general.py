@@ -29,7 +29,7 @@ def plan_formulas(
 
     By default results lie in memory as their input does.
     """
-    with keeping(partial(_keep, steps)):
+    with keeping(partial(keep, steps)):
         compose(region.nodes, fields, steps)
     groups = defaultdict[Shape, list[tuple[Place, Field]]](list)
     for value in region.outputs:
@@ -37,15 +37,17 @@ def plan_formulas(
         place = steps.allot(value, fitting or _natural_order(fields[value]))
         groups[value.shape].append((place, fields[value]))
     pending = sorted(groups.values(), key=lambda results: -len(_real(results[0][0].shape)))
+    start = len(steps.kernels)  # the main results go last, since they may overwrite an input
     while pending:
         at = tuple(map(Index, pending[0][0][0].shape))
         stores = [store_at(place, field, at) for place, field in pending.pop(0)]
         found = [_as_statistics(results, at, stores) for results in pending]
         pending = [results for results, early in zip(pending, found, strict=True) if not early]
-        steps.kernels += plan_stages(at, stores, steps.target, [s for e in found for s in e])
+        statistics = [store for early in found for store in early]
+        steps.kernels[start:start] = plan_stages(at, stores, steps.target, statistics)
 
 
-def _keep(steps: Steps, field: Field) -> Field:
+def keep(steps: Steps, field: Field) -> Field:
     """The field from a temporary, unless reading that would be no less work."""
     at = tuple(map(Index, field.shape))
     element = field[at]

@@ -61,10 +61,13 @@ def plan_stages(
         return [plan_arranged(order, space, target, len(early))]
     values = rewrite((store.value for store in space.stores), new)
     changed = list(map(Store, (store.to for store in space.stores), values))
-    before += plan_stages(order, changed[: len(stores)], target)
+    sharing = []
     for store in changed[len(stores) :]:
-        before += plan_stages([i for i in order if i in store.to.indices], [store], target)
-    return before
+        if any(r.indices == store.to.indices for r in Space([store]).reductions):
+            sharing.append(store)
+        else:
+            before += plan_stages([i for i in order if i in store.to.indices], [store], target)
+    return before + plan_stages(order, changed[: len(stores)], target, sharing)
 
 
 def _misplaced(order: Sequence[Index], space: Space, target: Target) -> Iterator[Reduce]:
@@ -90,26 +93,27 @@ def _long(
     for reduction in (r for r in space.reductions if r.indices == set(order)):
         outer, *inner = by_stride(reduction.over, reduction.args)
         row, steps = _row(reduction), _steps(reduction, target)
-        work = product(index.extent for index in (*order, *reduction.over))
-        if (row or steps < 2 * FEW_TASKS) and _is_large(work, steps):
-            each = maximum(product(index.extent for index in (*inner, *filter(None, [row]))), 1)
+        each = product(index.extent for index in inner)
+        if row is None:
+            gains, size = steps < 2 * FEW_TASKS, maximum(PIECE_WORK // maximum(each, 1), 1)
+        else:
             size = maximum(
-                (TASK_WORK if row else PIECE_WORK) // each,
-                ROWS_PER_PIECE if row and not inner else 1,
+                TASK_WORK // maximum(each * row.extent, 1), 1 if inner else ROWS_PER_PIECE
             )
-            twice = at_most(2 * size, outer.extent) or _is_open(outer.extent)
-            if twice and _reads_along(reduction, outer) and (not row or _is_deep(reduction)):
-                yield reduction, outer, size
-
-
-def _reads_along(reduction: Reduce, index: Index) -> bool:
-    return index in reduction.args[0].indices
+            gains = _is_deep(reduction)
+        work = product(index.extent for index in (*order, *reduction.over))
+        several = at_most(2 * size, outer.extent) or _is_open(outer.extent)
+        if gains and several and _is_large(work, steps) and outer in reduction.args[0].indices:
+            yield reduction, outer, size
 
 
 def _is_deep(reduction: Reduce) -> bool:
-    """Unlike the windows of a pooling."""
-    terms = product(index.extent for index in reduction.over)
-    return estimate(terms) >= DEEP or _is_open(terms)
+    """Whether there are many terms, which other results do not share as those of windows are."""
+    indices = reduction.args[0].indices
+    main, terms = main_load(indices, reduction.args), product(i.extent for i in reduction.over)
+    reach = sum(stride_estimate(main, index) * estimate(index.extent) for index in indices)
+    apart = reach >= estimate(product(index.extent for index in indices))
+    return apart and (estimate(terms) >= DEEP or _is_open(terms))
 
 
 def _row(reduction: Reduce) -> Index | None:
