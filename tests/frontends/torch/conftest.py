@@ -1,4 +1,3 @@
-import gc
 import logging
 
 import pytest
@@ -9,7 +8,6 @@ import torch
 def fresh_torch(monkeypatch):
     """No graph of an earlier test is left to be reported on, or to be reused."""
     torch.compiler.reset()
-    gc.collect()
     torch.manual_seed(0)
     # pytest's log capture would make torch write out every graph, which is slow.
     monkeypatch.setattr(torch._logging._internal, "trace_log", logging.Logger("unheard"))

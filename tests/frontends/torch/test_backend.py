@@ -73,11 +73,45 @@ def test_torch_runs_what_opweld_lacks():
     assert "complex64" in opweld.torch.left_to_torch()["aten::abs"]
 
 
+@torch.library.custom_op("tests::strays", mutates_args=())
+def strays(x: torch.Tensor, rows: int) -> torch.Tensor:
+    return x[:rows].t().contiguous().t() + 1
+
+
+strays.register_fake(lambda x, rows: torch.empty_like(x))
+
+
+@pytest.mark.parametrize(("rows", "detours"), [(4, 0), (2, 1)])
+def test_an_op_may_stray_from_its_traced_strides_or_shape(rows, detours):
+    x = torch.randn(4, 3)
+    assert_same(compiled(lambda x: strays(x, rows) * 2)(x), (x[:rows] + 1) * 2)
+    assert opweld.torch.explain().count("not what torch traced") == detours
+
+
 def test_sizes_may_come_from_data():
     with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
         fast = compiled(lambda x: (x[x > 0] * 2).exp().sum() + x, fullgraph=True)
         for x in torch.tensor([[1.0, -1, 2], [-1, -1, -1], [0, 0, 1]]):
             assert_same(fast(x), (x[x > 0] * 2).exp().sum() + x)
+
+
+def test_integer_arguments_may_vary():
+    """As in transformers, which keeps the last `n` logits, or all of them for 0."""
+
+    def function(x, n):
+        return (x[-n:] @ x.t() + n).tanh()
+
+    fast, x = compiled(function, dynamic=True), torch.randn(7, 4)
+    for n in (0, -2, 3, 2):
+        assert_same(fast(x, n), function(x, n))
+    assert not opweld.torch.left_to_torch()
+
+
+def test_scalars_and_empty_tensors():
+    def function(empty, one):
+        return empty.sum(0), empty.t() @ empty, empty * one, one.sum(0), one.argmax(), one.t() + 1
+
+    check(function, torch.ones(0, 3), torch.tensor(2.0))
 
 
 def test_random_draws_are_eagers():

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch import nn
 from torch.nn import functional as F
 
 from tests.frontends.torch.common import check
@@ -170,3 +171,18 @@ def test_attention(training):
     mask[2] = False
     tensors = (randn(2, 4, length, 8).requires_grad_(training) for length in (5, 7, 7))
     check(attended, *tensors, mask)
+
+
+@torch.no_grad()
+def test_torchs_fused_transformer_layers():
+    options = [{}, {"norm_first": True, "activation": "gelu"}]
+    first, second = (
+        nn.TransformerEncoderLayer(8, 2, 12, batch_first=True, **o).eval() for o in options
+    )
+
+    def encoded(x, padding, later):
+        attended = first.self_attn(x, x, x, key_padding_mask=padding)
+        return first(x, src_key_padding_mask=padding), second(x, later), attended
+
+    padding, later = torch.arange(5) >= torch.tensor([[5], [3]]), torch.ones(5, 5).triu(1).bool()
+    check(encoded, torch.randn(2, 5, 8), padding, later)

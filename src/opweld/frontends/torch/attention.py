@@ -1,14 +1,22 @@
 """Scaled dot-product attention, spelled so that the catalogue fuses it into one kernel."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 from opweld import ops
-from opweld.frontends.lowering.attention import Attended, attend, band, share_heads
-from opweld.frontends.lowering.tensors import number, unsqueeze
+from opweld.frontends.lowering.attention import (
+    Attended,
+    attend,
+    band,
+    merge_heads,
+    share_heads,
+    split_heads,
+)
+from opweld.frontends.lowering.tensors import number, split, unsqueeze
 from opweld.frontends.torch.site import Results, Site, cast, decline_unless, lowers
 from opweld.ir.graph import Value
-from opweld.tensor.dtypes import f32
+from opweld.tensor.dtypes import boolean, f32
 
 
 def _for_each_group(diff: Value, x: Value) -> Value:
@@ -70,3 +78,55 @@ def attention_backward(
         _for_each_group(transposed(diff_scores, q), keys),
         _for_each_group(transposed(cast(weights, q.dtype), diff), values),
     ]
+
+
+def _linear(x: Value, weights: Value, bias: Value) -> Value:
+    return ops.MatMul(transpose_b=True)(x, weights, bias)
+
+
+def _multi_head(
+    inputs: Sequence[Value], heads: int, parameters: Sequence[Value], mask: Value | None, kind: int
+) -> list[Value]:
+    """The result, and each head's weights. A mask of kind 1 has a row for each sequence."""
+    weights, biases = (split(x, 0, [x.shape[0] // 3] * 3) for x in parameters[:2])
+    q, k, v = (split_heads(x, heads) for x in map(_linear, inputs, weights, biases))
+    if mask and kind == 1:
+        mask = mask.reshape(mask.shape[0], 1, 1, mask.shape[-1])
+    attended = attend(q, k, v, [ops.Not()(cast(mask, boolean))] if mask else [])
+    return [_linear(merge_heads(attended.result), *parameters[2:]), attended.stages[-1]]
+
+
+@lowers("_native_multi_head_attention")
+def multi_head(
+    site: Site, q: Value, k: Value, v: Value, width: int, heads: int, *rest: Any
+) -> Results:
+    """What `nn.MultiheadAttention` becomes in inference."""
+    *parameters, mask, needs_weights, averages, kind = rest
+    dst, weights = _multi_head([q, k, v], heads, parameters, mask, kind)
+    if not needs_weights:
+        return [dst, site.zeros(1) if site.wants(1) else None]
+    return [dst, ops.ReduceMean(axes=[1])(weights) if averages else weights]
+
+
+@lowers("_transformer_encoder_layer_fwd")
+def encoder_layer(site: Site, x: Value, width: int, heads: int, *rest: Any) -> Value:
+    """What `nn.TransformerEncoderLayer` becomes in inference."""
+    mixing, (gelu, norm_first, epsilon), norms, feeding = (
+        rest[:4],
+        rest[4:7],
+        rest[7:11],
+        rest[11:15],
+    )
+    norm = ops.LayerNorm(epsilon=epsilon, keep_stats=False)
+    activation = ops.GELU() if gelu else ops.ReLU()
+
+    def mixed(x: Value) -> Value:
+        return _multi_head([x] * 3, heads, mixing, *rest[15:])[0]
+
+    def fed(x: Value) -> Value:
+        return _linear(activation(_linear(x, *feeding[:2])), *feeding[2:])
+
+    for block, given in ((mixed, norms[:2]), (fed, norms[2:])):
+        affine = [cast(parameter, f32) for parameter in given]
+        x = x + block(norm(x, *affine)) if norm_first else norm(x + block(x), *affine)
+    return x

@@ -50,6 +50,9 @@ def backend(
     return compile_all(module, example_inputs)
 
 
+backend.reset = _graphs.clear  # type: ignore[attr-defined]  # torch.compiler.reset calls it
+
+
 def explain() -> str:
     """Each graph that torch.compile holds: its kernels, and the ops left to torch with why."""
     return "\n\n".join(str(graph) for graph in list(_graphs.values()))

@@ -3,6 +3,7 @@
 import ctypes
 import warnings
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache, lru_cache
 from typing import Any
@@ -14,10 +15,10 @@ from opweld.compiler.pipeline import compile_graph
 from opweld.compiler.program import REMEMBERED_SHAPES, Program
 from opweld.errors import InvalidError, OpweldError
 from opweld.frontends.torch.importer import example, sizes_of, symbols_given, translate
-from opweld.frontends.torch.tensors import array_of, dim_of
+from opweld.frontends.torch.tensors import array_of, dim_of, symbol_values
 from opweld.frontends.torch.weights import Watch
 from opweld.runtime.schedule import Fork
-from opweld.tensor.dims import Atom, Symbol, resolve
+from opweld.tensor.dims import Atom, resolve
 
 
 @dataclass(frozen=True)
@@ -50,10 +51,11 @@ class Segment:
         self._body, self._root, self._graph = body, root, translate(body, root)
         self._weights, self.watch = [at for at in weights if at in self._graph.inputs], Watch()
         self._unpacked: dict[int, Program] = {}
-        self.explanation, self.failure = "not run yet", ""
+        self.explanation, self._compiles = "not run yet", True
+        self.failure = ""  # why torch has had to run it
         placeholders = body.find_nodes(op="placeholder")
         self._symbols = {
-            Symbol(name): (position, at)
+            name: (position, at)
             for position, node in enumerate(placeholders)
             for name, at in symbols_given(node).items()
         }
@@ -69,23 +71,25 @@ class Segment:
         numbers = tuple([sizes_of(args[position])[at] for position, at in self._symbols.values()])
         sizes, forms = self._forms(numbers)
         threads = torch.get_num_threads()
-        if forms and (program := self._program(args, threads)):
+        if not forms:
+            self.failure = f"its kernels do not cover the sizes {numbers}"
+        elif program := self._program(args, threads):
             keys: Any = program.inputs
             inputs = [forms[key].adopt(args[key]) for key in keys]
             outputs = [forms[key].allocate() for key in program.outputs]
             addresses = [t.data_ptr() for t in (*inputs, *outputs) if t is not None]
             if len(addresses) == len(inputs) + len(outputs):
-                try:
+                with suppress(InvalidError):  # a bad index: callers expect torch's own error
                     program.schedule.run(addresses, sizes, _torchs_threads(threads))
                     return outputs
-                except InvalidError:  # such as a bad index: callers expect torch's own error
-                    pass
+            else:
+                self.failure = "an input is not what torch traced"
         results: Sequence[torch.Tensor] = fx.Interpreter(self._root, graph=self._body).run(*args)
         return results
 
     def _forms_for(self, numbers: tuple[int, ...]) -> tuple[dict[Atom, int], dict[Any, Form]]:
         """No forms if the sizes break a rule that the program rests on."""
-        sizes: dict[Atom, int] = dict(zip(self._symbols, numbers, strict=True))
+        sizes = symbol_values(dict(zip(self._symbols, numbers, strict=True)))
 
         def resolved(dims: Sequence[Any]) -> tuple[int, ...]:
             return tuple(resolve(dim, sizes.__getitem__) for dim in dims)
@@ -100,13 +104,13 @@ class Segment:
     def _program(self, args: Sequence[Any], threads: int) -> Program | None:
         snapshot = self.watch.steady([args[at] for at in self._weights]) if self._weights else None
         programs = snapshot.programs if snapshot else self._unpacked
-        if threads not in programs and not self.failure:
+        if threads not in programs and self._compiles:
             constants: Any = {at: array_of(args[at]) for at in self._weights if snapshot}
             try:
                 programs[threads] = compile_graph(self._graph, constants, threads)
                 self.explanation = programs[threads].explain()
             except OpweldError as error:
-                self.failure = self.explanation = str(error)
+                self._compiles, self.failure = False, str(error)
                 warnings.warn(f"opweld leaves a part of the model to torch: {error}", stacklevel=1)
         return programs.get(threads)
 

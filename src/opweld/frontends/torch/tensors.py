@@ -1,6 +1,7 @@
 """torch's number types, sizes and tensors, in opweld's terms."""
 
 import functools
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,7 +12,7 @@ from torch.utils._sympy import functions
 from opweld.errors import UnsupportedError
 from opweld.ir.graph import TensorType
 from opweld.tensor import dims, dtypes
-from opweld.tensor.dims import Dim, Symbol
+from opweld.tensor.dims import Atom, Dim, Symbol
 from opweld.tensor.dtypes import Array, DType
 from opweld.tensor.layout import Layout
 
@@ -29,18 +30,23 @@ def dim_of(size: int | torch.SymInt) -> Dim:
     if isinstance(size, int):
         return size
     node: Any = size.node
-    for symbol in node.expr.free_symbols:
-        if not (symbol.is_integer and node.shape_env.var_to_range[symbol].lower >= 0):
-            raise UnsupportedError(f"{size} depends on a number that is not a size")
-    return _dim_of(node.expr)
+    return _dim_of(node.expr, node.shape_env.var_to_range)
 
 
-def _dim_of(expr: Any) -> Dim:
+def symbol_values(numbers: Mapping[str, int]) -> dict[Atom, int]:
+    """opweld's symbols are never negative, so each of torch's has a twin for its negation."""
+    pairs = ({Symbol(name): n, Symbol(f"-{name}"): -n} for name, n in numbers.items())
+    return {symbol: n for pair in pairs for symbol, n in pair.items()}
+
+
+def _dim_of(expr: Any, ranges: Mapping[Any, Any]) -> Dim:
     if expr.is_Integer:
         return int(expr)
-    if expr.is_Symbol:
-        return Symbol(expr.name)
-    terms = [_dim_of(arg) for arg in expr.args]
+    if expr.is_Symbol and expr.is_integer:
+        if ranges[expr].lower < 0 < ranges[expr].upper:
+            raise UnsupportedError(f"the sign of the integer {expr} is not known")
+        return Symbol(expr.name) if ranges[expr].lower >= 0 else -Symbol(f"-{expr.name}")
+    terms = [_dim_of(arg, ranges) for arg in expr.args]
     if expr.is_Add:
         return sum(terms)
     if expr.is_Mul:
