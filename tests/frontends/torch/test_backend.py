@@ -222,9 +222,11 @@ def small():
 
 
 def stepped(model):
-    with torch.enable_grad():
-        model(torch.randn(4, 20)).square().sum().backward()
-    torch.optim.AdamW(model.parameters(), 0.1, fused=True).step()
+    """One element moves, and its version does not."""
+    weight = model[0].weight
+    weight.grad = torch.zeros_like(weight)
+    weight.grad[3, 7] = 1
+    torch.optim.Adam(model.parameters(), 0.1, fused=True).step()
 
 
 CHANGES = [

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from opweld.compiler.program import Program
 from opweld.frontends.torch.tensors import array_at
@@ -28,18 +29,38 @@ class Snapshot:
     def __init__(self, weights: Sequence[torch.Tensor], calls: int) -> None:
         self.calls = calls
         self.programs: dict[int, Program] = {}  # by the number of threads
-        self._stamps = _stamps(weights)
+        self._stamps, self._identities = _stamps(weights), frozenset(map(id, weights))
         storages = [tensor.untyped_storage() for tensor in weights]  # so no address is reused
         addresses = np.concatenate([_sampled_bytes(tensor) for tensor in weights])
         low, high = (int(addresses.min()), int(addresses.max())) if addresses.size else (1, 0)
         self._memory = array_at(low, [high + 1 - low], [1], u8, storages)
         self._positions = addresses - low
         self._samples = self._memory.take(self._positions).tobytes()
+        _snapshots.add(self)
+
+    def spoil(self, written: set[int]) -> None:
+        if not written.isdisjoint(self._identities):
+            self._stamps = []
 
     def holds(self, weights: Sequence[torch.Tensor]) -> bool:
         if _stamps(weights) != self._stamps:
             return False
         return self._memory.take(self._positions).tobytes() == self._samples
+
+
+_snapshots = weakref.WeakSet[Snapshot]()
+
+
+def _after_step(optimiser: torch.optim.Optimizer, *_: object) -> None:
+    """Fused optimisers leave versions alone, and may change only a few rows of an embedding."""
+    if not torch.compiler.is_compiling() and _snapshots:
+        groups = optimiser.param_groups
+        written = {id(p) for group in groups for p in group["params"] if p.grad is not None}
+        for snapshot in list(_snapshots):
+            snapshot.spoil(written)
+
+
+register_optimizer_step_post_hook(_after_step)
 
 
 class Watch:
