@@ -1,6 +1,6 @@
 """opweld: a deep-learning graph compiler for CPUs, in pure Python."""
 
-from opweld import fusion, ops
+from opweld import fusion, onednn, ops
 from opweld.api import compile
 from opweld.compiler.program import Program
 from opweld.errors import OpweldError
@@ -18,6 +18,7 @@ __all__ = [
     "Reorder",
     "compile",
     "fusion",
+    "onednn",
     "ops",
     "transpose",
 ]

@@ -11,12 +11,13 @@ from opweld.kernels.reorder.arithmetic import Arithmetic
 from opweld.kernels.reorder.move import Loop, Move
 from opweld.kernels.reorder.nodes import Box, Node, element_boxes, padding_boxes
 from opweld.kernels.reorder.tiling import LINE, Sizes, Tile, choose_block, choose_tile
-from opweld.tensor.dims import Argument, ceil_div, estimate, product
+from opweld.tensor.dims import Argument, ceil_div, estimate, maximum, product
 from opweld.tensor.memory import Buffer, Place
 
 FEW_ELEMENTS = 64  # a box this small goes one element at a time, in code that all such share
 FEWEST_LOOPS = 3  # shallower nests get idle loops, and so share code
-TASK_BYTES = 128 * 1024  # of traffic: several microseconds, which hides the cost of taking a task
+TASK_BYTES = 64 * 1024  # of traffic: a few microseconds, which hides the cost of taking a task
+FEWEST_BLOCKS = 16  # blocks shrink, as far as a task, so that threads finish together
 FOLLOWED_ROWS = 8  # with more rows than this at once, the CPU's own prefetcher falls behind
 PREFETCH_BYTES = 2 * LINE  # further ahead, lines of rows that share a cache set evict each other
 STREAMED_TILES = 32  # streaming a line twice stalls, so only one tile in this many may overlap
@@ -69,9 +70,12 @@ class Planner:
     def _move(self, src: Buffer | None, dst: Buffer, box: Box, tile: Tile) -> Move:
         nodes, steps = box.nodes, tile.steps(len(box.nodes))
         streams = self.may_stream and self._can_stream(box, tile)
-        block = choose_block(nodes, steps, self.sizes, self.target.l2_bytes // 2, streams)
+        traffic = box.volume * sum(self.sizes)
+        budget = min(max(estimate(traffic) // FEWEST_BLOCKS, TASK_BYTES), self.target.l2_bytes // 2)
+        block = choose_block(nodes, steps, self.sizes, budget, streams)
         counts = [ceil_div(node.extent, size) for node, size in zip(nodes, block, strict=True)]
-        blocks, share = product(counts), ceil_div(TASK_BYTES, prod(block) * sum(self.sizes))
+        blocks = product(counts)
+        share = maximum(blocks * TASK_BYTES // traffic, 1)  # unknown sizes may turn out small
 
         # Loops follow the source: a load that misses holds the CPU up, and a store does not.
         walked = [n for n, node in enumerate(nodes) if node.extent != steps[n]]
