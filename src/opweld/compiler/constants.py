@@ -1,14 +1,17 @@
 """Run the kernels that read only constants once, while compiling: so weights are packed."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from opweld.jit.target import Target
 from opweld.runtime.arrays import address_of, aligned, aligned_bytes
 from opweld.runtime.kernel import Kernel
 from opweld.runtime.schedule import Schedule
 from opweld.tensor.dims import Argument, Atom, Symbol, atoms_of, estimate
+from opweld.tensor.mapped import file_of
 from opweld.tensor.memory import Buffer
+
+BATCH_BYTES = 32 << 20  # of weights in a file, after which their pages are given back
 
 
 def split_constant(kernels: Sequence[Kernel]) -> tuple[list[Kernel], list[Kernel]]:
@@ -51,5 +54,20 @@ def precompute(
         buffer.role, buffer.data = "constant", memory[start : start + estimate(buffer.nbytes)]
         addresses.append(address_of(buffer.data))
         start += aligned(buffer.data.size)
-    if once:
-        Schedule(once, kept, target, threads).run(addresses, {})
+    for batch in _batches(once):
+        Schedule(batch, kept, target, threads).run(addresses, {})
+        for file in {file_of(buffer.data) for kernel in batch for buffer in kernel.buffers}:
+            if file is not None:
+                file.release()
+
+
+def _batches(kernels: Sequence[Kernel]) -> Iterator[Sequence[Kernel]]:
+    """Runs of kernels that share no temporary, so that no model is held both raw and packed."""
+    last = {b: i for i, k in enumerate(kernels) for b in k.buffers if b.role == "temporary"}
+    start = reach = size = 0
+    for i, kernel in enumerate(kernels):
+        reach = max([reach, *(last.get(buffer, 0) for buffer in kernel.buffers)])
+        size += sum(estimate(b.nbytes) for b in kernel.buffers if file_of(b.data) is not None)
+        if (size >= BATCH_BYTES and reach <= i) or i == len(kernels) - 1:
+            yield kernels[start : i + 1]
+            start, size = i + 1, 0

@@ -7,6 +7,7 @@ from typing import TypeAlias
 
 from opweld.formula.expr import TRUE, Expr, Given, Load
 from opweld.jit.control import loop, when
+from opweld.jit.memory import Pointer
 from opweld.jit.values import Val, fma, smaller
 from opweld.kernels.planning import TASK_WORK
 from opweld.kernels.scope import Loop, Scope, Store
@@ -18,72 +19,95 @@ from opweld.tensor.memory import Buffer
 Matrix: TypeAlias = tuple[tuple[float, ...], ...]
 
 RESULT = Given(f32, (), "transformed")
+LINE = 16  # floats in a cache line
 
 
 @dataclass(frozen=True)
 class Transform(Kernel):
-    """results = matrix @ sources @ matrix.T, each listed row by row.
+    """result = matrix @ source @ matrix.T, for each tile and channel.
 
-    A source whose condition is false counts as zero, though it is read. A result whose condition
-    is false is not stored.
+    Columns are transformed into scratch memory, and then rows out of it.
     """
 
     tiles: tuple[Index, ...]
-    channels: Loop
+    channel: Index
     matrix: Matrix
-    sources: tuple[tuple[Expr, Load], ...]
-    results: tuple[tuple[Expr, tuple[Store, ...]], ...]
+    within: tuple[Index, Index]  # the row and the column in a tile, of the source or the result
+    source: Load
+    readable: Expr  # where this is false the source counts as zero, though it is read
+    stores: tuple[Store, ...]  # in terms of RESULT
+    writable: Expr
+    lanes: int
 
     @property
     def _chunk(self) -> int:
-        return max(TASK_WORK // (len(self.sources) * estimate(self.channels.index.extent)), 1)
+        return max(TASK_WORK // (len(self.matrix[0]) ** 2 * estimate(self.channel.extent)), 1)
 
     @property
     def _count(self) -> Dim:
         return product(index.extent for index in self.tiles)
 
     @property
+    def _pitch(self) -> int:
+        """Of the scratch. The gap keeps a tile's elements in different cache sets."""
+        return estimate(self.channel.extent) // LINE * LINE + LINE
+
+    @property
     def tasks(self) -> Dim:
         return ceil_div(self._count, self._chunk)
 
     @property
+    def scratch_bytes(self) -> Dim:
+        return 4 * len(self.matrix) * len(self.matrix[0]) * self._pitch
+
+    @property
     def writes(self) -> tuple[Buffer, ...]:
-        return tuple({store.to.buffer: None for _, stores in self.results for store in stores})
+        return tuple(store.to.buffer for store in self.stores)
 
     def describe(self) -> str:
         old, new = len(self.matrix[0]), len(self.matrix)
-        tiles = f"{self._count} x {self.channels.index.extent}"
+        tiles = f"{self._count} x {self.channel.extent}"
         return f"winograd transform of {tiles} tiles, {old}x{old} to {new}x{new}"
 
     def emit(self, frame: Frame, task: Val) -> None:
         end = smaller((task + 1) * self._chunk, frame.value(self._count))
+        (row, column), old, new = self.within, len(self.matrix[0]), len(self.matrix)
+        halfway = frame.scratch.cast(f32)
         with loop(task * self._chunk, end) as number:
             at = unflatten(number, [frame.value(index.extent) for index in self.tiles])
-            self._emit_tile(Scope(frame).bind(dict(zip(self.tiles, at, strict=True))))
+            tile = Scope(frame).bind(dict(zip(self.tiles, at, strict=True)))
+            with loop(0, old) as j:
+                cells = [tile.bind({row: i, column: j, self.channel: 0}) for i in range(old)]
+                self._transform_column(tile, cells, halfway + j * self._pitch)
+            with loop(0, new) as i:
+                cells = [tile.bind({row: i, column: j}) for j in range(new)]
+                self._transform_row(tile, halfway + i * (old * self._pitch), cells)
 
-    def _emit_tile(self, tile: Scope) -> None:
-        first, side = tile.bind({self.channels.index: 0}), len(self.matrix[0])
-        pointers = [first.pointer(load) for _, load in self.sources]
-        masks = [None if inside is TRUE else -tile[inside].to(s32) for inside, _ in self.sources]
-        tile.hoist(inside for inside, _ in self.results)
-        for scope in tile.steps(self.channels):
-            assert scope.span
+    def _transform_column(self, tile: Scope, cells: Sequence[Scope], to: Pointer) -> None:
+        starts = [cell.pointer(self.source) for cell in cells]
+        masks = [-cell[self.readable].to(s32) for cell in cells if self.readable is not TRUE]
+        for step in tile.steps(Loop(self.channel, self.lanes)):
+            assert step.span
+            channel = step.at[self.channel]
+            x = [(start + channel).load(step.span.lanes) for start in starts]
+            for i, mask in enumerate(masks):
+                x[i] = (x[i].bitcast(s32) & mask).bitcast(f32)
+            for i, value in enumerate(_apply(self.matrix, x)):
+                (to + channel + i * len(cells) * self._pitch).store(value)
 
-            def source(n: int, scope: Scope = scope, lanes: int = scope.span.lanes) -> Val:
-                value, mask = (pointers[n] + scope.at[self.channels.index]).load(lanes), masks[n]
-                return value if mask is None else (value.bitcast(s32) & mask).bitcast(f32)
-
-            columns = [
-                _apply(self.matrix, [source(n) for n in range(j, side**2, side)])
-                for j in range(side)
-            ]
-            results = (
-                value for row in zip(*columns, strict=True) for value in _apply(self.matrix, row)
-            )
-            for value, (inside, stores) in zip(results, self.results, strict=True):
-                with when(inside is TRUE or scope[inside]):
-                    for store in stores:
-                        scope.given(RESULT, value).store(store)
+    def _transform_row(self, tile: Scope, start: Pointer, cells: Sequence[Scope]) -> None:
+        wanted = [self.writable is TRUE or cell[self.writable] for cell in cells]
+        with when(wanted[0]):
+            for step in tile.steps(Loop(self.channel, self.lanes)):
+                assert step.span
+                channel, places = step.at[self.channel], range(len(self.matrix[0]))
+                x = [(start + channel + j * self._pitch).load(step.span.lanes) for j in places]
+                for value, cell, stored in zip(_apply(self.matrix, x), cells, wanted, strict=True):
+                    with when(stored):
+                        for store in self.stores:
+                            cell.bind({self.channel: channel}, step.span).given(
+                                RESULT, value
+                            ).store(store)
 
 
 def _apply(matrix: Matrix, x: Sequence[Val]) -> list[Val]:

@@ -8,21 +8,19 @@ is weights that are (n / 3)^2 as large, and rounding errors a few times as large
 
 from collections.abc import Sequence
 from fractions import Fraction
-from itertools import product as pairs
 from math import prod
 
 import numpy as np
 
-from opweld.formula.expr import TRUE, Expr, as_expr, substitute
+from opweld.formula.expr import TRUE, Expr, Load, as_expr, substitute
 from opweld.formula.field import stored
 from opweld.jit.target import Target
-from opweld.kernels.axes import as_load
+from opweld.kernels.axes import Space, as_load
 from opweld.kernels.contract import Product, contract
 from opweld.kernels.region import Steps
-from opweld.kernels.scope import Loop, Store
+from opweld.kernels.scope import Store
 from opweld.kernels.staging import Sum
-from opweld.kernels.transform import RESULT, Matrix, Transform
-from opweld.tensor import dims
+from opweld.kernels.transform import LINE, RESULT, Matrix, Transform
 from opweld.tensor.dims import Dim, Index, ceil_div, estimate, maximum, minimum, stride_of
 from opweld.tensor.dtypes import f32
 from opweld.tensor.layout import Layout
@@ -41,34 +39,25 @@ WORTHWHILE = 0.85  # of the direct sum's cost, since the results are a little le
 
 def tile_size(loops: Sum, fixed_weights: bool, target: Target) -> int | None:
     """The m that is fastest for this sum, if it is a 3x3 convolution and any beats it."""
-    *taps, channel = loops.summed
-    if (
-        [tap.extent for tap in taps] != [3, 3]
-        or len(loops.outer) != 4
-        or loops.outer[0].extent != 1
-    ):
+    (group, image, *pixels), (*taps, channel) = loops.outer, loops.summed
+    if [tap.extent for tap in taps] != [3, 3] or group.extent != 1:
         return None
-    moves = zip(loops.a_order[1:3], loops.outer[2:], taps, strict=True)
+    moves = zip(loops.a_order[1:3], pixels, taps, strict=True)
     if any(stride_of(loops.a_at[axis], i) != 1 for axis, *indices in moves for i in indices):
         return None
-    inputs, outputs = channel.extent, loops.column.extent
-    if (
-        not (isinstance(inputs, int) and isinstance(outputs, int))
-        or min(inputs, outputs) < FEWEST_CHANNELS
-    ):
-        return None
-    batch, *space = (
-        1 if i is loops.outer[1] and not isinstance(i.extent, int) else estimate(i.extent)
-        for i in loops.outer[1:]
+    inputs, outputs = (
+        n if isinstance(n, int) else 0 for n in (channel.extent, loops.column.extent)
     )
+    if min(inputs, outputs) < FEWEST_CHANNELS:
+        return None
+    batch = image.extent if isinstance(image.extent, int) else 1
     weight_cost = WEIGHT_COST * target.lanes / 8 + (0 if fixed_weights else 2 * TRANSFORM_COST)
 
     def cost(m: int) -> float:
-        tiles = batch * prod(-(-size // m) for size in space)
+        tiles = batch * prod(-(-estimate(index.extent) // m) for index in pixels)
+        products = inputs * outputs * (max(tiles, weight_cost) + weight_cost / 4)
         transforms = TRANSFORM_COST * (inputs + outputs) / 2 * tiles * (m > 1)
-        return (m + 2) ** 2 * (
-            inputs * outputs * (max(tiles, weight_cost) + weight_cost / 4) + transforms
-        )
+        return (m + 2) ** 2 * (products + transforms)
 
     best = min(POINTS, key=cost)
     return best if cost(best) < WORTHWHILE * cost(1) else None
@@ -76,73 +65,61 @@ def tile_size(loops: Sum, fixed_weights: bool, target: Target) -> int | None:
 
 def convolve(m: int, loops: Sum, a: Place, b: Place, stores: Sequence[Store], steps: Steps) -> None:
     """`stores` are in terms of RESULT."""
+    (group, image, y, x), (tap_y, tap_x, channel), column = loops.outer, loops.summed, loops.column
+    tiles = image, Index(ceil_div(y.extent, m)), Index(ceil_div(x.extent, m))
+    i, j, point = Index(m + 2), Index(m + 2), Index((m + 2) ** 2)
+    pixel = {group: 0, y: tiles[1] * m + i, x: tiles[2] * m + j, tap_y: 0, tap_x: 0}
+    filters, inputs, sums = map(
+        _spread, ((point, channel, column), (point, *tiles, channel), (point, *tiles, column))
+    )
     to_input, to_filter, to_output = matrices(m)
-    (_, image, y, x), channel, column = loops.outer, loops.summed[-1], loops.column
-    tile_y, tile_x = Index(ceil_div(y.extent, m)), Index(ceil_div(x.extent, m))
-    tiles, points, lanes = (image, tile_y, tile_x), Index((m + 2) ** 2), steps.target.lanes
-    counts = [index.extent for index in tiles]
-    inputs, sums = (_spread(points.extent, counts, index.extent) for index in (channel, column))
-    filters = Place.temporary(Layout((points.extent, channel.extent, column.extent), f32))
-    ones = {loops.outer[0]: 0}
 
-    def into(place: Place, *at: Dim) -> tuple[tuple[Expr, tuple[Store, ...]], ...]:
-        cells = (as_load(stored(place)[(point, *at)]) for point in range((m + 2) ** 2))
-        return tuple((TRUE, (Store(cell, RESULT),)) for cell in cells)
+    def cell(place: Place, *at: Dim) -> Load:
+        return as_load(stored(place)[(i * (m + 2) + j, *at)])
 
-    weights = stored(steps.contiguous_along(b, loops.b_order(column)))
-    taps = [dict(zip(loops.summed, tap, strict=False)) | ones for tap in pairs(range(3), repeat=2)]
-    sources = tuple((TRUE, as_load(substitute([weights[loops.b_at]], tap)[0])) for tap in taps)
-    steps.kernels.append(
-        Transform(
-            (channel,), Loop(column, lanes), to_filter, sources, into(filters, channel, column)
+    def transform(
+        tiles: tuple[Index, ...],
+        along: Index,
+        matrix: Matrix,
+        source: Expr,
+        stores: Sequence[Store],
+        readable: Expr = TRUE,
+        writable: Expr = TRUE,
+    ) -> None:
+        reads, writes = (as_load(source), readable), (tuple(stores), writable)
+        steps.kernels.append(
+            Transform(tiles, along, matrix, (i, j), *reads, *writes, steps.target.lanes)
         )
+
+    weight = stored(steps.contiguous_along(b, loops.b_order(column)))[loops.b_at]
+    (weight,) = substitute([weight], {group: 0, tap_y: i, tap_x: j})
+    transform(
+        (channel,), column, to_filter, weight, [Store(cell(filters, channel, column), RESULT)]
     )
 
-    image_field = stored(steps.contiguous_along(a, loops.a_order))
-    corners = (
-        {y: tile_y * m + i, x: tile_x * m + j} | taps[0] for i, j in pairs(range(m + 2), repeat=2)
-    )
-    seen = [tuple(dims.substitute(i, corner) for i in loops.a_at) for corner in corners]
-    sources = tuple(
-        (image_field.contains(at), as_load(image_field[_clamped(at, a)])) for at in seen
-    )
-    steps.kernels.append(
-        Transform(tiles, Loop(channel, lanes), to_input, sources, into(inputs, *tiles, channel))
-    )
+    pixels, at = stored(steps.contiguous_along(a, loops.a_order)), loops.renamed(pixel).a_at
+    nearest = tuple(minimum(maximum(k, 0), n - 1) for k, n in zip(at, a.shape, strict=True))
+    into = [Store(cell(inputs, *tiles, channel), RESULT)]
+    transform(tiles, channel, to_input, pixels[nearest], into, readable=pixels.contains(at))
 
-    outer = (points, *tiles)
-    strides = filters.layout.strides
-    shape = (*inputs.shape, column.extent)
-    right = filters.viewed(filters.layout.restrided(shape, (strides[0], 0, 0, 0, *strides[1:])))
-    product = Product(outer, (channel,), column, inputs, right)
+    outer = (point, *tiles)
+    products = Sum(outer, (channel,), column, (*outer, channel), (point, channel, column), ())
+    product = Product(outer, (channel,), column, *products.views(inputs, filters))
     contract(product, [Store(as_load(stored(sums)[(*outer, column)]), product.total)], steps)
 
-    results = []
-    for i, j in pairs(range(m), repeat=2):
-        pixel: dict[Index, Dim] = {y: tile_y * m + i, x: tile_x * m + j}
-        inside = TRUE
-        for index, position in pixel.items():
-            inside &= (
-                TRUE
-                if dims.at_most(position, index.extent - 1)
-                else as_expr(position) < index.extent
-            )
-        moved = (substitute([store.to, store.value], pixel | ones) for store in stores)
-        results.append((inside, tuple(Store(as_load(to), value) for to, value in moved)))
-    sources = tuple((TRUE, cell.to) for _, (cell,) in into(sums, *tiles, column))
-    steps.kernels.append(Transform(tiles, Loop(column, lanes), to_output, sources, tuple(results)))
+    inside, space = TRUE, Space(stores)
+    for index in (y, x):
+        inside &= TRUE if index.extent % m == 0 else as_expr(pixel[index]) < index.extent
+    space.roots = substitute(space.roots, pixel)
+    transform(tiles, column, to_output, cell(sums, *tiles, column), space.stores, writable=inside)
 
 
-def _spread(points: Dim, tiles: Sequence[Dim], channels: Dim) -> Place:
-    """(point, *tiles, channel). A gap keeps the points of a tile in different cache sets."""
-    plain = Layout((points, *tiles, channels), f32)
+def _spread(indices: Sequence[Index]) -> Place:
+    """A gap after each point keeps those of one tile in different cache sets."""
+    plain = Layout([index.extent for index in indices], f32)
     return Place.temporary(
-        plain.restrided(plain.shape, (plain.strides[0] + 16, *plain.strides[1:]))
+        plain.restrided(plain.shape, (plain.strides[0] + LINE, *plain.strides[1:]))
     )
-
-
-def _clamped(at: Sequence[Dim], place: Place) -> tuple[Dim, ...]:
-    return tuple(minimum(maximum(i, 0), size - 1) for i, size in zip(at, place.shape, strict=True))
 
 
 def matrices(m: int) -> tuple[Matrix, Matrix, Matrix]:
