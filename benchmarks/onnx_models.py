@@ -63,7 +63,19 @@ def export_t5(path):
 
     model = T5ForConditionalGeneration.from_pretrained("google-t5/t5-small")
     source, answer = {0: "batch", 1: "length"}, {0: "batch", 1: "answer"}
-    export(model, call, translation(), path, dynamic_shapes=((source, source, answer),))
+    axes = dict(zip(translation(), (source, source, answer), strict=True))
+    export(model, call, translation(), path, dynamo=False, dynamic_axes=axes)
+
+
+def export_legacy_gpt(path):
+    """Without a mask, transformers calls an op that the older exporter lacks."""
+    from transformers import AutoModelForCausalLM
+
+    def call(model, ids):
+        return model(ids, attention_mask=ids.new_ones(ids.shape), use_cache=False).logits
+
+    model, axes = AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2"), {1: "length"}
+    export(model, call, models.prompt(), path, dynamo=False, dynamic_axes={"input_ids": axes})
 
 
 def export_smollm(path):
@@ -87,7 +99,7 @@ MODELS = models.MODELS | {
     model.name: model
     for model in (
         Model("bert-legacy", partial(models.export_bert, dynamo=False), models.sentences),
-        Model("distilgpt2-legacy", partial(models.export_gpt, dynamo=False), models.prompt),
+        Model("distilgpt2-legacy", export_legacy_gpt, partial(models.prompt, 41)),
         Model("whisper-tiny", export_whisper, partial(speech, 9)),
         Model("t5-small", export_t5, partial(translation, 3, 33)),
         Model("smollm2", export_smollm, partial(chat, 5, 20)),

@@ -64,10 +64,10 @@ def ulps(got, exact):
 
 @pytest.mark.parametrize(
     ("function", "bound"),
-    {
-        **{"exp": 2, "expm1": 3, "log": 2, "log1p": 4, "erf": 8, "tanh": 8},
-        **{"sin": 1, "cos": 1, "arctan": 1, "rint": 0, "floor": 0, "ceil": 0},
-    }.items(),
+    [
+        *[("exp", 2), ("expm1", 3), ("log", 2), ("log1p", 4), ("erf", 8), ("tanh", 8)],
+        *[("sin", 1), ("cos", 1), ("arctan", 1), ("rint", 0), ("floor", 0), ("ceil", 0)],
+    ],
 )
 def test_error_bound(compute, function, bound):
     exact = (ERF if function == "erf" else getattr(np, function))(X.astype(np.float64))

@@ -79,7 +79,9 @@ def slices_shape(src: Shape, indices: Shape, batch_axes: int = 0) -> Shape:
 def slice_at(at: At, indices: Field, shape: Shape, batch_axes: int = 0) -> At:
     """The coordinates in a tensor of `shape` of one element of such slices."""
     row = at[: indices.rank - 1]
-    sizes = enumerate(shape[batch_axes:][: indices.shape[-1]])  # type: ignore[misc]
+    depth = indices.shape[-1]
+    assert isinstance(depth, int)
+    sizes = enumerate(shape[batch_axes : batch_axes + depth])
     picked = (from_start(indices[(*row, i)], size) for i, size in sizes)
     return (*at[:batch_axes], *picked, *at[len(row) :])
 

@@ -101,8 +101,8 @@ class Recurrence(Op):
         for time, batch in np.ndindex(active.shape):
             state = states[time, :, batch]
             if active[time, batch]:
-                fields = map(table, (inputs[time, batch], weights, extra, state))
-                new = self.step(*fields, keep=lambda vector: table(interpret(vector)))
+                fields = table(inputs[time, batch]), table(weights), table(extra), table(state)
+                new = self.step(*fields, lambda vector: table(interpret(vector)))
                 state = np.stack([interpret(vector) for vector in new])
             states[time + 1, :, batch] = state
         return states

@@ -111,11 +111,10 @@ def page():
     rows = "\n".join(row(op, found) for op, found in counts.items())
     return f"""# ONNX ops
 
-These are the results of the {total.total():,} node tests of onnx {onnx.__version__}: \
-{total["passed"]:,} pass, {total["refused"]} are
-refused with an error, and {total["disputed"]} are disputed. The test suite runs them all and holds \
-this page to the
-result. `python -m tests.frontends.onnx.node_cases` rewrites it.
+The test suite runs the {total.total():,} node tests of onnx {onnx.__version__}:
+{total["passed"]:,} pass, {total["refused"]} are refused with an error,
+and {total["disputed"]} are disputed. It also holds this page to that result.
+`python -m tests.frontends.onnx.node_cases` rewrites the page.
 
 Where an op both passes and refuses, the refusals are mostly f64 transcendentals, strings, and the
 2-bit, 4-bit float and `fnuz` types. [Models](models.md) lists the `com.microsoft` ops.

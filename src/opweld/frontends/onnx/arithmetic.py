@@ -17,8 +17,9 @@ from opweld.tensor import dims
 from opweld.tensor.dims import Dim, at_most
 from opweld.tensor.dtypes import DType, boolean, f32, u8
 
-_SAME = """Abs Acos Acosh And Asin Asinh Atan Atanh Ceil Cos Cosh Equal Erf Exp Expm1 Floor HardSwish
-IsNaN Less Log Log1p Mish Not Or Reciprocal Round Sigmoid Sign Sin Sinh Sqrt Tan Tanh Xor Add"""
+_SAME = """Abs Acos Acosh Add And Asin Asinh Atan Atanh Ceil Cos Cosh Equal Erf Exp Expm1 Floor
+HardSwish IsNaN Less Log Log1p Mish Not Or Reciprocal Round Sigmoid Sign Sin Sinh Sqrt Tan Tanh Xor
+"""
 _DIRECT = {name: name for name in _SAME.split()} | {
     "BitwiseAnd": "And",
     "BitwiseNot": "Not",
@@ -147,7 +148,7 @@ def elu(site: Site) -> Value:
 @converts("Selu")
 def selu(site: Site) -> Value:
     unscaled = ops.Elu(alpha=site.attribute("alpha", 1.6732631921768188))(site[0])
-    return unscaled * site.attribute("gamma", 1.0507010221481323)
+    return unscaled * float(site.attribute("gamma", 1.0507010221481323))
 
 
 @converts("LeakyRelu")
@@ -196,7 +197,9 @@ _REDUCTIONS: dict[str, Callable[..., Value]] = {
 }
 
 
-@converts(*_REDUCTIONS, *(f"Reduce{how}" for how in "L1 L2 Max Mean Min Prod Sum".split()))
+@converts(
+    *_REDUCTIONS, *(f"Reduce{how}" for how in ("L1", "L2", "Max", "Mean", "Min", "Prod", "Sum"))
+)
 def reduction(site: Site) -> Tensor:
     axes, keep = site.ints(1, "axes", []), site.flag("keepdims", True)
     if not axes and not site.flag("noop_with_empty_axes"):

@@ -49,4 +49,4 @@ def scan(site: Site) -> list[Tensor]:
 def _ways(site: Site, side: str, count: int) -> list[tuple[int, int]]:
     """The axis of each scanned tensor, and whether it runs backward."""
     lists = (site.attribute(f"scan_{side}_{name}", [0] * count) for name in ("axes", "directions"))
-    return list(zip(*lists, strict=True))  # type: ignore[arg-type]
+    return list(zip(*lists, strict=True))

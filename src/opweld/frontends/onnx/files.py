@@ -1,7 +1,6 @@
 """Read a model's file and its tensors."""
 
 import math
-import mmap
 from collections import defaultdict
 from pathlib import Path
 
@@ -12,6 +11,7 @@ from google.protobuf.message import DecodeError
 from opweld.errors import InvalidError, UnsupportedError, blaming, require
 from opweld.ir.graph import Value
 from opweld.tensor.dtypes import Array, DType, as_dtype
+from opweld.tensor.mapped import MappedFile
 
 _GLANCE = 256  # bytes: enough to tell almost any two weights apart without reading them
 
@@ -50,13 +50,13 @@ class Tensors:
 
     def __init__(self, model: Path | None) -> None:
         self._model = model
-        self._maps: dict[Path, mmap.mmap | bytes] = {}
+        self._maps: dict[Path, MappedFile | bytes] = {}
 
     def release(self) -> None:
         """Give back the pages that were read. Those that a program needs return on demand."""
         for data in self._maps.values():
-            if isinstance(data, mmap.mmap) and hasattr(mmap, "MADV_DONTNEED"):
-                data.madvise(mmap.MADV_DONTNEED)
+            if isinstance(data, MappedFile):
+                data.release()
 
     def array(self, tensor: onnx.TensorProto) -> Array:
         with blaming(f"tensor {tensor.name!r}"):
@@ -102,14 +102,11 @@ class Tensors:
         require(inside, f"its data file {location!r} is outside the model's folder")
         return path
 
-    def _map(self, path: Path) -> mmap.mmap | bytes:
+    def _map(self, path: Path) -> MappedFile | bytes:
         if path not in self._maps:
             try:
                 with path.open("rb") as file:
-                    empty = path.stat().st_size == 0
-                    self._maps[path] = (
-                        b"" if empty else mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-                    )
+                    self._maps[path] = MappedFile(file) if path.stat().st_size else b""
             except OSError as error:
                 raise InvalidError(
                     f"cannot read its data file {path.name!r}: {error.strerror}"
@@ -131,4 +128,4 @@ def shared_values(arrays: dict[str, Array]) -> dict[str, Value]:
 
 
 def _same_bytes(a: Array, b: Array) -> bool:
-    return np.array_equal(*(array.reshape(-1).view(np.uint8) for array in (a, b)))
+    return np.array_equal(a.reshape(-1).view(np.uint8), b.reshape(-1).view(np.uint8))

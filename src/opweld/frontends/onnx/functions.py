@@ -95,4 +95,4 @@ def _type_proto(tensor: TensorType | None) -> bytes:
         return b""
     code = onnx.helper.np_dtype_to_tensor_dtype(tensor.dtype.numpy)
     shape = [size if isinstance(size, int) else None for size in tensor.shape]
-    return onnx.helper.make_tensor_type_proto(code, shape).SerializeToString()
+    return bytes(onnx.helper.make_tensor_type_proto(code, shape).SerializeToString())

@@ -31,6 +31,9 @@ def import_model(
 class Model:
     """`inputs` and `outputs` are as the file declares them."""
 
+    _weights: dict[str, Value]
+    _nodes: list[onnx.NodeProto]
+
     def __init__(self, source: object) -> None:
         if not isinstance(source, Path | bytes | onnx.ModelProto):
             wanted = "give a path, an onnx.ModelProto or an opweld.Graph"
@@ -124,9 +127,8 @@ class Model:
     def _imported(self, types: Mapping[Key, TensorType], values: Mapping[Key, Array]) -> Graph:
         inputs = {key: Value(t, str(key)) for key, t in types.items() if key not in values}
         known: dict[Any, Any] = {key: Value.of(array, str(key)) for key, array in values.items()}
-        importer = Importer(
-            self._tensors, self._functions, self._opsets, known | inputs | self._weights
-        )
+        known.update(inputs | self._weights)
+        importer = Importer(self._tensors, self._functions, self._opsets, known)
         try:
             with assuming("the model") as assumptions:
                 importer.run(self._nodes)

@@ -152,5 +152,5 @@ def _unpacked(packed: Value, rows: int, count: int, bits: int) -> Value:
     codes = packed.reshape(rows, -1)
     if bits == 4:
         wide = ops.Cast()(codes.reshape(rows, -1, 1), dtype=s32)
-        codes = ops.Cast()(wide / np.int32([1, 16]), dtype=u4).reshape(rows, -1)
+        codes = ops.Cast()(wide / np.array([1, 16], np.int32), dtype=u4).reshape(rows, -1)
     return ops.Slice(starts=(0, 0), shape=(rows, count), steps=(1, 1))(codes)

@@ -19,7 +19,7 @@ from opweld.frontends.lowering.tensors import (
 from opweld.frontends.onnx.site import Site, converts
 from opweld.ir.graph import Value
 from opweld.ir.op import Op
-from opweld.tensor.dims import Dim
+from opweld.tensor.dims import Dim, maximum
 from opweld.tensor.dtypes import boolean, f32, s64
 
 _ACTIVATIONS = {"RNN": ["Tanh"], "GRU": ["Sigmoid", "Tanh"], "LSTM": ["Sigmoid", "Tanh", "Tanh"]}
@@ -59,7 +59,7 @@ def _lengthened(mask: Value, keys: Dim) -> Value:
     none = [0] * mask.rank
     mask = mask if mask.dtype is boolean else cast(mask, f32)
     fill = number(False if mask.dtype is boolean else -math.inf, mask.dtype)
-    return pad(mask, none, [*none[1:], max(keys - mask.shape[-1], 0)], value=fill)
+    return pad(mask, none, [*none[1:], maximum(keys - mask.shape[-1], 0)], value=fill)
 
 
 @converts("RotaryEmbedding")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NoReturn, TypeAlias
+from typing import Any, NoReturn, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -39,13 +39,14 @@ class Undecided(UnsupportedError):
 
 Tensor: TypeAlias = Value | Symbolic
 Converter: TypeAlias = Callable[["Site"], Tensor | Sequence[Tensor | None]]
+C = TypeVar("C", bound=Converter)
 
 CONVERTERS: dict[str, Converter] = {}
 _ABSENT: Any = object()
 
 
-def converts(*op_types: str) -> Callable[[Converter], Converter]:
-    def register(converter: Converter) -> Converter:
+def converts(*op_types: str) -> Callable[[C], C]:
+    def register(converter: C) -> C:
         CONVERTERS.update(dict.fromkeys(op_types, converter))
         return converter
 
