@@ -1,12 +1,14 @@
 """The pointwise ops that follow a heavy op, applied while its result is still in registers."""
 
 from collections.abc import Sequence
+from functools import partial
 
 from opweld.formula.expr import Expr
-from opweld.formula.field import At, Field, stored
+from opweld.formula.field import At, Field, keeping, stored
 from opweld.ir.graph import Node, Value
 from opweld.ir.op import Pointwise
 from opweld.kernels.axes import as_load
+from opweld.kernels.general import keep
 from opweld.kernels.planning import Declined
 from opweld.kernels.region import Steps, compose
 from opweld.kernels.scope import Store
@@ -40,7 +42,8 @@ def follow(
             if outside and operand not in fields and operand.rank == value.rank and order:
                 if operand.shape[order[-1]] != 1:
                     fields[operand] = stored(steps.contiguous_along(steps.place(operand), order))
-    return compose(nodes, fields, steps)
+    with keeping(partial(keep, steps)):
+        return compose(nodes, fields, steps)
 
 
 def stores_of(

@@ -33,7 +33,7 @@ class Transform(Kernel):
     channel: Index
     matrix: Matrix
     within: tuple[Index, Index]  # the row and the column in a tile, of the source or the result
-    source: Load
+    cell: Load  # of the source
     readable: Expr  # where this is false the source counts as zero, though it is read
     stores: tuple[Store, ...]  # in terms of RESULT
     writable: Expr
@@ -84,7 +84,7 @@ class Transform(Kernel):
                 self._transform_row(tile, halfway + i * (old * self._pitch), cells)
 
     def _transform_column(self, tile: Scope, cells: Sequence[Scope], to: Pointer) -> None:
-        starts = [cell.pointer(self.source) for cell in cells]
+        starts = [cell.pointer(self.cell) for cell in cells]
         masks = [-cell[self.readable].to(s32) for cell in cells if self.readable is not TRUE]
         for step in tile.steps(Loop(self.channel, self.lanes)):
             assert step.span
