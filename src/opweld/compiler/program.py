@@ -108,7 +108,7 @@ class Program:
                 results[key] = out[key]
         return results
 
-    def accepts(self, shapes: Iterable[tuple[int, ...]]) -> bool:
+    def _accepts(self, shapes: Iterable[tuple[int, ...]]) -> bool:
         """Whether inputs of these shapes, in order, meet every assumption."""
         shapes = tuple(shapes)
         try:

@@ -68,6 +68,8 @@ class Specializing(Program):
         self._deciding: tuple[Key, ...] = ()
         self._programs: dict[object, Program | Underspecified] = {}
         first = self._program({}, {})
+        if isinstance(first, Underspecified) and not (first.inputs or _is_dynamic(self.declared)):
+            raise UnsupportedError(str(first))  # no run could tell any more
         self.general = first if isinstance(first, Program) else None
         self.inputs = self.general.inputs if self.general else self.declared
         self.outputs = self.general.outputs if self.general else template.outputs
@@ -102,7 +104,7 @@ class Specializing(Program):
         while True:
             found = self._program(shapes, {key: arrays[key] for key in self._deciding})
             if isinstance(found, Program):
-                if shapes or found.accepts([arrays[key].shape for key in found.inputs]):
+                if shapes or found._accepts([arrays[key].shape for key in found.inputs]):
                     return found
             elif found.inputs:
                 self._deciding = tuple(dict.fromkeys(self._deciding + found.inputs))
