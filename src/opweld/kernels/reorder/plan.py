@@ -65,7 +65,8 @@ class Planner:
                 rest = box.resized(number, tail).advanced(node, node.extent - tail)
                 yield from self._tiled(rest, tile.without(number), number + 1)
                 box = box.resized(number, node.extent - tail)
-        yield box, tile
+        if box.volume != 0:  # a tail may have been all of it
+            yield box, tile
 
     def _move(self, src: Buffer | None, dst: Buffer, box: Box, tile: Tile) -> Move:
         nodes, steps = box.nodes, tile.steps(len(box.nodes))
