@@ -190,3 +190,13 @@ def test_operands_must_fit(shapes, complaint):
     with pytest.raises(OpweldError, match=complaint):
         build(plain("ConvTranspose"), *(normal(*shape) for shape in shapes))
     build(plain("ConvTranspose"), normal(*RESPONSE), normal(*FILTERS), normal(4))
+
+
+@pytest.mark.parametrize("kind", KINDS[2:])
+def test_the_shape_may_come_as_an_input(kind):
+    shapes, needed = OPERANDS[kind]
+    (wanted,) = needed.values()
+    program = check(
+        lambda a, b: plain(kind)(a, b, np.array(wanted, np.int32)), *(normal(*s) for s in shapes)
+    )
+    assert program.outputs["y0"].shape == wanted

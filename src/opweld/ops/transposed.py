@@ -42,7 +42,7 @@ class Adjoint(Windowed, abstract=True):
         require(min(extra, default=0) >= 0, f"output_padding {show(extra)} cannot be negative")
 
     def check_types(self, inputs: Sequence[DType], outputs: Sequence[DType]) -> None:
-        for position, name in getattr(self, "attribute_inputs", {}).items():
+        for position, name in self.attribute_inputs.items():
             given = getattr(self, name) is not None or len(inputs) > position
             require(given, f"it needs {name}, as an attribute or as input {position}")
 
@@ -83,9 +83,8 @@ class Adjoint(Windowed, abstract=True):
         axes = zip(slides, permuted(image, first)[2:], permuted(response, first)[2:], strict=True)
         return [replace(slide, size=size, count=count) for slide, size, count in axes]
 
-    def stated(self, name: str, tensor: TensorType | None) -> Shape:
-        """The shape that is given as an attribute, and may have been given as an input."""
-        require(tensor is None, f"the values of the input {name} must be known while compiling")
+    def stated(self, name: str) -> Shape:
+        """The output's shape, from the attribute of this name."""
         shape: Shape = getattr(self, name)
         require(all(may_fit(0, n) for n in shape), f"{name} {show(shape)} cannot be negative")
         return shape
@@ -133,17 +132,15 @@ class Correlating(Adjoint, abstract=True):
     image_input: ClassVar[int]  # the other of the first two is the response
     weights_shape: Sizes | None = None
 
-    def output_shape(
-        self, src: TensorType, diff_dst: TensorType, given: TensorType | None = None
-    ) -> Shape:
-        shape, at = self.stated("weights_shape", given), self.image_input
+    def output_shape(self, src: TensorType, diff_dst: TensorType) -> Shape:
+        shape, at = self.stated("weights_shape"), self.image_input
         image, response = (src, diff_dst)[at], (diff_dst, src)[at]
         self.check_response(image, shape, response.shape, ("diff_dst", "src")[at])
         return shape
 
     def reference(self, src: Array, diff_dst: Array) -> Array:
         image, response = (src, diff_dst)[self.image_input], (diff_dst, src)[self.image_input]
-        order, shape = self.forward.weights_order(src.ndim), self.stated("weights_shape", None)
+        order, shape = self.forward.weights_order(src.ndim), self.stated("weights_shape")
         slides, pixels = self.windows(image.shape, shape, response.shape), self.grouped(response)
         filters = np.zeros(np.array(permuted(shape, order)))
         first, space = image.transpose(to_channels_first(self.data_format, src.ndim)), "xyzuvw"
@@ -223,10 +220,8 @@ class ConvolutionBackwardData(Spreading):
     weights_format: Literal["OIX", "XIO"] = "XIO"
     dst_shape: Sizes | None = None
 
-    def output_shape(
-        self, diff_dst: TensorType, weights: TensorType, given: TensorType | None = None
-    ) -> Shape:
-        image = TensorType(diff_dst.dtype, self.stated("dst_shape", given))
+    def output_shape(self, diff_dst: TensorType, weights: TensorType) -> Shape:
+        image = TensorType(diff_dst.dtype, self.stated("dst_shape"))
         self.check_response(image, weights.shape, diff_dst.shape, "diff_dst")
         return image.shape
 

@@ -41,6 +41,7 @@ PROMOTING: dict[str, Callable[..., Value]] = {
     "log2": lambda x: ops.Log()(x) * (1 / math.log(2)),
     "log10": lambda x: ops.Log()(x) * (1 / math.log(10)),
     "exp2": lambda x: ops.Power()(2, x),
+    "prims::fma": lambda a, b, c: a * b + c,
     "silu": lambda x: x * ops.Sigmoid()(x),
     "hardsigmoid": ops.HardSigmoid(alpha=1 / 6, beta=0.5),
     "mul.Tensor mul.Scalar": ops.Multiply(),

@@ -35,7 +35,7 @@ class Snapshot:
         low, high = (int(addresses.min()), int(addresses.max())) if addresses.size else (1, 0)
         self._memory = array_at(low, [high + 1 - low], [1], u8, storages)
         self._positions = addresses - low
-        self._samples = self._memory.take(self._positions).tobytes()
+        self._samples = self._sampled()
         _snapshots.add(self)
 
     def spoil(self, written: set[int]) -> None:
@@ -45,7 +45,10 @@ class Snapshot:
     def holds(self, weights: Sequence[torch.Tensor]) -> bool:
         if _stamps(weights) != self._stamps:
             return False
-        return self._memory.take(self._positions).tobytes() == self._samples
+        return self._sampled() == self._samples
+
+    def _sampled(self) -> bytes:
+        return bytes(self._memory.take(self._positions).data)
 
 
 _snapshots = weakref.WeakSet[Snapshot]()
