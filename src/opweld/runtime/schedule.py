@@ -47,9 +47,10 @@ class Schedule:
         self.slots: dict[Buffer | Dim, int] = {buffer: i for i, buffer in enumerate(externals)}
         self._codes = [kernel.compile(target) for kernel in kernels]
         self._arguments = [_words(list(map(self._slot, k.arguments))) for k in kernels]
-        steps = zip(self._codes, self._arguments, kernels, strict=True)
+        self.tasks, self.scratch = [k.tasks for k in kernels], {k.scratch_bytes for k in kernels}
+        steps = zip(self._codes, self._arguments, self.tasks, strict=True)
         self.steps = _words(
-            [w for c, a, k in steps for w in (c.address, ctypes.addressof(a), self._slot(k.tasks))]
+            [w for c, a, n in steps for w in (c.address, ctypes.addressof(a), self._slot(n))]
         )
         self.arena = share_slots([kernel.buffers for kernel in kernels])
         self._idle: list[Workspace] = []
@@ -104,10 +105,9 @@ class Workspace:
         for dim, slot in schedule.slots.items():
             if not isinstance(dim, Buffer):
                 self.values[slot] = number(dim)
-        kernels = schedule.kernels
-        threads = min(schedule.threads, max([1, *(number(kernel.tasks) for kernel in kernels)]))
-        scratch = aligned(max([0, *(number(kernel.scratch_bytes) for kernel in kernels)]))
-        parts = [8 * counter_words(len(kernels), threads), threads * scratch]
+        threads = min(schedule.threads, max([1, *map(number, schedule.tasks)]))
+        scratch = aligned(max([0, *map(number, schedule.scratch)]))
+        parts = [8 * counter_words(len(schedule.tasks), threads), threads * scratch]
         parts += [aligned(max(0, *(number(b.nbytes) for b in slot))) for slot in schedule.arena]
         if sum(parts) > self._memory.size:
             self._memory = aligned_bytes(0)  # let go of the old block first
