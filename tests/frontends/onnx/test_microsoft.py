@@ -5,7 +5,7 @@ import pytest
 
 import opweld
 from tests.frontends.onnx.writing import agree, one_node
-from tests.helpers import normal
+from tests.helpers import assert_close, normal
 
 X, VECTORS = normal(2, 5, 32), normal(4, 32)
 IDS = np.arange(10, dtype=np.int32).reshape(2, 5)
@@ -93,3 +93,13 @@ def test_rows_of_different_lengths_append_to_their_own_caches():
 def test_an_option_that_is_not_known_is_refused():
     with pytest.raises(opweld.OpweldError, match="attribute smooth_softmax is not supported"):
         opweld.compile(grouped(1, 2, [3], smooth_softmax=1)[0])
+
+
+def test_the_ops_that_onnx_runtime_lacks_on_cpus():
+    def run(*arguments):
+        source, feed = case(*arguments)
+        return opweld.compile(source).run(feed)["y"]
+
+    left, right = np.split(X + VECTORS[0], 2, -1)
+    assert_close(run("BiasSplitGelu", X, VECTORS[0]), left * run("Gelu", right))
+    assert_close(run("BiasAdd", X, VECTORS[0], X * X), X + VECTORS[0] + X * X)
