@@ -31,7 +31,7 @@ class Span(NamedTuple):
     """So many steps of the node with this number."""
 
     node: int
-    count: int
+    length: int
 
 
 @dataclass(frozen=True)
@@ -175,4 +175,4 @@ def choose_block(
 
 
 def _size(spans: Sequence[Span]) -> int:
-    return prod(span.count for span in spans)
+    return prod(span.length for span in spans)
