@@ -16,6 +16,7 @@ def system(tmp_path, monkeypatch):
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(16), raising=False)
     monkeypatch.setattr(limits, "CGROUPS", tmp_path)
     monkeypatch.setattr(limits, "MEMBERSHIP", tmp_path / "self")
+    monkeypatch.setattr(limits, "_quota", limits._quota.__wrapped__)
 
     def write(files):
         for name, text in files.items():

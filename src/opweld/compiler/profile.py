@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
+from opweld.errors import InvalidError
 from opweld.runtime.peaks import Peaks, measure_peaks
 from opweld.runtime.timeline import Timeline, recording
 from opweld.tensor.dims import resolve
@@ -83,12 +84,14 @@ class Profile:
             for name, start, end in ((step.ops, began, idle), ("waiting", idle, ended))
             if end >= start  # false for NaN
         ]
-        Path(path).write_text(json.dumps({"traceEvents": events}))
+        try:
+            Path(path).write_text(json.dumps({"traceEvents": events}))
+        except OSError as error:
+            raise InvalidError(f"cannot write {path}: {error.strerror}") from None
 
 
 def profile(run: Callable[[], object], titles: Sequence[str], seconds: float) -> Profile:
     """`titles` names the ops of each kernel that `run` runs."""
-    run()
     deadline = time.perf_counter() + seconds
     with recording() as runs:
         while len(runs) < FEWEST_RUNS or (time.perf_counter() < deadline and len(runs) < MOST_RUNS):

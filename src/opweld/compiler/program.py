@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from opweld.compiler.explain import Explanation
+from opweld.compiler.profile import Profile, profile
 from opweld.errors import InvalidError, require
 from opweld.ir.graph import Graph, Key, TensorType
 from opweld.ir.signature import ShapeError, Signature, Sizes, check_names
@@ -115,6 +116,12 @@ class Program:
             return bool(self._shapes.get(shapes) or self._prepare(shapes))
         except ShapeError:
             return False
+
+    def profile(self, inputs: Mapping[Any, object], seconds: float = 1.0) -> Profile:
+        """Run for about that long, and say where the time went. Print the result."""
+        self.run(inputs)  # so that the explanation is of the program that these inputs get
+        titles = [entry.title for entry in self.explanation.entries for _ in entry.kernels]
+        return profile(lambda: self.run(inputs), titles, seconds)
 
     def explain(self) -> str:
         """Each partition with its pattern, kernels and layouts, and each refusal with why."""

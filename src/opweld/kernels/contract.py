@@ -60,9 +60,7 @@ def contract(operands: Product, stores: Sequence[Store], steps: Steps) -> None:
     tiling = plan_tiling(sizes, dot, steps.target, steps.threads)
 
     kept = [axis for axis in range(b.layout.rank) if axis >= len(outer) or own[axis]]
-    matrices = b.layout.restrided(
-        *([sizes[a] for a in kept] for sizes in (b.shape, b.layout.strides))
-    )
+    matrices = b.layout.restrided([b.shape[a] for a in kept], [b.layout.strides[a] for a in kept])
     decoding: Decoding | None = None
     if factors:
         indices = (*batch, column, *taps, run)

@@ -87,6 +87,11 @@ class Attention(Kernel):
     def writes(self) -> tuple[Buffer, ...]:
         return tuple(store.to.buffer for store in (*self.stores, *self.stats))
 
+    @property
+    def operations(self) -> Dim:
+        pairs = product(index.extent for index in (*self.batch, self.row, self.k.column))
+        return 2 * pairs * (self.k.depth.extent + self.v.column.extent)
+
     def describe(self) -> str:
         sizes = f"{self.row.extent} queries x {self.k.column.extent} keys"
         few = isinstance(self.row.extent, int) and self.row.extent <= FEW_ROWS

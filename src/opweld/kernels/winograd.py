@@ -9,6 +9,7 @@ is weights that are (n / 3)^2 as large, and rounding errors a few times as large
 from collections.abc import Sequence
 from fractions import Fraction
 from math import prod
+from typing import Any
 
 import numpy as np
 
@@ -133,8 +134,9 @@ def matrices(m: int) -> tuple[Matrix, Matrix, Matrix]:
         for p, rest in zip(points, others, strict=True)
     ]
     to_output = [[*(p**k for p in points), int(k == m - 1)] for k in range(m)]
-    rows = to_input, [*to_filter, [0, 0, 1]], to_output
-    first, second, third = (
-        tuple(tuple(round(float(x), 12) for x in row) for row in each) for each in rows
-    )
-    return first, second, third
+    return _rounded(to_input), _rounded([*to_filter, [0, 0, 1]]), _rounded(to_output)
+
+
+def _rounded(rows: Sequence[Sequence[Any]]) -> Matrix:
+    """So that what is 0 or 1 but for rounding costs no multiplication."""
+    return tuple(tuple(round(float(x), 12) for x in row) for row in rows)

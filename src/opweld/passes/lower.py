@@ -51,7 +51,7 @@ def lower(
 ) -> Lowered:
     def external(key: Key, value: Value) -> Place:
         layout = graph.layouts.get(key) or Layout(value.shape, value.dtype)
-        return Place(Buffer("external"), layout)
+        return Place(Buffer("external", layout.span * layout.dtype.numpy.itemsize), layout)
 
     inputs = {key: external(key, value) for key, value in graph.inputs.items()}
     outputs = {key: external(key, value) for key, value in graph.outputs.items()}

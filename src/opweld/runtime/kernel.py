@@ -122,6 +122,10 @@ class Fingerprint:
         self.text = "\n".join(self._lines)
 
     def _spell(self, item: Any) -> str:
+        if type(item) is int:  # the commonest cases come first
+            return repr(item)
+        if isinstance(item, tuple):
+            return f"({','.join(map(self._spell, item))})"
         if isinstance(item, Expr):
             if item not in self._names:
                 for expr in walk([item]):
@@ -132,13 +136,11 @@ class Fingerprint:
             return self._names.get(item) or self._define(item, f"index {self._spell(item.extent)}")
         if isinstance(item, Call):
             return item.function + self._spell((item.left, item.right))
-        if isinstance(item, Buffer | Atom):
+        if isinstance(item, (Buffer, Atom)):
             sign = "" if isinstance(item, Buffer) or item.nonnegative else "signed"
             return f"{sign}${self.arguments.setdefault(item, len(self.arguments))}"
         if isinstance(item, Sym):
             return "sum" + self._spell(tuple(item.terms.items()))
-        if isinstance(item, tuple):
-            return f"({','.join(map(self._spell, item))})"
         if dataclasses.is_dataclass(item) and not isinstance(item, DType):
             return self._fields(item)
         assert item is None or isinstance(item, int | float | str | DType), item

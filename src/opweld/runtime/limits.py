@@ -32,7 +32,12 @@ def thread_count(requested: object = None) -> int:
 
 def usable_cpus() -> int:
     allowed = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else ()
-    count = len(allowed) or os.cpu_count() or 1
+    return min(len(allowed) or os.cpu_count() or 1, _quota())
+
+
+@cache
+def _quota() -> int:
+    count = MOST_THREADS
     for folder in _cgroups("cpu"):
         numbers = _numbers(folder, "cpu.max") or _numbers(
             folder, "cpu.cfs_quota_us", "cpu.cfs_period_us"

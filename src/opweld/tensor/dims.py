@@ -266,18 +266,23 @@ def substitute(dim: Dim, values: Mapping[Any, Dim]) -> Dim:
 
 def resolve(dim: Dim, sizes: Callable[[Atom], int]) -> int:
     """The number that `dim` is, given the size of each symbol."""
+    if isinstance(dim, int):
+        return dim
+    if isinstance(dim, Argument):
+        return resolve(dim.value, sizes)
 
     def value_of(atom: Atom) -> Dim:
         if isinstance(atom, Call):
             return _CALLS[atom.function](resolve(atom.left, sizes), resolve(atom.right, sizes))
         return resolve(atom.value, sizes) if isinstance(atom, Argument) else sizes(atom)
 
-    return dim if isinstance(dim, int) else evaluate(dim, value_of)
+    value: int = evaluate(dim, value_of)
+    return value
 
 
 def estimate(dim: Dim) -> int:
     """A plausible value, for comparing costs."""
-    return resolve(dim, lambda _: TYPICAL_SIZE)
+    return dim if isinstance(dim, int) else resolve(dim, lambda _: TYPICAL_SIZE)
 
 
 def unflatten(flat: Any, extents: Sequence[Any]) -> tuple[Any, ...]:
