@@ -181,6 +181,12 @@ def intrinsic(name: str, *operands: Operand) -> Val:
     return Val(call(f"llvm.{name}.{mangle(kind)}", kind, *(v.ir for v in values)), values[0].dtype)
 
 
+def pinned(vector: Val) -> Val:
+    """The same x86 register, through which LLVM cannot reassociate."""
+    signature = ir.FunctionType(vector.ir.type, [vector.ir.type])
+    return Val(builder().asm(signature, "", "=v,0", [vector.ir], side_effect=False), vector.dtype)
+
+
 def fma(a: Operand, b: Operand, c: Operand) -> Val:
     """`a * b + c`, in one rounding where the CPU can."""
     x, y, z = align(a, b, c)

@@ -123,6 +123,7 @@ class _Task:
         *at, first, second = unflatten(task, [self.size(extent) for extent in plan._grid])
         row_block, column_block = (second, first) if self.tiling.by_columns else (first, second)
         self.scope = Scope(frame).bind(dict(zip(plan.batch, at, strict=True)))
+        self.scope.hoist(store.value for store in plan.stores)
         self.tiles = _share(row_block, plan.tiles, self.tiling.tiles, frame)
         self.panels = _share(column_block, plan.panels, self.tiling.panels, frame)
 
@@ -210,15 +211,18 @@ class _Task:
 
     def _finish(self, sums: Tile, rows: list[Scope], panel: Int, columns: Int) -> None:
         plan, t = self.plan, self.tiling
-        for i, j, total in sums:
+        for vector, totals in enumerate(zip(*sums.sums, strict=True)):
+            j = vector * t.lanes
             if isinstance(columns, int):
                 span = Span(plan.column, min(t.lanes, columns - j))
             else:
                 span = Span(plan.column, t.lanes, first_lanes(columns - j, t.lanes))
-            scope = rows[i].bind({plan.column: panel * t.width + j}, span)
-            scope = scope.given(plan.total, part(total.value, 0, span.lanes))
-            for store in plan.stores:
-                scope.store(store)
+            shared = self.scope.bind({plan.column: panel * t.width + j}, span)
+            shared.hoist(store.value for store in plan.stores)
+            for row, total in zip(rows, totals, strict=True):
+                scope = shared.bind(row.at).given(plan.total, part(total.value, 0, span.lanes))
+                for store in plan.stores:
+                    scope.store(store)
 
 
 def _share(number: Val, count: Dim, most: int, frame: Frame) -> tuple[Val, Val]:

@@ -83,7 +83,8 @@ class Depthwise(Kernel):
         return f"depthwise {sizes}, window {window}, {self.pixels} pixels at once"
 
     def emit(self, frame: Frame, task: Val) -> None:
-        width = estimate(self.row.pixel.extent)
+        width, whole = estimate(self.row.pixel.extent), Scope(frame)
+        whole.hoist(store.value for store in self.stores)
         blocks = [
             (start, min(self.pixels, width - start)) for start in range(0, width, self.pixels)
         ]
@@ -91,7 +92,7 @@ class Depthwise(Kernel):
             task * self._chunk, smaller((task + 1) * self._chunk, frame.value(self._rows))
         ) as number:
             at = unflatten(number, [frame.value(index.extent) for index in self.outer])
-            scope = Scope(frame).bind(dict(zip(self.outer, at, strict=True)))
+            scope = whole.bind(dict(zip(self.outer, at, strict=True)))
             # Blocks that meet the padding alike, such as all inner ones, share their code.
             for (count, reads), same in groupby(blocks, lambda b: (b[1], self.row.reads(*b))):
                 starts = [start for start, _ in same]
@@ -120,6 +121,7 @@ class Depthwise(Kernel):
                     value = line.bind({row.source: start * row.stride + source})[self.a]
                     for pixel, tap in pairs:
                         sums[pixel].value = fma(value, weights[tap], sums[pixel].value)
+        scope.hoist(store.value for store in self.stores)
         for pixel, total in enumerate(sums):
             for store in self.stores:
                 scope.bind({row.pixel: start + pixel}).given(self.total, total.value).store(store)

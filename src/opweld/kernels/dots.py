@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from opweld.jit.memory import Pointer
 from opweld.jit.target import Target
 from opweld.jit.trace import call, current, mangle
-from opweld.jit.values import Val, fma, shuffle
+from opweld.jit.values import Val, fma, pinned, shuffle
 from opweld.kernels.brgemm import Dot
 from opweld.tensor.dtypes import DType, bf16, f32, s8, s16, s32, u8, u32
 
@@ -46,7 +46,8 @@ class Pairs(Packed):
         feature, name = _MULTIPLY_PAIRS[total.lanes]
         if not current().target.has(feature):
             return self._portable(total, a, b)
-        return total + Val(call(name, total.ir.type, a.bitcast(s16).ir, b.ir), s32)
+        # Left alone, LLVM regroups these sums into trees, which no longer fit the registers.
+        return pinned(total + Val(call(name, total.ir.type, a.bitcast(s16).ir, b.ir), s32))
 
 
 @dataclass(frozen=True)

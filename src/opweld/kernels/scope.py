@@ -125,9 +125,14 @@ class Scope:
                 yield self.bind({index: i}, Span(index, plan.tail, mask, plan.unit))
 
     def hoist(self, roots: Iterable[Expr]) -> None:
-        """Compute now whatever the loops still to come would not change."""
+        """Compute now whatever neither the loops still to come nor a value yet to be given change."""
+        later: set[Expr] = set()
         for expr in e.walk(roots):
-            if expr.indices <= self.at.keys():
+            if expr not in self.known and (
+                isinstance(expr, e.Given) or later.intersection(expr.args)
+            ):
+                later.add(expr)
+            elif expr.indices <= self.at.keys():
                 self[expr]
 
     def __getitem__(self, expr: Expr) -> Val:
