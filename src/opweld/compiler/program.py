@@ -1,6 +1,6 @@
 """A compiled graph, ready to run."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +13,7 @@ from opweld.ir.graph import Graph, Key, TensorType
 from opweld.ir.signature import ShapeError, Signature, Sizes, check_names
 from opweld.passes.lower import Lowered
 from opweld.runtime.arrays import address_of, aligned_bytes
+from opweld.runtime.recycling import Recycler
 from opweld.runtime.schedule import Schedule
 from opweld.tensor.dims import resolve
 from opweld.tensor.dtypes import Array
@@ -50,14 +51,11 @@ class Form:
             n < 2 or a == b for n, a, b in zip(self.shape, array.strides, self.strides, strict=True)
         )
 
-    def allocate(self) -> Array:
-        if not self.row_major:
-            return np.ndarray(
-                self.shape, self.dtype, aligned_bytes(self.nbytes).data, 0, self.strides
-            )
-        if self.nbytes < SMALL_BYTES:
+    def allocate(self, source: Callable[[int], Array] = aligned_bytes) -> Array:
+        if self.row_major and self.nbytes < SMALL_BYTES:
             return np.empty(self.shape, self.dtype)
-        return aligned_bytes(self.nbytes).view(self.dtype).reshape(self.shape)
+        strides = None if self.row_major else self.strides
+        return np.ndarray(self.shape, self.dtype, source(self.nbytes), 0, strides)
 
     def copy_of(self, array: Array) -> Array:
         copy = self.allocate()
@@ -83,6 +81,7 @@ class Program:
         self._layouts = [
             [p.layout for p in side.values()] for side in (lowered.inputs, lowered.outputs)
         ]
+        self._memory = {key: Recycler().take for key in self.outputs}
         self._shapes: dict[object, tuple[Sizes, list[Form], dict[Key, Form]]] = {}
 
     def run(
@@ -100,7 +99,8 @@ class Program:
         ]
         direct = self._usable(out, writes, arrays, reads) if out else {}
         results = {
-            key: direct[key] if key in direct else form.allocate() for key, form in writes.items()
+            key: direct[key] if key in direct else form.allocate(self._memory[key])
+            for key, form in writes.items()
         }
         self.schedule.run([*map(address_of, arrays), *map(address_of, results.values())], sizes)
         if out and len(direct) < len(out):

@@ -23,6 +23,9 @@ from opweld.tensor.dims import Dim, Index, ceil_div, maximum, product, stride_of
 from opweld.tensor.dtypes import u8
 from opweld.tensor.memory import Buffer
 
+LINE_BYTES = 64
+STREAMING_DISTANCE = 16384  # bytes: a microsecond of reading, several times the memory's latency
+
 
 @dataclass(frozen=True)
 class Contraction(Kernel):
@@ -195,19 +198,29 @@ class _Task:
                 scope = self.scope.bind(dict(zip(origin, at[-len(origin) :], strict=True)))
                 scope = scope.bind({plan.decoding.panel: panel})
                 strip = plan.decoding.strip(b, t.width, scope, plan.run, t.lanes)
-            sums.add_products(a, strip, depth, self._fetcher(b, depth, tile))
+            sums.add_products(a, strip, depth, self._fetcher(b, depth, tile, strip.unroll))
 
-    def _fetcher(self, b: Pointer, depth: Int, tile: Val) -> Callable[[Val], None] | None:
-        """Each row tile fetches its share of the panel that lies one block ahead."""
-        plan, t = self.plan, self.tiling
-        if not t.by_columns:
+    def _fetcher(
+        self, b: Pointer, depth: Int, tile: Val, unroll: int
+    ) -> Callable[[Val], None] | None:
+        """Each row tile fetches its share of the panel that lies one block ahead. A lone tile reads
+        each weight once, and fetches only far enough ahead to hide the memory's latency."""
+        plan, step_bytes = self.plan, self.plan.b_step * self.plan.b.stored.bits // 8
+        if not self.tiling.by_columns:
             return None
-        pace = self.size(
-            ceil_div(plan.b_step * plan.b.stored.bits // 8, plan.tiles)
-        )  # bytes a step
-        ahead = b + (self.panels[1] - self.panels[0]) * self.size(plan.panel_size)
-        share = ahead.cast(u8) + tile * depth * pace
-        return lambda k: (share + k * pace).prefetch(level=2)
+        pace = ceil_div(step_bytes, plan.tiles)  # bytes a step
+        if plan.tiles == 1:
+            share = b.cast(u8) + STREAMING_DISTANCE
+        else:
+            ahead = b + (self.panels[1] - self.panels[0]) * self.size(plan.panel_size)
+            share = ahead.cast(u8) + tile * depth * self.size(pace)
+
+        def fetch(k: Val) -> None:
+            start = share + k * self.size(pace)
+            for line in range(0, pace * unroll if isinstance(pace, int) else 1, LINE_BYTES):
+                (start + line).prefetch(level=2)
+
+        return fetch
 
     def _finish(self, sums: Tile, rows: list[Scope], panel: Int, columns: Int) -> None:
         plan, t = self.plan, self.tiling

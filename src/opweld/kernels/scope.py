@@ -125,7 +125,7 @@ class Scope:
                 yield self.bind({index: i}, Span(index, plan.tail, mask, plan.unit))
 
     def hoist(self, roots: Iterable[Expr]) -> None:
-        """Compute now whatever neither the loops still to come nor a value yet to be given change."""
+        """Compute now whatever needs no loop still to come, and no value yet to be given."""
         later: set[Expr] = set()
         for expr in e.walk(roots):
             if expr not in self.known and (
