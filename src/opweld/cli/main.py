@@ -5,6 +5,7 @@ import sys
 import typer
 
 from opweld.cli.common import Model, Threads, Weights, Without, compile_model, console, source_of
+from opweld.cli.profile import profile
 from opweld.cli.run import run
 from opweld.cli.verify import verify
 from opweld.errors import OpweldError
@@ -16,6 +17,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 app.command()(run)
+app.command()(profile)
 app.command()(verify)
 
 

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any, Literal, TypeAlias
 from weakref import WeakValueDictionary
 
@@ -16,6 +15,7 @@ import numpy as np
 
 from opweld.formula.operators import Operators
 from opweld.tensor import dims
+from opweld.tensor.cached import cached_property
 from opweld.tensor.dims import Dim, Index, Sym, indices_of
 from opweld.tensor.dtypes import DType, boolean, convert, f32, f64, s32, s64, u64
 from opweld.tensor.memory import Buffer

@@ -9,12 +9,12 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
 from opweld.errors import InvalidError, require
+from opweld.tensor.cached import cached_property
 from opweld.tensor.dims import Dim, Shape, product
 from opweld.tensor.dtypes import Array, DType, as_dtype, f32
 from opweld.tensor.layout import Layout

@@ -7,7 +7,6 @@ The block stays in L2 while the rows stream past it, and the next block is fetch
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
 
 from opweld.formula.expr import Given, Load
 from opweld.jit.control import loop, when
@@ -19,6 +18,7 @@ from opweld.kernels.decoding import Decoding
 from opweld.kernels.scope import Scope, Span, Store
 from opweld.kernels.tiling import Tiling
 from opweld.runtime.kernel import Frame, Kernel
+from opweld.tensor.cached import cached_property
 from opweld.tensor.dims import Dim, Index, ceil_div, maximum, product, stride_of, unflatten
 from opweld.tensor.dtypes import u8
 from opweld.tensor.memory import Buffer

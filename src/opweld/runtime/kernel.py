@@ -10,7 +10,6 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Mapping
-from functools import cached_property
 from typing import Any
 
 from opweld.formula.expr import Expr, walk
@@ -20,6 +19,7 @@ from opweld.jit.machine import Code, Source
 from opweld.jit.memory import Pointer
 from opweld.jit.target import Target
 from opweld.jit.values import Int, Val, larger, select, smaller
+from opweld.tensor.cached import cached_property
 from opweld.tensor.dims import Atom, Call, Dim, Index, Sym, at_most, evaluate
 from opweld.tensor.dtypes import DType, s64, u8
 from opweld.tensor.memory import Buffer

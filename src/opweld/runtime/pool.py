@@ -9,7 +9,6 @@ import os
 import sys
 import threading
 from collections.abc import Callable
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -22,6 +21,7 @@ from opweld.runtime.arrays import address_of, aligned_bytes
 from opweld.runtime.limits import MOST_THREADS
 from opweld.runtime.limits import thread_count as thread_count
 from opweld.runtime.team import Shared, Worker
+from opweld.tensor.cached import cached_property
 from opweld.tensor.dtypes import Array
 
 _WORD = ctypes.c_void_p

@@ -10,8 +10,9 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from functools import cached_property
 from typing import Any, Literal, TypeAlias
+
+from opweld.tensor.cached import cached_property
 
 # What planners take an unknown size to be when they compare costs. Never affects results.
 TYPICAL_SIZE = 64
