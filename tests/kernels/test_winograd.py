@@ -7,6 +7,7 @@ from opweld import ops
 from opweld.jit.target import TARGETS
 from opweld.kernels import winograd
 from tests.helpers import build, check, compile_for, normal
+from tests.kernels.test_low_precision import codes, integers
 
 
 @pytest.mark.parametrize("m", winograd.POINTS)
@@ -37,6 +38,19 @@ def test_any_size_and_padding(data, m, isa, symbolic):
             isa=isa,
         )
     assert "winograd" in program.explain()
+
+
+@pytest.mark.parametrize("a_type", [np.int8, np.uint8])
+@pytest.mark.parametrize("b_type", [np.int8, np.uint8])
+@pytest.mark.parametrize("channels", [64, 916])
+def test_integers_stay_exact_at_the_ends_of_their_range(a_type, b_type, channels):
+    src, weights = codes(a_type, 2, channels, 7, 10), codes(b_type, 70, channels, 3, 3, seed=1)
+    src[0], weights[0] = np.iinfo(a_type).max, np.iinfo(b_type).min
+    za, zb = a_type([np.iinfo(a_type).min]), b_type([np.iinfo(b_type).max])
+    program = check(
+        lambda x: convolution()(integers(x, za), integers(weights, zb)), src, isa="avx2"
+    )
+    assert "4x4 to 2x2" in program.explain()
 
 
 def test_it_is_chosen_for_wide_layers_and_stays_accurate():

@@ -24,7 +24,6 @@ from opweld.kernels.region import Steps
 from opweld.kernels.scope import Loop, Store
 from opweld.kernels.staging import Sum, recoded, shifted, staged
 from opweld.kernels.tiling import DEEPEST
-from opweld.kernels.transform import RESULT
 from opweld.tensor import dims
 from opweld.tensor.dims import Call, Dim, Index, atoms_of, estimate, stride_of
 from opweld.tensor.dtypes import FLOATS, bf16, f32, s8, s32, u8
@@ -42,12 +41,8 @@ def multiply(loops: Sum, a: Operand, b: Operand, steps: Steps) -> Pending:
     integers = _are_integers(loops, a, b)
     if loops.depthwise or not (integers or a.value.dtype in FLOATS):
         return _without_panels(loops, a, b, integers, steps)
-    plain = a.value.dtype is f32 and b.codes is None and loops.is_convolution
-    if plain and (size := winograd.tile_size(loops, b.is_fixed, steps.target)):
-        operands = a.floats(), b.floats()
-        return Pending(
-            RESULT, lambda stores: winograd.convolve(size, loops, *operands, stores, steps)
-        )
+    if pending := _by_winograd(loops, a, b, integers, steps):
+        return pending
     if integers:
         product, total = _integers(loops, a, b, steps)
     else:
@@ -125,7 +120,7 @@ def _integers(loops: Sum, a: Operand, b: Operand, steps: Steps) -> tuple[Product
     """sum (a - za)(b - zb) = sum ab - za * sum b - zb * sum (a - za)"""
     assert a.codes and b.codes
     left, right = a.codes.place, b.codes.place
-    dot, (a_zero, b_zero, scale) = integer_dot(right.dtype, steps.target), _parameters(loops, a, b)
+    dot, (a_zero, b_zero, _) = integer_dot(right.dtype, steps.target), _parameters(loops, a, b)
     a_zero, b_zero = (
         shifted(a_zero, left.dtype, dot.a_type),
         shifted(b_zero, right.dtype, dot.b_type),
@@ -143,22 +138,62 @@ def _integers(loops: Sum, a: Operand, b: Operand, steps: Steps) -> tuple[Product
         )
     if not _is(b_zero, 0):
         total -= b_zero * compensation(stored(product.a)[(*loops.outer, *loops.summed)] - a_zero)
-    return product, total.astype(f32) * scale if a.value.dtype.is_float else total
+    return product, _rescaled(total, loops, a, b)
+
+
+def _by_winograd(
+    loops: Sum, a: Operand, b: Operand, integers: bool, steps: Steps
+) -> Pending | None:
+    if integers:
+        suits = all(map(_has_small_zero_points, (a, b)))
+    else:
+        suits = a.value.dtype is f32 and b.codes is None
+    if not (suits and loops.is_convolution):
+        return None
+    if not (size := winograd.tile_size(loops, b.is_fixed, integers, steps.target)):
+        return None
+    x, y = _fields(loops, a, b, integers, loops.column, steps)
+    total = _rescaled(winograd.total_of(x.dtype), loops, a, b)
+    return Pending(total, lambda stores: winograd.convolve(size, loops, x, y, stores, steps))
+
+
+def _has_small_zero_points(operand: Operand) -> bool:
+    """Whether they are known to lie in the range of the codes."""
+    assert operand.codes
+    zeros, dtype = operand.codes.zeros, operand.codes.place.dtype
+    if zeros is None:
+        return True
+    zero, (low, high) = zeros[tuple(map(Index, zeros.shape))], dtype.limits
+    if isinstance(zero, Load) and not zero.indices and zero.buffer.data is not None:
+        return bool(low <= zero.buffer.data.min() and zero.buffer.data.max() <= high)
+    return not zero.indices and (_is(zero, 1) or (isinstance(zero, Load) and zero.stored is dtype))
 
 
 def _without_panels(loops: Sum, a: Operand, b: Operand, integers: bool, steps: Steps) -> Pending:
-    """In a depthwise sum, vectors run across the groups, so both operands are laid out that way."""
-    left, right = (x.codes.place if integers and x.codes else x.floats() for x in (a, b))
-    if loops.depthwise:
-        left = steps.contiguous_along(left, loops.a_order)
-        right = steps.contiguous_along(right, loops.b_order(loops.outer[0]))
-    x, y, scale = stored(left), stored(right), None
-    if integers:
-        a_zero, b_zero, scale = _parameters(loops, a, b)
-        x, y = x - a_zero, y - b_zero
+    x, y = _fields(loops, a, b, integers, loops.outer[0] if loops.depthwise else None, steps)
     total, finish = _sliding(loops, x, y, steps) or _general(loops, x, y, steps)
-    real = scale is not None and a.value.dtype.is_float
-    return Pending(total.astype(f32) * scale if real else total, finish)
+    return Pending(_rescaled(total, loops, a, b), finish)
+
+
+def _fields(
+    loops: Sum, a: Operand, b: Operand, integers: bool, along: Index | None, steps: Steps
+) -> tuple[Field, Field]:
+    """Floats, or codes less their zero points, laid out for vectors along an index of `b`."""
+    left, right = (x.codes.place if integers and x.codes else x.floats() for x in (a, b))
+    if along is not None:
+        left = steps.contiguous_along(left, loops.a_order)
+        right = steps.contiguous_along(right, loops.b_order(along))
+    if not integers:
+        return stored(left), stored(right)
+    a_zero, b_zero, _ = _parameters(loops, a, b)
+    return stored(left) - a_zero, stored(right) - b_zero
+
+
+def _rescaled(total: Expr, loops: Sum, a: Operand, b: Operand) -> Expr:
+    """An integer sum of real operands, as a real number."""
+    if total.dtype.is_float or not a.value.dtype.is_float:
+        return total
+    return total.astype(f32) * _parameters(loops, a, b)[-1]
 
 
 def _general(loops: Sum, x: Field, y: Field, steps: Steps) -> Pending:

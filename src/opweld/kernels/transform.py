@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import cache
 from typing import TypeAlias
 
-from opweld.formula.expr import TRUE, Expr, Given, Load
+from opweld.formula.expr import TRUE, Expr, Given
 from opweld.jit.control import loop, when
 from opweld.jit.memory import Pointer
 from opweld.jit.values import Val, fma, smaller
@@ -13,13 +13,16 @@ from opweld.kernels.planning import TASK_WORK
 from opweld.kernels.scope import Loop, Scope, Store
 from opweld.runtime.kernel import Frame, Kernel
 from opweld.tensor.dims import Dim, Index, ceil_div, estimate, product, unflatten
-from opweld.tensor.dtypes import f32, s32
+from opweld.tensor.dtypes import DType, s32
 from opweld.tensor.memory import Buffer
 
 Matrix: TypeAlias = tuple[tuple[float, ...], ...]
 
-RESULT = Given(f32, (), "transformed")
 LINE = 16  # floats in a cache line
+
+
+def result_of(dtype: DType) -> Given:
+    return Given(dtype, (), "transformed")
 
 
 @dataclass(frozen=True)
@@ -33,9 +36,9 @@ class Transform(Kernel):
     channel: Index
     matrix: Matrix
     within: tuple[Index, Index]  # the row and the column in a tile, of the source or the result
-    cell: Load  # of the source
+    element: Expr  # of the source
     readable: Expr  # where this is false the source counts as zero, though it is read
-    stores: tuple[Store, ...]  # in terms of RESULT
+    stores: tuple[Store, ...]  # in terms of `result_of(element.dtype)`
     writable: Expr
     lanes: int
 
@@ -72,26 +75,32 @@ class Transform(Kernel):
     def emit(self, frame: Frame, task: Val) -> None:
         end = smaller((task + 1) * self._chunk, frame.value(self._count))
         (row, column), old, new = self.within, len(self.matrix[0]), len(self.matrix)
-        halfway = frame.scratch.cast(f32)
+        whole = Scope(frame)
+        whole.hoist(store.value for store in self.stores)
+        halfway = frame.scratch.cast(self.element.dtype)
         with loop(task * self._chunk, end) as number:
             at = unflatten(number, [frame.value(index.extent) for index in self.tiles])
-            tile = Scope(frame).bind(dict(zip(self.tiles, at, strict=True)))
+            tile = whole.bind(dict(zip(self.tiles, at, strict=True)))
             with loop(0, old) as j:
-                cells = [tile.bind({row: i, column: j, self.channel: 0}) for i in range(old)]
+                cells = [tile.bind({row: i, column: j}) for i in range(old)]
                 self._transform_column(tile, cells, halfway + j * self._pitch)
             with loop(0, new) as i:
                 cells = [tile.bind({row: i, column: j}) for j in range(new)]
                 self._transform_row(tile, halfway + i * (old * self._pitch), cells)
 
     def _transform_column(self, tile: Scope, cells: Sequence[Scope], to: Pointer) -> None:
-        starts = [cell.pointer(self.cell) for cell in cells]
+        for cell in cells:
+            cell.hoist([self.element])
         masks = [-cell[self.readable].to(s32) for cell in cells if self.readable is not TRUE]
         for step in tile.steps(Loop(self.channel, self.lanes)):
             assert step.span
             channel = step.at[self.channel]
-            x = [(start + channel).load(step.span.lanes) for start in starts]
+            x = [
+                cell.bind({self.channel: channel}, step.span)[self.element].splat(step.span.lanes)
+                for cell in cells
+            ]
             for i, mask in enumerate(masks):
-                x[i] = (x[i].bitcast(s32) & mask).bitcast(f32)
+                x[i] = (x[i].bitcast(s32) & mask).bitcast(self.element.dtype)
             for i, value in enumerate(_apply(self.matrix, x)):
                 (to + channel + i * len(cells) * self._pitch).store(value)
 
@@ -106,7 +115,7 @@ class Transform(Kernel):
                     with when(stored):
                         for store in self.stores:
                             cell.bind({self.channel: channel}, step.span).given(
-                                RESULT, value
+                                result_of(value.dtype), value
                             ).store(store)
 
 
@@ -122,7 +131,13 @@ def _apply(matrix: Matrix, x: Sequence[Val]) -> list[Val]:
         (factor, total), *rest = sorted((t for t in terms if t[0]), key=lambda t: t[0] != 1)
         total = total if factor == 1 else total * factor
         for factor, value in rest:
-            total = total + value if factor == 1 else fma(value, factor, total)
+            total = (
+                total + value
+                if factor == 1
+                else total - value
+                if factor == -1
+                else fma(value, factor, total)
+            )
         return total
 
     if len(matrix) < len(x):

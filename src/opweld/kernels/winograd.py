@@ -14,16 +14,18 @@ from typing import Any
 import numpy as np
 
 from opweld.formula.expr import TRUE, Expr, Load, as_expr, substitute
-from opweld.formula.field import stored
+from opweld.formula.field import Field, stored
 from opweld.jit.target import Target
 from opweld.kernels.axes import Space, as_load
+from opweld.kernels.brgemm import Dot
 from opweld.kernels.contract import Product, contract
+from opweld.kernels.dots import Pairs
 from opweld.kernels.region import Steps
 from opweld.kernels.scope import Store
 from opweld.kernels.staging import Sum
-from opweld.kernels.transform import LINE, RESULT, Matrix, Transform
+from opweld.kernels.transform import LINE, Matrix, Transform, result_of
 from opweld.tensor.dims import Dim, Index, ceil_div, estimate, maximum, minimum, stride_of
-from opweld.tensor.dtypes import f32
+from opweld.tensor.dtypes import DType, f32, s16, s32
 from opweld.tensor.layout import Layout
 from opweld.tensor.memory import Place
 
@@ -32,13 +34,13 @@ from opweld.tensor.memory import Place
 POINTS = {2: (Fraction(1),), 4: (Fraction(2, 3), Fraction(3, 2))}
 
 # Costs, in multiply-adds of one vector lane.
-WEIGHT_COST = 20  # to fetch one weight from memory
+WEIGHT_COST = 13  # to fetch one weight from memory
 TRANSFORM_COST = 40  # to make, store and reload one transformed number
 FEWEST_CHANNELS = 32  # below this the transforms outweigh the products
 WORTHWHILE = 0.85  # of the direct sum's cost, since the results are a little less exact
 
 
-def tile_size(loops: Sum, fixed_weights: bool, target: Target) -> int | None:
+def tile_size(loops: Sum, fixed_weights: bool, integers: bool, target: Target) -> int | None:
     """The m that is fastest for this sum, if it is a 3x3 convolution and any beats it."""
     (group, image, *pixels), (*taps, channel) = loops.outer, loops.summed
     if [tap.extent for tap in taps] != [3, 3] or group.extent != 1:
@@ -60,20 +62,42 @@ def tile_size(loops: Sum, fixed_weights: bool, target: Target) -> int | None:
         transforms = TRANSFORM_COST * (inputs + outputs) / 2 * tiles * (m > 1)
         return (m + 2) ** 2 * (products + transforms)
 
-    best = min(POINTS, key=cost)
+    if integers and (target.dots or not is_exact(loops)):  # 8-bit dot products are faster still
+        return None
+    best = 2 if integers else min(POINTS, key=cost)
     return best if cost(best) < WORTHWHILE * cost(1) else None
 
 
-def convolve(m: int, loops: Sum, a: Place, b: Place, stores: Sequence[Store], steps: Steps) -> None:
-    """`stores` are in terms of RESULT."""
+def is_exact(loops: Sum) -> bool:
+    """With m = 2 and G doubled, differences of 8-bit codes transform within 16 bits, and every
+    result is exactly four times the sum, as long as that fits 32 bits."""
+    channels = loops.summed[-1].extent
+    return isinstance(channels, int) and channels % 2 == 0 and 4 * 9 * channels * 255**2 < 2**31
+
+
+def total_of(dtype: DType) -> Expr:
+    """The sum, as the stores of `convolve` see it."""
+    return result_of(dtype) if dtype.is_float else result_of(dtype) >> 2
+
+
+def convolve(
+    m: int, loops: Sum, pixels: Field, weights: Field, stores: Sequence[Store], steps: Steps
+) -> None:
+    """Both fields are consecutive along their channels; the weights along their outputs."""
     (group, image, y, x), (tap_y, tap_x, channel), column = loops.outer, loops.summed, loops.column
     tiles = image, Index(ceil_div(y.extent, m)), Index(ceil_div(x.extent, m))
     i, j, point = Index(m + 2), Index(m + 2), Index((m + 2) ** 2)
     pixel = {group: 0, y: tiles[1] * m + i, x: tiles[2] * m + j, tap_y: 0, tap_x: 0}
-    filters, inputs, sums = map(
-        _spread, ((point, channel, column), (point, *tiles, channel), (point, *tiles, column))
+    wide, result = pixels.dtype, result_of(pixels.dtype)
+    narrow, dot = (f32, Dot()) if wide.is_float else (s16, Pairs(s32, 2, 1, s16, s16))
+    filters, inputs = (
+        _spread(narrow, point, channel, column),
+        _spread(narrow, point, *tiles, channel),
     )
+    sums = _spread(wide, point, *tiles, column)
     to_input, to_filter, to_output = matrices(m)
+    if not wide.is_float:
+        to_filter = tuple(tuple(2 * x for x in row) for row in to_filter)
 
     def cell(place: Place, *at: Dim) -> Load:
         return as_load(stored(place)[(i * (m + 2) + j, *at)])
@@ -87,25 +111,24 @@ def convolve(m: int, loops: Sum, a: Place, b: Place, stores: Sequence[Store], st
         readable: Expr = TRUE,
         writable: Expr = TRUE,
     ) -> None:
-        reads, writes = (as_load(source), readable), (tuple(stores), writable)
+        reads, writes = (source, readable), (tuple(stores), writable)
         steps.kernels.append(
             Transform(tiles, along, matrix, (i, j), *reads, *writes, steps.target.lanes)
         )
 
-    weight = stored(steps.contiguous_along(b, loops.b_order(column)))[loops.b_at]
-    (weight,) = substitute([weight], {group: 0, tap_y: i, tap_x: j})
+    (weight,) = substitute([weights[loops.b_at]], {group: 0, tap_y: i, tap_x: j})
     transform(
-        (channel,), column, to_filter, weight, [Store(cell(filters, channel, column), RESULT)]
+        (channel,), column, to_filter, weight, [Store(cell(filters, channel, column), result)]
     )
 
-    pixels, at = stored(steps.contiguous_along(a, loops.a_order)), loops.renamed(pixel).a_at
-    nearest = tuple(minimum(maximum(k, 0), n - 1) for k, n in zip(at, a.shape, strict=True))
-    into = [Store(cell(inputs, *tiles, channel), RESULT)]
+    at = loops.renamed(pixel).a_at
+    nearest = tuple(minimum(maximum(k, 0), n - 1) for k, n in zip(at, pixels.shape, strict=True))
+    into = [Store(cell(inputs, *tiles, channel), result)]
     transform(tiles, channel, to_input, pixels[nearest], into, readable=pixels.contains(at))
 
     outer = (point, *tiles)
     products = Sum(outer, (channel,), column, (*outer, channel), (point, channel, column), ())
-    product = Product(outer, (channel,), column, *products.views(inputs, filters))
+    product = Product(outer, (channel,), column, *products.views(inputs, filters), dot)
     contract(product, [Store(as_load(stored(sums)[(*outer, column)]), product.total)], steps)
 
     inside, space = TRUE, Space(stores)
@@ -115,9 +138,9 @@ def convolve(m: int, loops: Sum, a: Place, b: Place, stores: Sequence[Store], st
     transform(tiles, column, to_output, cell(sums, *tiles, column), space.stores, writable=inside)
 
 
-def _spread(indices: Sequence[Index]) -> Place:
+def _spread(dtype: DType, *indices: Index) -> Place:
     """A gap after each point keeps those of one tile in different cache sets."""
-    plain = Layout([index.extent for index in indices], f32)
+    plain = Layout([index.extent for index in indices], dtype)
     return Place.temporary(
         plain.restrided(plain.shape, (plain.strides[0] + LINE, *plain.strides[1:]))
     )
