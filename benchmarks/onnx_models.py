@@ -134,17 +134,18 @@ def shapes(count=300):
     ours, rng, extra, resident = session("opweld", "minilm"), np.random.default_rng(0), [], []
     for number in range(10 + int(count)):
         feed, times = models.sentences(rng.integers(1, 5), rng.integers(1, 129)), []
-        for _ in range(2):
+        for _ in range(3):
             start = time.perf_counter()
             ours.run(None, feed)
             times.append(time.perf_counter() - start)
         if number < 10:
             made = cache.statistics.total()
         else:
-            extra.append((times[0] - times[1]) * 1e3)
+            extra.append(-np.diff(times) * 1e3)
             resident.append(psutil.Process().memory_info().rss / 1e6)
-    median, most = np.median(extra), np.max(extra)
-    print(f"a new shape costs {median:.2f} ms more than a repeat (median), at most {most:.2f} ms")
+    for name, gaps in zip(("a new shape", "a repeat"), np.transpose(extra), strict=True):
+        figures = ", ".join(f"{gap:.1f}" for gap in np.percentile(gaps, [50, 95, 100]))
+        print(f"{name} takes longer than the next run by {figures} ms (median, 95%, most)")
     print(f"kernels made after the warm-up: {cache.statistics.total() - made}")
     thirds = ", ".join(f"{part.max():.0f}" for part in np.array_split(resident, 3))
     print(f"resident MB, the most in each third: {thirds}")

@@ -14,7 +14,7 @@ from opweld.errors import InvalidError, UnsupportedError, require
 from opweld.jit.target import Target, host
 from opweld.kernels.reorder.standalone import Scaling, Standalone
 from opweld.runtime.arrays import address_of, aligned_bytes
-from opweld.runtime.pool import thread_count
+from opweld.runtime.limits import thread_count
 from opweld.tensor.dims import estimate
 from opweld.tensor.dtypes import Array, as_dtype, s32
 from opweld.tensor.layout import Layout

@@ -110,6 +110,20 @@ def test_transposed_convolution_takes_integers_too(groups):
     assert "f32 x" not in check(network, src).explain()
 
 
+def test_quantised_attention_multiplies_integers():
+    def attention(*operands):
+        q, k, v = (ops.Dequantize(scales=[0.01], zps=[3])(x) for x in operands)
+        weights = ops.SoftMax(axis=-1)(ops.MatMul(transpose_b=True)(q, k) * 0.25)
+        coding = {"scales": [1 / 255]}
+        return ops.Dequantize(**coding)(ops.Quantize(**coding)(weights, dtype="u8")) @ v
+
+    program, got, expected = run_on(
+        "avx2", attention, *(codes(np.int8, 2, 9, 16, seed=n) for n in range(3))
+    )
+    assert_close(got, expected)
+    assert program.explain().count("s16 x s8") == 2
+
+
 def test_a_quantised_layer_is_one_integer_kernel():
     weights, bias, scales = codes(np.int8, 40, 24), normal(24), np.linspace(1e-3, 2e-3, 24)
 

@@ -18,7 +18,7 @@ from opweld.partition.verbose import log
 from opweld.passes.compress_weights import compress_weights
 from opweld.passes.lower import lower
 from opweld.passes.private_decoding import private_decoding
-from opweld.runtime.pool import thread_count
+from opweld.runtime.limits import thread_count
 from opweld.runtime.schedule import Schedule
 from opweld.tensor.shapes import show
 

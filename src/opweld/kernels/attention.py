@@ -18,10 +18,13 @@ from opweld.kernels.planning import Declined
 from opweld.kernels.region import Region, Steps, compose
 from opweld.kernels.scope import Store
 from opweld.kernels.streamed import VECTORS_PER_ROW, plan_streamed
+from opweld.ops.cast import Cast
 from opweld.ops.matmul import MatMul
+from opweld.ops.quantization import Decoding
 from opweld.ops.softmax import SoftMax
 from opweld.tensor import dims
 from opweld.tensor.dims import Call, Dim, Index, ceil_div, estimate, product, unflatten
+from opweld.tensor.dtypes import s8, u8
 
 VECTORS = 2  # in a row of a tile: more would waste lanes on short sequences
 L1_SHARE = 2  # a panel of values takes at most this part of L1
@@ -38,6 +41,8 @@ def plan_attention(region: Region, steps: Steps) -> bool:
         return False
     if any(value.rank < 2 for node in products for value in node.inputs[:2]):
         raise Declined("an operand is a vector")
+    if all(map(_is_8_bit, products[0].inputs[:2])):
+        raise Declined("queries and keys are 8-bit codes, which integer kernels multiply exactly")
     anchors = _, softmax, second = products[0], softmaxes[0], products[1]
     before, *between, after = _stages(region.nodes, anchors)
     operands = _operands(before, steps)
@@ -67,6 +72,14 @@ def plan_attention(region: Region, steps: Steps) -> bool:
     if any(value not in steps.places for value in region.outputs):
         raise Declined("a value that the kernel does not keep is needed outside it")
     return True
+
+
+def _is_8_bit(value: Value) -> bool:
+    while (node := value.producer) and isinstance(node.op, View | Cast):
+        value = node.inputs[0]
+    if node is None or not isinstance(node.op, Decoding):
+        return False
+    return node.inputs[0].dtype in (s8, u8) and node.op.qtype == "per_tensor"
 
 
 def _stages(nodes: Sequence[Node], anchors: Sequence[Node]) -> list[list[Node]]:

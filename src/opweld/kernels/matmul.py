@@ -1,7 +1,6 @@
 """A matrix product with its operands' decoding, its bias and its post-ops, as one contraction."""
 
 from opweld.formula.field import At
-from opweld.ir.graph import Node
 from opweld.kernels.epilogue import follow, held, stores_of
 from opweld.kernels.operands import Anchored
 from opweld.kernels.product import multiply
@@ -9,7 +8,6 @@ from opweld.kernels.region import Region, Steps
 from opweld.kernels.staging import Sum
 from opweld.ops.matmul import MatMul
 from opweld.tensor.dims import Index
-from opweld.tensor.memory import Place
 from opweld.tensor.shapes import broadcast
 
 
@@ -35,19 +33,3 @@ def plan_matmul(region: Region, steps: Steps) -> bool:
     fields = follow(dst, result, parts.post_ops(), order, steps)
     product.finish(stores_of(region.outputs, fields, at, order, steps))
     return True
-
-
-def left_of(node: Node, steps: Steps) -> Place:
-    """A product's first operand, as (..., rows, depth)."""
-    assert isinstance(node.op, MatMul)
-    place = steps.strided(node.inputs[0])
-    shape, strides = node.op.left(place.shape, 1), node.op.left(place.layout.strides, 0)
-    return place.viewed(place.layout.restrided(shape, strides))
-
-
-def right_of(node: Node, steps: Steps) -> Place:
-    """A product's second operand, as (..., depth, columns)."""
-    assert isinstance(node.op, MatMul)
-    place = steps.strided(node.inputs[1])
-    shape, strides = node.op.right(place.shape, 1), node.op.right(place.layout.strides, 0)
-    return place.viewed(place.layout.restrided(shape, strides))

@@ -19,7 +19,6 @@ from opweld.jit.target import host
 from opweld.runtime import team
 from opweld.runtime.arrays import address_of, aligned_bytes
 from opweld.runtime.limits import MOST_THREADS
-from opweld.runtime.limits import thread_count as thread_count
 from opweld.runtime.team import Shared, Worker
 from opweld.tensor.cached import cached_property
 from opweld.tensor.dtypes import Array

@@ -11,7 +11,7 @@ from opweld.frontends.onednn.operation import Operation
 from opweld.frontends.onednn.sketch import sketch
 from opweld.partition.driver import partition
 from opweld.partition.registry import Fusion
-from opweld.runtime.pool import thread_count
+from opweld.runtime.limits import thread_count
 from opweld.tensor.logical import LogicalTensor
 
 POLICIES = ("fusion", "debug")
