@@ -41,7 +41,7 @@ def plan_attention(region: Region, steps: Steps) -> bool:
         return False
     if any(value.rank < 2 for node in products for value in node.inputs[:2]):
         raise Declined("an operand is a vector")
-    if all(map(_is_8_bit, products[0].inputs[:2])):
+    if multiplies_codes(products[0]):
         raise Declined("queries and keys are 8-bit codes, which integer kernels multiply exactly")
     anchors = _, softmax, second = products[0], softmaxes[0], products[1]
     before, *between, after = _stages(region.nodes, anchors)
@@ -72,6 +72,10 @@ def plan_attention(region: Region, steps: Steps) -> bool:
     if any(value not in steps.places for value in region.outputs):
         raise Declined("a value that the kernel does not keep is needed outside it")
     return True
+
+
+def multiplies_codes(product: Node) -> bool:
+    return all(map(_is_8_bit, product.inputs[:2]))
 
 
 def _is_8_bit(value: Value) -> bool:

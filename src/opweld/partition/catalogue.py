@@ -5,6 +5,7 @@ every number type and post-op. A second pattern is what to try if no kernel take
 """
 
 from opweld.ir.op import Op, Pointwise, View
+from opweld.kernels.attention import multiplies_codes
 from opweld.match.patterns import (
     OneOp,
     Pattern,
@@ -109,10 +110,11 @@ def attention() -> list[Pattern]:
     softmax = between >> having(SoftMax).exposing(1) >> between
     mix = either(having(MatMul).of(anything(), head), having(MatMul).at(1).of(head))
     tail = post_ops >> views >> repeat(having(Reorder, Cast, Encoding), at_most=3)
+    of_floats = having(MatMul).where(lambda node: not multiplies_codes(node))
     reshaped_mask = feeders(having(StaticReshape).of(anything(c.is_source)), at_most=2)
     return [
         having(MatMul).of(head, head) >> softmax >> mix >> tail >> reshaped_mask,
-        having(MatMul) >> softmax >> having(MatMul) >> post_ops,
+        of_floats >> softmax >> having(MatMul) >> post_ops,
     ]
 
 
