@@ -53,6 +53,12 @@ def test_integers_stay_exact_at_the_ends_of_their_range(a_type, b_type, channels
     assert "4x4 to 2x2" in program.explain()
 
 
+def test_an_image_that_is_all_padding_is_not_read():
+    op, weights = convolution((2, 2, 2, 2), "NXC"), normal(64, 64, 3, 3)
+    program = check(lambda x: op(x, weights), normal(1, 0, 40, 64), shapes=[("n", "h", "w", 64)])
+    assert "winograd" in program.explain()
+
+
 def test_it_is_chosen_for_wide_layers_and_stays_accurate():
     weights = normal(128, 128, 3, 3)
     graph, feed = build(lambda x: convolution()(x, weights) + x, np.abs(normal(1, 128, 28, 28)))

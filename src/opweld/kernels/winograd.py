@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from opweld.formula.expr import TRUE, Expr, Load, as_expr, substitute
-from opweld.formula.field import Field, stored
+from opweld.formula.field import Field, guarded, stored
 from opweld.jit.target import Target
 from opweld.kernels.axes import Space, as_load
 from opweld.kernels.brgemm import Dot
@@ -24,7 +24,7 @@ from opweld.kernels.region import Steps
 from opweld.kernels.scope import Store
 from opweld.kernels.staging import Sum
 from opweld.kernels.transform import LINE, Matrix, Transform, result_of
-from opweld.tensor.dims import Dim, Index, ceil_div, estimate, maximum, minimum, stride_of
+from opweld.tensor.dims import Dim, Index, at_most, ceil_div, estimate, maximum, minimum, stride_of
 from opweld.tensor.dtypes import DType, f32, s16, s32
 from opweld.tensor.layout import Layout
 from opweld.tensor.memory import Place
@@ -123,8 +123,12 @@ def convolve(
 
     at = loops.renamed(pixel).a_at
     nearest = tuple(minimum(maximum(k, 0), n - 1) for k, n in zip(at, pixels.shape, strict=True))
+    source = pixels[nearest]
+    for size in (pixels.shape[axis] for axis in loops.a_order[1:3]):
+        if not at_most(1, size):  # an image may be all padding, with no nearest pixel to read
+            source = guarded(source, as_expr(size) > 0)
     into = [Store(cell(inputs, *tiles, channel), result)]
-    transform(tiles, channel, to_input, pixels[nearest], into, readable=pixels.contains(at))
+    transform(tiles, channel, to_input, source, into, readable=pixels.contains(at))
 
     outer = (point, *tiles)
     products = Sum(outer, (channel,), column, (*outer, channel), (point, channel, column), ())
