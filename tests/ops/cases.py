@@ -86,10 +86,23 @@ def scalar_attributes(kind, dice):
     return {name: choices[name] for name in kind.attributes}
 
 
-UNARY = "Abs Clamp Elu GELU HardSigmoid HardSwish Mish ReLU Sigmoid SoftPlus Sqrt Tanh".split()
+UNARY = [
+    "Abs",
+    "Clamp",
+    "Elu",
+    "GELU",
+    "HardSigmoid",
+    "HardSwish",
+    "Mish",
+    "ReLU",
+    "Sigmoid",
+    "SoftPlus",
+    "Sqrt",
+    "Tanh",
+]
 
 
-@case(*UNARY, *"Exp LeakyReLU Log Pow Reciprocal Reorder Round Square".split())
+@case(*UNARY, *["Exp", "LeakyReLU", "Log", "Pow", "Reciprocal", "Reorder", "Round", "Square"])
 def unary(kind, dice):
     data = dice.positive if kind.__name__ in ("Log", "Pow", "Sqrt") else dice.data
     return Case(kind(**scalar_attributes(kind, dice)), [data(dice.shape())])
@@ -101,7 +114,18 @@ def unary_backward(kind, dice):
     return Case(kind(**scalar_attributes(kind, dice)), [data(shape), dice.data(shape)])
 
 
-@case(*"Add Subtract Multiply Divide Maximum Minimum SquaredDifference GreaterEqual".split())
+@case(
+    *[
+        "Add",
+        "Subtract",
+        "Multiply",
+        "Divide",
+        "Maximum",
+        "Minimum",
+        "SquaredDifference",
+        "GreaterEqual",
+    ]
+)
 def binary(kind, dice):
     shape, mode = dice.shape(), dice.pick("numpy", "numpy", "none")
     shapes = [dice.shrunk(shape) if mode == "numpy" and dice.flag() else shape for _ in "ab"]
