@@ -9,14 +9,15 @@ import numpy as np
 from opweld.errors import require
 from opweld.formula import operators as f
 from opweld.formula.expr import TRUE, Expr, as_expr
-from opweld.formula.field import At, Field, coordinate
+from opweld.formula.field import At, Field
 from opweld.ir.attributes import Sizes
 from opweld.ir.graph import TensorType
 from opweld.ir.ports import Ports
 from opweld.ops.channels import require_shape
 from opweld.ops.pooling import Averaging, Pooling
-from opweld.ops.window import Slide, window_arrays, window_field
-from opweld.tensor.dims import Shape, at_most, ceil_div, product
+from opweld.ops.pooling_positions import places_of, winners_of
+from opweld.ops.window import Slide, window_arrays
+from opweld.tensor.dims import Shape, at_most, ceil_div
 from opweld.tensor.dtypes import FLOATS, Array, DType, s32, s64
 from opweld.tensor.shapes import may_fit, show
 
@@ -34,14 +35,7 @@ class MaxPoolBackward(Pooling):
 
     def formula(self, src: Field, diff: Field) -> Any:
         slides, src, diff = self.geometry(src.shape), self.inward(src), self.inward(diff)
-        area = product(src.shape[2:])
-        dtype = s32 if at_most(area, s32.limits[1]) else s64
-        places = coordinate([area], 0).astype(dtype).reshape(src.shape[2:]).stretch(src.shape)
-        windows, nowhere = window_field(src, slides, -math.inf), dtype.limits[1]
-        taps = range(src.rank, windows.rank)
-        greatest = f.equal(windows, windows.max(taps)) | f.isnan(windows)
-        winners = f.where(greatest, window_field(places, slides, nowhere), nowhere).min(taps)
-        winners = winners.reshape(diff.shape).kept()
+        places, winners = places_of(src), winners_of(src, slides).kept()
 
         def share(at: At, window: At) -> Expr:
             return f.where(f.equal(winners.get(window, -1), places[at]), diff.get(window), 0)
