@@ -65,11 +65,11 @@ def export(model, call, inputs, path, **options):
     torch.onnx.export(Wrapper().eval(), args, path, input_names=list(inputs), **options)
 
 
-def export_classifier(repository, path):
+def export_classifier(repository, path, batch=1):
     from transformers import AutoModelForImageClassification
 
     model = AutoModelForImageClassification.from_pretrained(repository)
-    export(model, lambda m, x: m(x).logits, images(), path)
+    export(model, lambda m, x: m(x).logits, images(batch), path)
 
 
 def export_mobilenet(path):
@@ -157,11 +157,11 @@ class Model:
         return folder / "model.onnx"
 
 
-MINILM = "Xenova/all-MiniLM-L6-v2"
+MINILM, RESNET = "Xenova/all-MiniLM-L6-v2", "microsoft/resnet-50"
 MODELS = {
     model.name: model
     for model in (
-        Model("resnet50", partial(export_classifier, "microsoft/resnet-50"), images),
+        Model("resnet50", partial(export_classifier, RESNET), images),
         Model("minilm", partial(download, MINILM, "onnx/model.onnx"), sentences),
         Model("mobilenetv2", export_mobilenet, images),
         Model("bert", export_bert, sentences),
@@ -170,6 +170,7 @@ MODELS = {
         Model("distilgpt2-decode", export_gpt_decode, next_token),
         Model("resnet50-int8", quantize_resnet, images),
         Model("minilm-int8", partial(download, MINILM, "onnx/model_quantized.onnx"), sentences),
+        Model("resnet50-batch8", partial(export_classifier, RESNET, batch=8), partial(images, 8)),
     )
 }
 

@@ -18,7 +18,7 @@ from opweld.jit.machine import Source
 from opweld.jit.target import host
 from opweld.runtime import team
 from opweld.runtime.arrays import address_of, aligned_bytes
-from opweld.runtime.limits import MOST_THREADS
+from opweld.runtime.limits import MOST_THREADS, usable_cpus
 from opweld.runtime.team import Shared, Worker
 from opweld.tensor.cached import cached_property
 from opweld.tensor.dtypes import Array
@@ -35,14 +35,16 @@ _start_thread = ctypes.PYFUNCTYPE(ctypes.c_long, _WORD, _WORD)(
 
 class Pool:
     def __init__(self) -> None:
-        self._lead, self._serve = _native(team.lead, 2), _native(team.serve, 1)
-        self.run = ctypes.CFUNCTYPE(None, _WORD, _WORD)(self._lead.address)  # releases the GIL
-        self._shared, self._table = _words(Shared.WORDS), _words(MOST_THREADS)
-        self.address = address_of(self._shared)
+        self._lead, self._serve = _native(team.lead), _native(team.serve)
+        self.run = ctypes.CFUNCTYPE(None, _WORD)(self._lead.address)  # releases the GIL
+        self._memory, self._table = _words(Shared.WORDS), _words(MOST_THREADS)
+        self.address = address_of(self._memory)
+        self._shared = (ctypes.c_int64 * Shared.WORDS).from_address(self.address)
         self._shared[Shared.ACQUIRE] = _address(_acquire)
         self._shared[Shared.RELEASE] = _address(ctypes.pythonapi.PyThread_release_lock)
         self._shared[Shared.YIELD] = _address(_yield_function())
         self._shared[Shared.WORKERS] = address_of(self._table)
+        self._shared[Shared.CORES] = usable_cpus()
         self._forget_workers()
         if hasattr(os, "register_at_fork"):
             os.register_at_fork(after_in_child=self._forget_workers)
@@ -50,27 +52,30 @@ class Pool:
 
     @cached_property
     def join(self) -> Any:
-        return _native(team.join, 1)
+        return _native(team.join)
 
     def _forget_workers(self) -> None:
         """A forked child has none of its parent's threads."""
-        self._shared[Shared.OWNED :] = 0
-        self._workers: list[Array] = []
+        self._shared[Shared.STARTED] = self._shared[Shared.CALLERS] = 0
+        self.workers: list[Array] = []
         self._growing = threading.Lock()
-        self.threads = 1
 
-    def grow(self, threads: int) -> None:
-        """Start workers until there are `threads`, the caller included."""
+    def staff(self, threads: int) -> None:
+        """Before a run: start workers, if there are cores for them, until each caller could have
+        this many threads. Asking for more threads than there are cores counts as having them."""
+        callers, started = self._shared[Shared.CALLERS] + 1, len(self.workers)
+        if started >= callers * (threads - 1) and threads <= self._shared[Shared.CORES]:
+            return
         with self._growing:
-            for number in range(self.threads, threads):
+            cores = self._shared[Shared.CORES] = max(self._shared[Shared.CORES], threads)
+            for number in range(len(self.workers), min(callers * (threads - 1), cores - 1)):
                 worker, lock = _words(Worker.WORDS), _new_lock()
                 _acquire(lock, 1)
                 worker[[Worker.POOL, Worker.NUMBER, Worker.LOCK]] = self.address, number, lock
-                self._workers.append(worker)
-                self._table[number] = address_of(worker)
+                self.workers.append(worker)
+                self._table[number], self._shared[Shared.STARTED] = address_of(worker), number + 1
                 # If the system refuses, the other threads take this one's share of every step.
                 _start_thread(self._serve.address, address_of(worker))
-                self.threads = number + 1
 
 
 _pools: list[Pool] = []
@@ -82,8 +87,8 @@ def pool() -> Pool:
     return _pools[0]
 
 
-def _native(body: Callable[..., None], arity: int) -> Any:
-    return cache.compiled(body.__name__, host(), lambda: Source(body, arity, host()))
+def _native(body: Callable[..., None]) -> Any:
+    return cache.compiled(body.__name__, host(), lambda: Source(body, 1, host()))
 
 
 def _words(count: int) -> Array:
@@ -92,8 +97,8 @@ def _words(count: int) -> Array:
     return words
 
 
-def _address(function: Any) -> int | None:
-    return ctypes.cast(function, _WORD).value
+def _address(function: Any) -> int:
+    return ctypes.cast(function, _WORD).value or 0
 
 
 def _yield_function() -> Any:

@@ -96,6 +96,8 @@ class Workspace:
         self._job[Job.STEPS] = ctypes.addressof(schedule.steps)
         self._job[Job.VALUES] = ctypes.addressof(self.values)
         self._job[Job.POOL] = self._pool.address
+        self._seats = _words([0] * schedule.threads)
+        self._job[Job.SEATS] = ctypes.addressof(self._seats)
         self._job[Job.FLUSH] = schedule.flush_denormals
 
     def resize(self, schedule: Schedule, sizes: Sizes) -> None:
@@ -128,9 +130,9 @@ class Workspace:
             self._job[Job.JOINED] = 0
             fork(self._pool.join.address, ctypes.addressof(self._job))
         else:
-            if self._pool.threads < self._threads:
-                self._pool.grow(self._threads)
-            self._pool.run(self._pool.address, self._job)
+            if self._threads > 1:
+                self._pool.staff(self._threads)
+            self._pool.run(self._job)
         if self._faults and self._flags.any():
             raise InvalidError(self._faults[int(self._flags.argmax())].label)
 
