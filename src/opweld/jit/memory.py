@@ -8,7 +8,7 @@ from llvmlite import ir
 
 from opweld.jit.control import word
 from opweld.jit.convert import carrier, narrow, widen
-from opweld.jit.trace import POINTER, VOID, WORD, builder, call, current, mangle
+from opweld.jit.trace import POINTER, VOID, WORD, at_entry, builder, call, current, mangle
 from opweld.jit.values import Int, Val, const, gather_lanes, llvm_type, select
 from opweld.tensor.dtypes import DType, s32, s64, u8
 
@@ -95,12 +95,9 @@ class Pointer:
 
 def stack(nbytes: int) -> Pointer:
     """A few bytes in the function's frame."""
-    code = builder()
-    here = code.block
-    code.position_at_start(current().function.entry_basic_block)
-    slot = code.alloca(WORD, -(-nbytes // 8))
+    with at_entry():
+        slot = builder().alloca(WORD, -(-nbytes // 8))
     slot.type = POINTER
-    code.position_at_end(here)
     return Pointer(slot, u8)
 
 

@@ -17,7 +17,7 @@ POINTER, WORD, VOID = ir.PointerType(), ir.IntType(64), ir.VoidType()
 class Trace:
     def __init__(self, module: ir.Module, function: ir.Function, target: Target) -> None:
         self.module, self.function, self.target = module, function, target
-        self.builder = ir.IRBuilder(function.append_basic_block())
+        self.entry, self.builder = (ir.IRBuilder(function.append_basic_block()) for _ in range(2))
         self.variables: list[Any] = []  # the `Var`s in scope
 
 
@@ -27,6 +27,15 @@ current = _current.get
 
 def builder() -> ir.IRBuilder:
     return _current.get().builder
+
+
+@contextmanager
+def at_entry() -> Iterator[None]:
+    """Put the block's code, which has no branches, before the rest of the function."""
+    trace = current()
+    here, trace.builder = trace.builder, trace.entry
+    yield
+    trace.builder = here
 
 
 def new_module(target: Target) -> ir.Module:
@@ -44,6 +53,7 @@ def function(module: ir.Module, name: str, arity: int, target: Target) -> Iterat
     token = _current.set(trace)
     try:
         yield code.args
+        trace.entry.branch(code.blocks[1])
         trace.builder.ret_void()
     finally:
         _current.reset(token)

@@ -38,16 +38,24 @@ class Dot:
 
 @dataclass(frozen=True)
 class Strip:
-    """Some rows of `a` or one panel of `b`: where each starts, and the stride along K."""
+    """Some rows of `a` or one panel of `b`: where each starts, and the stride along K.
+
+    A panel may have several starts, which take the steps of K in turns.
+    """
 
     starts: Sequence[Pointer]
     step: Int
     unroll: int = UNROLL
 
+    def at(self, first: Int, k: int) -> Pointer:
+        """A panel's step `first + k`, where `first` is a multiple of `unroll`."""
+        turns, stream = divmod(k, len(self.starts))
+        return self.starts[stream] + first // len(self.starts) * self.step + self.step * turns
+
     def row(self, dot: Dot, first: Int, k: int, columns: Sequence[int]) -> list[Val]:
-        """The vectors of a panel at step `first + k`, where `first` is a multiple of `unroll`."""
-        start, pitch = self.starts[0] + first * self.step, columns[0] * dot.depth
-        return [dot.load(start + (self.step * k + j * pitch), n) for j, n in enumerate(columns)]
+        """The vectors of that step."""
+        start, pitch = self.at(first, k), columns[0] * dot.depth
+        return [dot.load(start + j * pitch, lanes) for j, lanes in enumerate(columns)]
 
 
 class Tile:

@@ -56,7 +56,9 @@ def contract(operands: Product, stores: Sequence[Store], steps: Steps) -> None:
     *taps, run = space.merge(summed) or [Index(1)]
     count, height, tap_count = (product(i.extent for i in group) for group in (batch, rows, taps))
     step_bytes = dot.depth * b.dtype.bits / 8
-    sizes = Sizes(count, height, column.extent, tap_count, run.extent, step_bytes, bool(factors))
+    streamable = len(summed) == 1 and isinstance(run.extent, int) and b.dtype.bits >= 8
+    extents = count, height, column.extent, tap_count, run.extent
+    sizes = Sizes(*extents, step_bytes, bool(factors), streamable)
     tiling = plan_tiling(sizes, dot, steps.target, steps.threads)
 
     kept = [axis for axis in range(b.layout.rank) if axis >= len(outer) or own[axis]]
@@ -75,7 +77,7 @@ def contract(operands: Product, stores: Sequence[Store], steps: Steps) -> None:
             taps=tuple(taps),
             run=run,
             a=as_load(space.others[0]),
-            b=pack(b.viewed(matrices), batch, tiling.width, dot.depth, steps),
+            b=pack(b.viewed(matrices), batch, tiling, dot.depth, steps),
             total=operands.total,
             stores=space.stores,
             dot=dot,

@@ -19,12 +19,11 @@ from opweld.kernels.scope import Scope, Span, Store
 from opweld.kernels.tiling import Tiling
 from opweld.runtime.kernel import Frame, Kernel
 from opweld.tensor.cached import cached_property
-from opweld.tensor.dims import Dim, Index, ceil_div, maximum, product, stride_of, unflatten
+from opweld.tensor.dims import Dim, Index, ceil_div, maximum, minimum, product, stride_of, unflatten
 from opweld.tensor.dtypes import u8
 from opweld.tensor.memory import Buffer
 
 LINE_BYTES = 64
-STREAMING_DISTANCE = 16384  # bytes: a microsecond of reading, several times the memory's latency
 
 
 @dataclass(frozen=True)
@@ -58,8 +57,13 @@ class Contraction(Kernel):
 
     @cached_property
     def panel_size(self) -> Dim:
+        """In each stream."""
         packing = self.decoding.packing if self.decoding else 1
-        return ceil_div(self.depth, packing) * packing * self.b_step
+        return ceil_div(self.depth, packing * self.tiling.streams) * packing * self.b_step
+
+    @cached_property
+    def stream_size(self) -> Dim:
+        return self.panels * self.panel_size
 
     @cached_property
     def tiles(self) -> Dim:
@@ -192,28 +196,31 @@ class _Task:
             shift = sum(i * stride for i, stride in zip(at, strides, strict=True))
             even = plan.pieces == 1 or plan.run.extent % t.segment == 0
             depth = smaller(run, t.segment) if even else smaller(run - start, t.segment)
-            b = b_panel + (tap * run + start) * plan.b_step
-            a, strip = Strip([row + shift for row in a_rows], strides[-1]), Strip([b], plan.b_step)
+            b = b_panel + (tap * run + start) // t.streams * plan.b_step
+            a = Strip([row + shift for row in a_rows], strides[-1])
+            streams = [b + self.size(plan.stream_size * i) for i in range(t.streams)]
+            strip = Strip(streams, plan.b_step)
             if plan.decoding:
                 scope = self.scope.bind(dict(zip(origin, at[-len(origin) :], strict=True)))
                 scope = scope.bind({plan.decoding.panel: panel})
-                strip = plan.decoding.strip(b, t.width, scope, plan.run, t.lanes)
+                strip = plan.decoding.strip(strip, t.width, scope, plan.run, t.lanes)
             sums.add_products(a, strip, depth, self._fetcher(b, depth, tile, strip.unroll))
 
     def _fetcher(
         self, b: Pointer, depth: Int, tile: Val, unroll: int
     ) -> Callable[[Val], None] | None:
-        """Each row tile fetches its share of the panel that lies one block ahead. A lone tile reads
-        each weight once, and fetches only far enough ahead to hide the memory's latency."""
-        plan, step_bytes = self.plan, self.plan.b_step * self.plan.b.stored.bits // 8
-        if not self.tiling.by_columns:
+        """Each row tile fetches its share of the panel that lies one block ahead. A lone tile has
+        nothing to do meanwhile, and is better left to the CPU's own prefetcher."""
+        plan, streams = self.plan, self.tiling.streams
+        if not self.tiling.by_columns or plan.tiles == 1:
             return None
-        pace = ceil_div(step_bytes, plan.tiles)  # bytes a step
-        if plan.tiles == 1:
-            share = b.cast(u8) + STREAMING_DISTANCE
-        else:
-            ahead = b + (self.panels[1] - self.panels[0]) * self.size(plan.panel_size)
-            share = ahead.cast(u8) + tile * depth * self.size(pace)
+        step_bytes = plan.b_step * plan.b.stored.bits // 8
+        sharers = maximum(plan.tiles // streams, 1)  # of each stream
+        pace = ceil_div(step_bytes, sharers * streams) * minimum(plan.tiles - 1, 1)  # bytes a step
+        ahead = b + (self.panels[1] - self.panels[0]) * self.size(plan.panel_size)
+        part, stream = unflatten(tile, [None, streams])
+        ahead += stream * self.size(plan.stream_size) if streams > 1 else 0
+        share = ahead.cast(u8) + part * depth * self.size(pace)
 
         def fetch(k: Val) -> None:
             start = share + k * self.size(pace)

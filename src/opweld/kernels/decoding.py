@@ -8,7 +8,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from opweld.formula.expr import Expr
-from opweld.jit.memory import Pointer
 from opweld.jit.values import Int, Val, fma
 from opweld.kernels.brgemm import Dot, Strip
 from opweld.kernels.scope import Scope, Span
@@ -32,7 +31,7 @@ class Decoding:
     def packing(self) -> int:
         return NIBBLES if self.codes.bits == 4 else 1
 
-    def strip(self, start: Pointer, width: int, scope: Scope, run: Index, lanes: int) -> Strip:
+    def strip(self, codes: Strip, width: int, scope: Scope, run: Index, lanes: int) -> Strip:
         """One segment of a panel. `scope` knows every index but `lane`, with `run` at its start."""
         factors = [x for x in (self.scale, self.offset) if x is not None]
         columns = [
@@ -47,7 +46,9 @@ class Decoding:
             column = Scope(scope.frame, at=columns[vector].at, span=columns[vector].span)
             return [column.bind({run: scope.at[run] + k})[x] for x in factors]
 
-        return _Decoded([start], width, max(self.packing, 4), self.codes, factors_at)
+        return _Decoded(
+            codes.starts, width, max(self.packing, codes.unroll), self.codes, factors_at
+        )
 
 
 @dataclass(frozen=True)
@@ -65,7 +66,7 @@ class _Decoded(Strip):
 
     def _codes(self, first: Int, k: int, column: int, lanes: int) -> Val:
         if self.codes.bits == 8:
-            return (self.starts[0] + first * self.step + (k * self.step + column)).load(lanes)
+            return (self.at(first, k) + column).load(lanes)
         words = self.starts[0].cast(s32) + first // NIBBLES * self.step
         on_top = (words + column).load(lanes) << 28 - 4 * k
         return on_top >> 28 if self.codes.kind == "signed" else (on_top.bitcast(u32) >> 28).to(s32)

@@ -9,14 +9,15 @@ from opweld.kernels.decoding import NIBBLES, Decoding
 from opweld.kernels.nest import plan_fields, plan_nest
 from opweld.kernels.region import Steps
 from opweld.kernels.scope import Store
-from opweld.tensor.dims import Argument, Index, ceil_div, minimum, product
+from opweld.kernels.tiling import Tiling
+from opweld.tensor.dims import Argument, Index, Shape, ceil_div, minimum, product
 from opweld.tensor.dtypes import DType, f32, u8, u16
-from opweld.tensor.layout import Layout
+from opweld.tensor.layout import Factor, Layout
 from opweld.tensor.memory import Place
 
 
-def pack(b: Place, batch: Sequence[Index], width: int, depth: int, steps: Steps) -> Load:
-    """(*batch, *summed, column) as panels of `width` columns, each with all of K, in which `depth`
+def pack(b: Place, batch: Sequence[Index], tiling: Tiling, depth: int, steps: Steps) -> Load:
+    """(*batch, *summed, column) as panels one tile wide, each with all of K, in which `depth`
     consecutive elements of K lie together. Returns the start of one batch."""
     nibbles, last = b.dtype.bits == 4, b.layout.rank - 1
     if nibbles:
@@ -24,13 +25,28 @@ def pack(b: Place, batch: Sequence[Index], width: int, depth: int, steps: Steps)
             b.viewed(Layout(b.shape, u8, strides=b.layout.strides, offset=b.layout.offset)),
             NIBBLES,
         )
-    order = [*range(len(batch)), last, *range(len(batch), last)]
-    blocks = [(width, last)] + [(depth, last - 1)] * (depth > 1)
-    panels = steps.arranged(b, Layout.dense(b.shape, b.dtype, order, blocks))
+    if tiling.streams > 1:
+        layout = _in_streams(b.shape, b.dtype, tiling, depth)
+    else:
+        order = [*range(len(batch)), last, *range(len(batch), last)]
+        blocks = [(tiling.width, last)] + [(depth, last - 1)] * (depth > 1)
+        layout = Layout.dense(b.shape, b.dtype, order, blocks)
+    panels = steps.arranged(b, layout)
     start = panels.layout.locate((*batch, *[0] * (last + 1 - len(batch))))
     if nibbles:
         panels, start = _two_to_a_byte(panels, steps), start // 2
     return Load(panels.dtype.wide, (TRUE, ZERO), panels.buffer, panels.dtype, start)
+
+
+def _in_streams(shape: Shape, dtype: DType, tiling: Tiling, depth: int) -> Layout:
+    """Each stream is laid out as the whole would be, but has only every so many steps of K."""
+    *batch, k, n = shape
+    turns, panels = ceil_div(k, tiling.streams * depth), ceil_div(n, tiling.width)
+    extents = (*batch, tiling.streams, panels, turns, tiling.width, depth)
+    strides = [product(extents[axis + 1 :]) for axis in range(len(extents))]
+    *outer, stream, panel, turn, lane, member = map(Factor, extents, strides)
+    axes = [*([factor] for factor in outer), [turn, stream, member], [panel, lane]]
+    return Layout.of_factors(shape, dtype, axes)
 
 
 def _two_to_a_byte(codes: Place, steps: Steps) -> Place:

@@ -6,7 +6,7 @@ None of this changes a result. Every sum is added up in the order of K, whatever
 from dataclasses import dataclass
 
 from opweld.jit.target import Target
-from opweld.kernels.brgemm import Dot, cycles, tallest
+from opweld.kernels.brgemm import UNROLL, Dot, cycles, tallest
 from opweld.kernels.decoding import NIBBLES
 from opweld.tensor.dims import Dim, estimate
 
@@ -20,6 +20,9 @@ TILES_PER_PASS = 12  # a task with several passes reads its panels from L3, whic
 TASK_PRODUCTS = 1 << 20  # multiply-adds: some 20 microseconds
 FEWEST_PRODUCTS = 1 << 16  # a task with fewer is not worth handing to another thread
 TASKS_PER_THREAD = 4  # at least, so that a slow thread can be helped
+# Weights that are read once come from memory half as fast again in four streams as in one, since
+# the CPU's prefetcher runs only so far ahead in each.
+STREAMS = UNROLL
 
 
 @dataclass(frozen=True)
@@ -32,6 +35,7 @@ class Tiling:
     tiles: int  # row tiles in a task
     panels: int  # in a task
     by_columns: bool  # neighbouring tasks share their panels rather than their rows
+    streams: int  # parts of `b`, far apart, that hold the steps of K in turns
 
     def heights(self, rows: Dim) -> list[int]:
         """Rows are spread evenly over tiles, so 49 makes tiles of 6 and 5, never one of 1."""
@@ -58,6 +62,7 @@ class Sizes:
     run: Dim
     step_bytes: float  # of `b`, for one step of one column
     decoded: bool
+    streamable: bool  # the sum runs along one axis of `b`, of a known length, in whole bytes
 
 
 def plan_tiling(sizes: Sizes, dot: Dot, target: Target, threads: int) -> Tiling:
@@ -66,13 +71,14 @@ def plan_tiling(sizes: Sizes, dot: Dot, target: Target, threads: int) -> Tiling:
     most_vectors = DECODED_VECTORS if sizes.decoded else MOST_VECTORS
     height, vectors = _register_tile(known_rows, n, most_vectors, dot.spare + sizes.decoded, target)
     width, depth = vectors * target.lanes, max(estimate(sizes.taps * sizes.run), 1)
-    segment, segments = _passes(sizes.taps, sizes.run, known_rows is not None and m <= height)
+    one_tile = known_rows is not None and m <= height
+    segment, segments = _passes(sizes.taps, sizes.run, one_tile)
     block_depth = min(depth, segment * segments)
     panel_bytes = sizes.step_bytes * block_depth * width
     panels = _clamp(int(target.l2_bytes / L2_SHARE / panel_bytes), -(-n // width))
     fair = count * m * n * depth // (threads * TASKS_PER_THREAD) if threads > 1 else TASK_PRODUCTS
     products = max(min(fair, TASK_PRODUCTS), FEWEST_PRODUCTS)
-    if known_rows and m <= height:
+    if one_tile:
         panels = _clamp(products // (height * width * depth), panels)
     tiles = max(products // (height * width * panels * block_depth), 1)
     if depth > block_depth:
@@ -80,7 +86,9 @@ def plan_tiling(sizes: Sizes, dot: Dot, target: Target, threads: int) -> Tiling:
     # Threads each read their own part of one operand, and all of the other.
     large = count * n * depth * sizes.step_bytes > target.l2_bytes / 2
     by_columns = large and (n > m / 4 or not known_rows)
-    return Tiling(height, width, target.lanes, segment, segments, tiles, panels, by_columns)
+    streams = STREAMS if by_columns and sizes.streamable and (one_tile or not known_rows) else 1
+    blocks = segment, segments, tiles, panels
+    return Tiling(height, width, target.lanes, *blocks, by_columns, streams)
 
 
 def _register_tile(

@@ -18,6 +18,7 @@ from opweld.jit.control import word
 from opweld.jit.machine import Code, Source
 from opweld.jit.memory import Pointer
 from opweld.jit.target import Target
+from opweld.jit.trace import at_entry
 from opweld.jit.values import Int, Val, larger, select, smaller
 from opweld.tensor.cached import cached_property
 from opweld.tensor.dims import Atom, Call, Dim, Index, Sym, at_most, evaluate
@@ -67,8 +68,9 @@ class Kernel:
 
     def source(self, target: Target) -> Source:
         def body(slots: Val, values: Val, task: Val, scratch: Val) -> None:
-            numbers, table = Pointer.at(slots, s64), Pointer.at(values, s64)
-            found = {argument: table[numbers[i]] for i, argument in enumerate(self.arguments)}
+            with at_entry():
+                numbers, table = Pointer.at(slots, s64), Pointer.at(values, s64)
+                found = {argument: table[numbers[i]] for i, argument in enumerate(self.arguments)}
             self.emit(Frame(found, Pointer.at(scratch, u8)), task)
 
         return Source(body, 4, target)
@@ -82,7 +84,7 @@ class Frame:
 
     def __init__(self, arguments: Mapping[Buffer | Atom, Val], scratch: Pointer) -> None:
         self.scratch = scratch
-        self._sizes = {key: value for key, value in arguments.items() if isinstance(key, Atom)}
+        self._sizes: dict[Dim, Int] = {k: v for k, v in arguments.items() if isinstance(k, Atom)}
         self._buffers = {
             k: Pointer.at(v, u8) for k, v in arguments.items() if isinstance(k, Buffer)
         }
@@ -91,24 +93,34 @@ class Frame:
         return self._buffers[buffer].cast(dtype)
 
     def value(self, dim: Dim, at: Mapping[Index, Int] | None = None) -> Int:
-        """A size or position, given the loop indices in it. It stays an `int` if it can."""
+        """A size or position, given the loop indices in it. It stays an `int` if it can.
 
-        def value_of(atom: Atom) -> Any:
-            if isinstance(atom, Index):
-                assert at is not None
-                return at[atom]
-            if not isinstance(atom, Call):
-                return self._sizes[atom]
-            left, right = self.value(atom.left, at), self.value(atom.right, at)
-            if atom.function != "floor":
-                return (smaller if atom.function == "min" else larger)(left, right)
-            right = larger(right, 1)
-            if at_most(0, atom.left) or (isinstance(left, int) and isinstance(right, int)):
-                return left // right
-            return select(word(left) < 0, left - right + 1, left) / right
+        Sizes are computed once, on entry, since LLVM would leave a division inside its loop.
+        """
+        if isinstance(dim, int):
+            return dim
+        if dim.indices:
+            return self._evaluate(dim, at or {})
+        if dim not in self._sizes:
+            with at_entry():
+                self._sizes[dim] = self._evaluate(dim, {})
+        return self._sizes[dim]
 
-        result: Int = evaluate(dim, value_of)
-        return result
+    def _evaluate(self, dim: Sym, at: Mapping[Index, Int]) -> Int:
+        if isinstance(dim, Index):
+            return at[dim]
+        if not isinstance(dim, Call):
+            assert not isinstance(dim, Atom), dim
+            result: Int = evaluate(dim, lambda atom: self.value(atom, at))
+            return result
+        left, right = self.value(dim.left, at), self.value(dim.right, at)
+        if dim.function != "floor":
+            extreme: Int = (smaller if dim.function == "min" else larger)(left, right)
+            return extreme
+        right = larger(right, 1)
+        if at_most(0, dim.left) or (isinstance(left, int) and isinstance(right, int)):
+            return left // right
+        return select(word(left) < 0, left - right + 1, left) / right
 
 
 class Fingerprint:
