@@ -74,6 +74,12 @@ class Tile:
         for i, row in enumerate(self.sums):
             yield from ((i, j * self.columns[0], total) for j, total in enumerate(row))
 
+    def column(self, vector: int) -> "Tile":
+        """The same sums, but only one vector of each row."""
+        part = Tile(self.dot, 0, [self.columns[vector]])
+        part.sums = [[row[vector]] for row in self.sums]
+        return part
+
     def add_products(
         self, a: Strip, b: Strip, depth: Int, each_trip: Callable[[Val], None] | None = None
     ) -> None:

@@ -8,9 +8,12 @@ from opweld.kernels.axes import Space, as_load
 from opweld.kernels.brgemm import Dot
 from opweld.kernels.contraction import Contraction
 from opweld.kernels.decoding import Decoding
+from opweld.kernels.dots import SATURATING
 from opweld.kernels.packing import pack, tabulate_decoding
 from opweld.kernels.region import Steps
 from opweld.kernels.scope import Store
+from opweld.kernels.staging import Sum
+from opweld.kernels.surplus import split
 from opweld.kernels.tiling import Sizes, plan_tiling
 from opweld.tensor.dims import Dim, Index, ceil_div, product
 from opweld.tensor.memory import Place
@@ -39,6 +42,10 @@ class Product:
         return Given(self.dot.sum_type, (), "sum")
 
 
+def product_of(loops: Sum, a: Place, b: Place) -> Product:
+    return Product(loops.outer, loops.summed, loops.column, *loops.views(a, b))
+
+
 def contract(operands: Product, stores: Sequence[Store], steps: Steps) -> None:
     outer, column, a, b, dot = operands.outer, operands.column, operands.a, operands.b, operands.dot
     summed, factors = operands.summed, operands.decoding
@@ -63,6 +70,9 @@ def contract(operands: Product, stores: Sequence[Store], steps: Steps) -> None:
 
     kept = [axis for axis in range(b.layout.rank) if axis >= len(outer) or own[axis]]
     matrices = b.layout.restrided([b.shape[a] for a in kept], [b.layout.strides[a] for a in kept])
+    b, surplus = b.viewed(matrices), None
+    if dot is SATURATING:
+        b, surplus = split(b, len(batch), tiling.lanes)
     decoding: Decoding | None = None
     if factors:
         indices = (*batch, column, *taps, run)
@@ -77,11 +87,12 @@ def contract(operands: Product, stores: Sequence[Store], steps: Steps) -> None:
             taps=tuple(taps),
             run=run,
             a=as_load(space.others[0]),
-            b=pack(b.viewed(matrices), batch, tiling, dot.depth, steps),
+            b=pack(b, batch, tiling, dot.depth, steps),
             total=operands.total,
             stores=space.stores,
             dot=dot,
             tiling=tiling,
             decoding=decoding,
+            surplus=surplus,
         )
     )

@@ -16,11 +16,13 @@ from opweld.jit.values import Int, Val, smaller
 from opweld.kernels.brgemm import Dot, Strip, Tile, vector_lanes
 from opweld.kernels.decoding import Decoding
 from opweld.kernels.scope import Scope, Span, Store
+from opweld.kernels.surplus import Surplus
 from opweld.kernels.tiling import Tiling
 from opweld.runtime.kernel import Frame, Kernel
 from opweld.tensor.cached import cached_property
 from opweld.tensor.dims import Dim, Index, ceil_div, maximum, minimum, product, stride_of, unflatten
 from opweld.tensor.dtypes import u8
+from opweld.tensor.layout import Layout
 from opweld.tensor.memory import Buffer
 
 LINE_BYTES = 64
@@ -40,10 +42,15 @@ class Contraction(Kernel):
     dot: Dot
     tiling: Tiling
     decoding: Decoding | None = None
+    surplus: Surplus | None = None
 
     @cached_property
     def row_count(self) -> Dim:
         return product(index.extent for index in self.rows)
+
+    @cached_property
+    def batch_number(self) -> Dim:
+        return Layout([index.extent for index in self.batch], u8).locate(self.batch)
 
     @cached_property
     def depth(self) -> Dim:
@@ -205,6 +212,12 @@ class _Task:
                 scope = scope.bind({plan.decoding.panel: panel})
                 strip = plan.decoding.strip(strip, t.width, scope, plan.run, t.lanes)
             sums.add_products(a, strip, depth, self._fetcher(b, depth, tile, strip.unroll))
+        if plan.surplus:
+            before = self.scope.position(plan.batch_number * ceil_div(plan.column.extent, t.lanes))
+            moves = [(self.size(i.extent), step) for i, step in zip(origin, strides, strict=True)]
+            with when(plan.passes == 1 or turn.equals(0)):
+                first = before + panel * (t.width // t.lanes)
+                plan.surplus.add_products(sums, self.scope.frame, first, a_rows, moves)
 
     def _fetcher(
         self, b: Pointer, depth: Int, tile: Val, unroll: int

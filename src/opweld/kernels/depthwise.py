@@ -5,16 +5,23 @@ once for all of them. Taps that fall in the padding are left out while tracing.
 """
 
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import groupby
 
-from opweld.formula.expr import TRUE, Expr, Given
+from opweld.formula.expr import TRUE, Expr, Given, substitute
+from opweld.formula.field import Field
 from opweld.jit.control import Var, block, loop, when
 from opweld.jit.values import Int, Val, const, fma, smaller
+from opweld.kernels.axes import Space
+from opweld.kernels.epilogue import Pending
 from opweld.kernels.planning import TASK_WORK
+from opweld.kernels.region import Steps
 from opweld.kernels.scope import Loop, Scope, Store
+from opweld.kernels.staging import Sum
 from opweld.runtime.kernel import Frame, Kernel
-from opweld.tensor.dims import Dim, Index, ceil_div, estimate, product, unflatten
+from opweld.tensor import dims
+from opweld.tensor.dims import Dim, Index, ceil_div, estimate, product, stride_of, unflatten
 from opweld.tensor.memory import Buffer
 
 
@@ -125,3 +132,33 @@ class Depthwise(Kernel):
         for pixel, total in enumerate(sums):
             for store in self.stores:
                 scope.bind({row.pixel: start + pixel}).given(self.total, total.value).store(store)
+
+
+def plan_depthwise(loops: Sum, x: Field, y: Field, steps: Steps) -> Pending | None:
+    """None unless the sum is a depthwise convolution whose rows have a known width."""
+    if not (loops.depthwise and loops.is_convolution):
+        return None
+    (group, *outer, pixel), (*taps, tap, channel) = loops.outer, loops.summed
+    axis = loops.a_order[-2]
+    position, source = loops.a_at[axis], Index(x.shape[axis])
+    first = dims.substitute(position, {pixel: 0, tap: 0})
+    stride, dilation = (stride_of(position, index) for index in (pixel, tap))
+    sizes = (pixel.extent, tap.extent, source.extent, group.extent)
+    if not (isinstance(first, int) and isinstance(stride, int) and isinstance(dilation, int)):
+        return None
+    if not all(isinstance(size, int) and size > 0 for size in sizes):
+        return None
+    at, ones = (*loops.a_at[:axis], source, *loops.a_at[axis + 1 :]), {channel: 0, loops.column: 0}
+    inside, a, b = substitute([x.contains(at), x[at], y[loops.b_at]], ones)
+    total, width = Given(a.dtype, (), "sum"), estimate(pixel.extent)
+    most = max(steps.target.registers * 3 // 4 - estimate(tap.extent) - 1, 4)
+    pixels = -(-width // -(-width // most))
+    row = Row(pixel, tap, source, first, stride, dilation)
+
+    def finish(stores: Sequence[Store]) -> None:
+        space = Space(stores)
+        space.roots = substitute(space.roots, ones)
+        window = tuple(outer), tuple(taps), inside, row, Loop(group, steps.target.lanes)
+        steps.kernels.append(Depthwise(*window, a, b, total, space.stores, pixels))
+
+    return Pending(total, finish)

@@ -1,8 +1,7 @@
 """The instructions that multiply and add several narrow elements at once.
 
 Each has a real form, used where the CPU has it, and a portable one that gives the same sums, so
-that its tiling and packing can be tested anywhere. Integer sums are exact in 32 bits: nothing
-saturates.
+that its tiling and packing can be tested anywhere. Integer sums are exact in 32 bits.
 """
 
 from dataclasses import dataclass
@@ -10,7 +9,7 @@ from dataclasses import dataclass
 from opweld.jit.memory import Pointer
 from opweld.jit.target import Target
 from opweld.jit.trace import call, current, mangle
-from opweld.jit.values import Val, fma, pinned, shuffle
+from opweld.jit.values import Val, const, fma, pinned, shuffle
 from opweld.kernels.brgemm import Dot
 from opweld.tensor.dtypes import DType, bf16, f32, s8, s16, s32, u8, u32
 
@@ -68,6 +67,19 @@ class Quads(Packed):
 
 
 @dataclass(frozen=True)
+class SaturatingQuads(Packed):
+    """u8 times s8 without VNNI. It is exact only on weights that `surplus.split` has made."""
+
+    def add_product(self, total: Val, a: Val, b: Val) -> Val:
+        feature, widening = _MULTIPLY_PAIRS[total.lanes]
+        if not current().target.has(feature):
+            return self._portable(total, a, b)
+        ones = const(1, s16, 2 * total.lanes).ir
+        pairs = call(_MULTIPLY_BYTES[total.lanes], ones.type, a.bitcast(u8).ir, b.ir)
+        return pinned(total + Val(call(widening, total.ir.type, pairs, ones), s32))
+
+
+@dataclass(frozen=True)
 class Halves(Packed):
     """Pairs of bf16, summed in f32."""
 
@@ -89,11 +101,13 @@ _MULTIPLY_PAIRS = {
     8: ("avx2", "llvm.x86.avx2.pmadd.wd"),
     16: ("avx512bw", "llvm.x86.avx512.pmaddw.d.512"),
 }
+_MULTIPLY_BYTES = {8: "llvm.x86.avx2.pmadd.ub.sw", 16: "llvm.x86.avx512.pmaddubs.w.512"}
+SATURATING = SaturatingQuads(s32, 4, 2, u8, s8)
 HALVES = Halves(f32, 2, 0, bf16, bf16)
 
 
 def integer_dot(b_type: DType, target: Target) -> Packed:
-    """The fastest exact one."""
+    """The fastest one that is exact on any weights."""
     if "u8s8" in target.dots or "s8s8" in target.dots:
         return Quads(s32, 4, 0, u8 if "u8s8" in target.dots else s8, s8)
     return Pairs(s32, 2, 1, s16, b_type)

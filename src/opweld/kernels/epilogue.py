@@ -1,7 +1,8 @@
 """The pointwise ops that follow a heavy op, applied while its result is still in registers."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
+from typing import NamedTuple
 
 from opweld.formula.expr import Expr
 from opweld.formula.field import At, Field, keeping, stored
@@ -13,6 +14,13 @@ from opweld.kernels.planning import Declined
 from opweld.kernels.region import Steps, compose
 from opweld.kernels.scope import Store
 from opweld.tensor.dims import Shape
+
+
+class Pending(NamedTuple):
+    """A product that waits to hear what is done with its result."""
+
+    total: Expr
+    finish: Callable[[Sequence[Store]], None]
 
 
 def held(total: Expr, shape: Shape, at: At) -> Field:

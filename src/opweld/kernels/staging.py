@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from opweld.formula.expr import Expr, constant
+from opweld.formula import expr
+from opweld.formula.expr import Expr, Reduce, constant
 from opweld.formula.field import At, Field, stored
 from opweld.kernels.nest import plan_fields
 from opweld.kernels.region import Steps
-from opweld.tensor.dims import Dim, Index, ceil_div, estimate, indices_of, stride_of, substitute
+from opweld.tensor.dims import Dim, Index, estimate, indices_of, stride_of, substitute
 from opweld.tensor.dtypes import DType, s8, s32, u8
 from opweld.tensor.layout import Layout
 from opweld.tensor.memory import Place
@@ -40,9 +41,24 @@ class Sum:
         """Whether the innermost sum reads consecutive elements of a copy of `a`."""
         return stride_of(self.a_at[self.a_order[-1]], self.summed[-1]) == 1
 
-    def b_order(self, last: Index) -> list[int]:
-        """The axes of `b`, ending with the one that this index runs along."""
-        return sorted(range(len(self.b_at)), key=lambda axis: last in indices_of(self.b_at[axis]))
+    def joins_taps(self, depth: int) -> bool:
+        """Whether the channels leave part of a dot of this depth empty, as an image's three do,
+        and a row of taps is better summed as one run."""
+        if not self.is_convolution or self.outer[0].extent != 1:
+            return False
+        tap, channel = self.summed[-2:]
+        adjacent = tap.extent != 1 and stride_of(self.a_at[self.a_order[-2]], tap) == 1
+        return adjacent and isinstance(channel.extent, int) and channel.extent % depth != 0
+
+    def b_order(self, *last: Index) -> list[int]:
+        """The axes of `b`, ending with those that these indices run along."""
+        used = list(map(indices_of, self.b_at))
+        return sorted(range(len(used)), key=lambda axis: [i in used[axis] for i in last[::-1]])
+
+    def sum_of(self, term: Expr) -> Expr:
+        over = tuple(index for index in self.summed if index.extent != 1)
+        (term,) = expr.substitute([term], dict.fromkeys(set(self.summed) - set(over), 0))
+        return Reduce(term.dtype, (term,), "add", over) if over else term
 
     def renamed(self, indices: Mapping[Index, Dim]) -> Sum:
         a_at, b_at = (tuple(substitute(i, indices) for i in at) for at in (self.a_at, self.b_at))
@@ -52,6 +68,13 @@ class Sum:
         """The operands with one axis for each index."""
         axes = (*self.outer, *self.summed)
         return _over(a, self.a_at, axes), _over(b, self.b_at, (*axes, self.column))
+
+    def matrices(self, b: Place) -> Place:
+        """`b` with the axes (*summed, column), after those of `outer` that it varies with."""
+        used = frozenset().union(*map(indices_of, self.b_at))
+        return _over(
+            b, self.b_at, [*(i for i in self.outer if i in used), *self.summed, self.column]
+        )
 
 
 def _over(place: Place, at: At, axes: Sequence[Index]) -> Place:
@@ -69,11 +92,9 @@ def staged(
     The copy is viewed so that `a_at` still finds each element.
     """
     ranges = [loops.borders.get(axis, (0, size)) for axis, size in enumerate(a.shape)]
-    inner, run = loops.a_order[-1], loops.summed[-1].extent
-    if run % depth != 0:  # what is read past the end of a sum meets zeros in `b`
-        ranges[inner] = 0, a.shape[inner] + ceil_div(run, depth) * depth - run
     layout = Layout.dense([stop - start for start, stop in ranges], dtype, loops.a_order)
-    if not loops.borders and layout.shape == a.shape and (a.dtype, dtype) not in _SHIFTS:
+    inner, overhang = loops.a_order[-1], loops.summed[-1].extent % depth != 0
+    if not (loops.borders or overhang or (a.dtype, dtype) in _SHIFTS):
         if a.dtype is not dtype or (depth > 1 and a.layout.strides[inner] != 1):
             return steps.arranged(a, layout)
         return steps.contiguous_along(a, loops.a_order) if loops.in_order else a
@@ -88,6 +109,7 @@ def staged(
             )
 
         copy = loops.copies[layout] = Place.temporary(layout)
+        copy.buffer.nbytes += 4 * (depth > 1)  # what is read past a sum's end meets zeros in `b`
         steps.kernels.append(plan_fields([(copy, Field(layout.shape, element))], steps.target))
     return loops.copies[layout].viewed(layout.sliced([-start for start, _ in ranges], layout.shape))
 

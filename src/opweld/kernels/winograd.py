@@ -7,6 +7,7 @@ is weights that are (n / 3)^2 as large, and rounding errors a few times as large
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 from fractions import Fraction
 from math import prod
 from typing import Any
@@ -18,7 +19,7 @@ from opweld.formula.field import Field, guarded, stored
 from opweld.jit.target import Target
 from opweld.kernels.axes import Space, as_load
 from opweld.kernels.brgemm import Dot
-from opweld.kernels.contract import Product, contract
+from opweld.kernels.contract import contract, product_of
 from opweld.kernels.dots import Pairs
 from opweld.kernels.region import Steps
 from opweld.kernels.scope import Store
@@ -62,7 +63,7 @@ def tile_size(loops: Sum, fixed_weights: bool, integers: bool, target: Target) -
         transforms = TRANSFORM_COST * (inputs + outputs) / 2 * tiles * (m > 1)
         return (m + 2) ** 2 * (products + transforms)
 
-    if integers and (target.dots or not is_exact(loops)):  # 8-bit dot products are faster still
+    if integers and not is_exact(loops):
         return None
     best = 2 if integers else min(POINTS, key=cost)
     return best if cost(best) < WORTHWHILE * cost(1) else None
@@ -132,7 +133,7 @@ def convolve(
 
     outer = (point, *tiles)
     products = Sum(outer, (channel,), column, (*outer, channel), (point, channel, column), ())
-    product = Product(outer, (channel,), column, *products.views(inputs, filters), dot)
+    product = replace(product_of(products, inputs, filters), dot=dot)
     contract(product, [Store(as_load(stored(sums)[(*outer, column)]), product.total)], steps)
 
     inside, space = TRUE, Space(stores)

@@ -222,8 +222,11 @@ def _usable(scales: Field) -> Field:
 
 
 def _from_memory(scalar: Field) -> Field:
-    """Layers differ in their scales. Keeping those out of the code lets them share a kernel."""
+    """Layers differ in their scales. Keeping those out of the code lets them share a kernel.
+
+    A scale of 1 stays, since it costs no instruction.
+    """
     value = scalar[()]
-    if isinstance(value, Constant) and value.value != 1:
+    if isinstance(value, Constant) and not (value.dtype.is_float and value.value == 1):
         return stored(Place.constant(np.array(value.value, value.dtype.numpy)))
     return scalar

@@ -8,7 +8,7 @@ from typing import Literal
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
-from opweld.tensor.dims import Dim, Shape
+from opweld.tensor.dims import Dim, Shape, estimate
 from opweld.tensor.dtypes import Array, DType, as_dtype
 from opweld.tensor.layout import Layout
 
@@ -58,6 +58,15 @@ class Place:
     @property
     def dtype(self) -> DType:
         return self.layout.dtype
+
+    @property
+    def array(self) -> Array:
+        """A view of a strided constant."""
+        data, layout = self.buffer.data, self.layout
+        assert data is not None
+        shape, strides = ([estimate(n) for n in dims] for dims in (layout.shape, layout.strides))
+        start = data[estimate(layout.offset) :]
+        return as_strided(start, shape, [n * data.itemsize for n in strides], writeable=False)
 
     def viewed(self, layout: Layout) -> Place:
         return Place(self.buffer, layout)
