@@ -15,7 +15,7 @@ from opweld.jit.memory import Pointer
 from opweld.jit.values import Int, Val, smaller
 from opweld.kernels.brgemm import Dot, Strip, Tile, vector_lanes
 from opweld.kernels.decoding import Decoding
-from opweld.kernels.scope import Scope, Span, Store
+from opweld.kernels.scope import Scope, Span, Store, store_together
 from opweld.kernels.surplus import Surplus
 from opweld.kernels.tiling import Tiling
 from opweld.runtime.kernel import Frame, Kernel
@@ -252,10 +252,11 @@ class _Task:
                 span = Span(plan.column, t.lanes, first_lanes(columns - j, t.lanes))
             shared = self.scope.bind({plan.column: panel * t.width + j}, span)
             shared.hoist(store.value for store in plan.stores)
-            for row, total in zip(rows, totals, strict=True):
-                scope = shared.bind(row.at).given(plan.total, part(total.value, 0, span.lanes))
-                for store in plan.stores:
-                    scope.store(store)
+            scopes = [
+                shared.bind(row.at).given(plan.total, part(total.value, 0, span.lanes))
+                for row, total in zip(rows, totals, strict=True)
+            ]
+            store_together(scopes, plan.stores)
 
 
 def _share(number: Val, count: Dim, most: int, frame: Frame) -> tuple[Val, Val]:

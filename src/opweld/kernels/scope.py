@@ -8,7 +8,7 @@ shuffle or a gather according to how its address moves from lane to lane.
 from __future__ import annotations
 
 import operator
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import reduce
 
@@ -36,6 +36,12 @@ class Store:
 
     to: Load
     value: Expr
+
+    @property
+    def unconverted(self) -> Expr:
+        """The value without a last conversion that storing makes anyway."""
+        converts = isinstance(self.value, e.Convert) and self.value.stored is self.to.stored
+        return self.value.args[0] if converts else self.value
 
 
 @dataclass(frozen=True)
@@ -155,9 +161,7 @@ class Scope:
         return reduce(operator.or_, unknown) >= 0 if unknown else True
 
     def store(self, store: Store) -> None:
-        to, value = store.to, store.value
-        if isinstance(value, e.Convert) and value.stored is to.stored:
-            value = value.args[0]  # storing converts anyway
+        to, value = store.to, store.unconverted
         lanes, mask = self._lanes, self.span.mask if self.span else None
         if lanes == 1 or self._stride(to) == 1:
             self.pointer(to).store(self[value].splat(lanes), mask)
@@ -268,3 +272,15 @@ class Scope:
         if by_lane:
             return fold_by_lane(self, expr, loops, self._lanes)
         return fold_across(self, expr, loops)
+
+
+def store_together(scopes: Sequence[Scope], stores: Sequence[Store]) -> None:
+    """Make the stores in each scope. All scopes take each step of the formulas in turn, since a
+    CPU cannot look far enough ahead to overlap long chains that follow one another."""
+    bound = scopes[0].at.keys()
+    for expr in e.walk(store.unconverted for store in stores):
+        for scope in scopes if expr.indices <= bound else ():
+            scope[expr]
+    for scope in scopes:
+        for store in stores:
+            scope.store(store)

@@ -23,7 +23,7 @@ from opweld.tensor.memory import Buffer, Place
 
 DEPTH = 4  # weights of one column in a step
 SAFE_SUM = 128  # times 255, it still fits 16 bits
-WORTHWHILE = 0.35  # of the vectors; with more in the surplus, widening to 16 bits is as fast
+WORTHWHILE = 0.25  # of the vectors; with more in the surplus, widening to 16 bits is as fast
 SAMPLED_COLUMNS = 128
 
 Move: TypeAlias = tuple[Int, Int]  # the extent of an index of the sum, and its stride in `a`
