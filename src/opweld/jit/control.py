@@ -19,7 +19,7 @@ class Var:
     """A value that changes in a loop or under a condition. It lives until its block ends."""
 
     def __init__(self, initial: Int) -> None:
-        self._value = word(initial)
+        self._value = word(initial).settled()
         current().variables.append(self)
 
     @property
@@ -28,7 +28,7 @@ class Var:
 
     @value.setter
     def value(self, new: Operand) -> None:
-        self._value = align(new, self._value)[0]
+        self._value = align(new, self._value)[0].settled()
 
 
 def word(value: Int) -> Val:
@@ -38,10 +38,12 @@ def word(value: Int) -> Val:
 @contextmanager
 def block() -> Iterator[None]:
     """End the life of the variables made inside, which spares later loops from carrying them."""
-    variables = current().variables
-    count = len(variables)
+    variables, addresses = current().variables, current().addresses
+    count, known = len(variables), len(addresses)
     yield
     del variables[count:]
+    while len(addresses) > known:
+        addresses.popitem()
 
 
 @contextmanager

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import itertools
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
@@ -53,7 +54,8 @@ class Source:
             with binding.parse_assembly(self.text, context) as module:
                 module.data_layout = str(_machine(self.target).target_data)
                 module.verify()
-                return emit(module)
+                with _without_strength_reduction():
+                    return emit(module)
 
 
 class Code:
@@ -64,6 +66,19 @@ class Code:
         with lock:
             self._library = library.export_symbol(ENTRY).link(_linker(), f"k{next(_libraries)}")
         self.address: int = self._library[ENTRY]
+
+
+@contextmanager
+def _without_strength_reduction() -> Iterator[None]:
+    """That pass takes as long as all others together, and kernels' addresses are simple already.
+
+    The option is the whole process's, so it is set only while this thread holds LLVM's lock.
+    """
+    binding.set_option("opweld", "-disable-lsr=true")
+    try:
+        yield
+    finally:
+        binding.set_option("opweld", "-disable-lsr=false")
 
 
 @cache

@@ -8,7 +8,7 @@ from llvmlite import ir
 
 from opweld.jit.control import word
 from opweld.jit.convert import carrier, narrow, widen
-from opweld.jit.trace import POINTER, VOID, WORD, at_entry, builder, call, current, mangle
+from opweld.jit.trace import POINTER, VOID, WORD, at_entry, builder, call, current, mangle, once
 from opweld.jit.values import Int, Val, const, gather_lanes, llvm_type, select
 from opweld.tensor.dtypes import DType, s32, s64, u8
 
@@ -23,8 +23,15 @@ class Pointer:
     lanes load as zero. Any number of lanes is allowed, and exactly those elements are touched.
     """
 
-    ir: ir.Value
+    base: ir.Value
     dtype: DType
+    shift: int = 0  # bytes, kept apart as in a `Val`
+
+    @property
+    def ir(self) -> ir.Value:
+        if not self.shift:
+            return self.base
+        return builder().gep(self.base, [ir.Constant(WORD, self.shift)], source_etype=llvm_type(u8))
 
     @classmethod
     def at(cls, address: Val, dtype: DType) -> Pointer:
@@ -35,10 +42,12 @@ class Pointer:
         return Val(builder().ptrtoint(self.ir, WORD), s64)
 
     def __add__(self, offset: Int) -> Pointer:
-        if isinstance(offset, int) and offset == 0:
-            return self
-        element = llvm_type(carrier(self.dtype))
-        return Pointer(builder().gep(self.ir, [word(offset).ir], source_etype=element), self.dtype)
+        element, base = carrier(self.dtype), self.base
+        if isinstance(offset, Val):
+            if not offset.is_constant:
+                base = once("gep", base, [offset.base], source_etype=llvm_type(element))
+            offset = offset.shift
+        return Pointer(base, self.dtype, self.shift + offset * (element.bits // 8))
 
     def __getitem__(self, offset: Int) -> Val:
         return (self + offset).load()
@@ -47,7 +56,7 @@ class Pointer:
         (self + offset).store(word(value))
 
     def cast(self, dtype: DType) -> Pointer:
-        return Pointer(self.ir, dtype)
+        return Pointer(self.base, dtype, self.shift)
 
     def load(self, lanes: int = 1, mask: Val | None = None) -> Val:
         return widen(self.load_bits(lanes, mask), self.dtype)

@@ -19,6 +19,7 @@ class Trace:
         self.module, self.function, self.target = module, function, target
         self.entry, self.builder = (ir.IRBuilder(function.append_basic_block()) for _ in range(2))
         self.variables: list[Any] = []  # the `Var`s in scope
+        self.addresses: dict[object, ir.Value] = {}  # see `once`
 
 
 _current: ContextVar[Trace] = ContextVar("trace")
@@ -33,9 +34,22 @@ def builder() -> ir.IRBuilder:
 def at_entry() -> Iterator[None]:
     """Put the block's code, which has no branches, before the rest of the function."""
     trace = current()
-    here, trace.builder = trace.builder, trace.entry
+    here = trace.builder, trace.addresses
+    trace.builder, trace.addresses = trace.entry, {}
     yield
-    trace.builder = here
+    trace.builder, trace.addresses = here
+
+
+def once(instruction: str, *operands: Any, **options: Any) -> ir.Value:
+    """Emit a step of address arithmetic, unless this block or one around it already has."""
+    trace, key = current(), (instruction, *map(_identity, (*operands, *options.values())))
+    if key not in trace.addresses:
+        trace.addresses[key] = getattr(trace.builder, instruction)(*operands, **options)
+    return trace.addresses[key]
+
+
+def _identity(operand: Any) -> object:
+    return operand[0] if isinstance(operand, list) else operand
 
 
 def new_module(target: Target) -> ir.Module:

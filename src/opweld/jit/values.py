@@ -2,6 +2,9 @@
 
 A scalar beside a vector is spread over its lanes, and a Python number takes the type of the value
 beside it. Floating-point operations are exact IEEE ones: only `fma` fuses.
+
+A 64-bit integer keeps the constants that are added to it apart, through sums and products. The
+addresses of neighbouring rows thus come out as one register and several displacements.
 """
 
 from __future__ import annotations
@@ -13,8 +16,8 @@ from typing import Any, TypeAlias
 from llvmlite import ir
 
 from opweld.errors import InternalError
-from opweld.jit.trace import builder, call, mangle
-from opweld.tensor.dtypes import DType, bf16, boolean, f16, f32, f64
+from opweld.jit.trace import WORD, builder, call, mangle, once
+from opweld.tensor.dtypes import DType, bf16, boolean, f16, f32, f64, s64
 
 
 class _BrainFloat(ir.Type):  # type: ignore[misc]
@@ -25,6 +28,8 @@ class _BrainFloat(ir.Type):  # type: ignore[misc]
 
 
 _FLOAT_TYPES = {bf16: _BrainFloat(), f16: ir.HalfType(), f32: ir.FloatType(), f64: ir.DoubleType()}
+_NOTHING = ir.Constant(WORD, 0)  # what a constant word is added to
+_NEAR = 1 << 31  # displacements are smaller
 
 
 @cache
@@ -57,19 +62,56 @@ def _comparison(symbol: str) -> Callable[[Val, Operand], Val]:
     return method
 
 
-class Val:
-    __slots__ = ("dtype", "ir", "lanes")
+_add, _subtract = _arithmetic("fadd", "add", neutral=0), _arithmetic("fsub", "sub", neutral=0)
+_multiply = _arithmetic("fmul", "mul", neutral=1)
 
-    def __init__(self, value: ir.Value, dtype: DType) -> None:
-        self.ir, self.dtype = value, dtype
+
+class Val:
+    __slots__ = ("base", "dtype", "lanes", "shift")
+
+    def __init__(self, value: ir.Value, dtype: DType, shift: int = 0) -> None:
+        self.base, self.dtype, self.shift = value, dtype, shift
         self.lanes: int = getattr(value.type, "count", 1)
 
-    __add__ = __radd__ = _arithmetic("fadd", "add", neutral=0)
-    __mul__ = __rmul__ = _arithmetic("fmul", "mul", neutral=1)
-    __sub__, __rsub__ = (
-        _arithmetic("fsub", "sub", neutral=0),
-        _arithmetic("fsub", "sub", reflected=True),
-    )
+    @property
+    def ir(self) -> ir.Value:
+        if not self.shift:
+            return self.base
+        shift = ir.Constant(WORD, self.shift)
+        return shift if self.base is _NOTHING else once("add", self.base, shift)
+
+    @property
+    def is_word(self) -> bool:
+        return self.dtype is s64 and self.lanes == 1
+
+    @property
+    def is_constant(self) -> bool:
+        return self.base is _NOTHING
+
+    def settled(self) -> Val:
+        """The same value, with nothing left to add."""
+        return Val(self.ir, self.dtype) if self.shift else self
+
+    def __add__(self, other: Operand) -> Val:
+        if self.is_word and type(other) is int and abs(self.shift + other) < _NEAR:
+            return Val(self.base, s64, self.shift + other)
+        if not (self.is_word and isinstance(other, Val) and other.is_word):
+            return _add(self, other)
+        if self.is_constant or other.is_constant:
+            return other + self.shift if self.is_constant else self + other.shift
+        return Val(once("add", self.base, other.base), s64, self.shift) + other.shift
+
+    def __sub__(self, other: Operand) -> Val:
+        return self + -other if self.is_word and type(other) is int else _subtract(self, other)
+
+    def __mul__(self, other: Operand) -> Val:
+        if not (self.is_word and type(other) is int and abs(self.shift * other) < _NEAR):
+            return _multiply(self, other)
+        if other in (0, 1) or self.is_constant:
+            return self if other == 1 else const(self.shift * other, s64)
+        return Val(once("mul", self.base, ir.Constant(WORD, other)), s64, self.shift * other)
+
+    __radd__, __rmul__, __rsub__ = __add__, __mul__, _arithmetic("fsub", "sub", reflected=True)
     __truediv__, __rtruediv__ = (
         _arithmetic("fdiv", "sdiv", "udiv"),
         _arithmetic("fdiv", "sdiv", "udiv", reflected=True),
@@ -140,6 +182,8 @@ Int: TypeAlias = Val | int
 
 
 def const(value: float, dtype: DType, lanes: int = 1) -> Val:
+    if dtype is s64 and lanes == 1 and abs(value) < _NEAR:
+        return Val(_NOTHING, s64, int(value))
     number = float(value) if dtype.is_float else bool(value) if dtype is boolean else int(value)
     return Val(ir.Constant(llvm_type(dtype), number), dtype).splat(lanes)
 

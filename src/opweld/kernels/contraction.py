@@ -144,7 +144,7 @@ class _Task:
     def emit(self) -> None:
         plan, heights = self.plan, self.tiling.heights(self.plan.row_count)
         with loop(0, self.size(plan.passes)) as turn, loop(*self.tiles) as tile:
-            top, bottom = _share(tile, plan.row_count, self.tiling.height, self.scope.frame)
+            top, bottom = self._rows_of(tile)
             for height in heights:
                 # An unknown count may leave fewer rows than any height: the last one then repeats.
                 short = height == heights[-1] and not isinstance(plan.row_count, int)
@@ -154,6 +154,13 @@ class _Task:
                         smaller(top + i, bottom - 1) if short else top + i for i in range(height)
                     ]
                     self._row_of_tiles([self._row(row) for row in rows], turn, tile)
+
+    def _rows_of(self, tile: Val) -> tuple[Val, Val]:
+        count, height = self.plan.row_count, self.tiling.height
+        if not self.tiling.overlaps(count):
+            return _share(tile, count, height, self.scope.frame)
+        top = smaller(tile * height, self.size(count - height))
+        return top, top + height
 
     def _row(self, number: Int) -> Scope:
         at = unflatten(number, [self.size(index.extent) for index in self.plan.rows])

@@ -20,6 +20,7 @@ TILES_PER_PASS = 12  # a task with several passes reads its panels from L3, whic
 TASK_PRODUCTS = 1 << 20  # multiply-adds: some 20 microseconds
 FEWEST_PRODUCTS = 1 << 16  # a task with fewer is not worth handing to another thread
 TASKS_PER_THREAD = 4  # at least, so that a slow thread can be helped
+OVERLAP = 90  # one row in this many may be done twice, which halves the code
 # Weights that are read once come from memory half as fast again in four streams as in one, since
 # the CPU's prefetcher runs only so far ahead in each.
 STREAMS = UNROLL
@@ -41,8 +42,14 @@ class Tiling:
         """Rows are spread evenly over tiles, so 49 makes tiles of 6 and 5, never one of 1."""
         if not isinstance(rows, int):
             return list(range(self.height, max(self.height - 3, 0), -1))
+        if self.overlaps(rows):
+            return [self.height]
         tiles = max(-(-rows // self.height), 1)
         return list(dict.fromkeys([-(-rows // tiles), rows // tiles]))
+
+    def overlaps(self, rows: Dim) -> bool:
+        """Whether the last tile repeats some rows, so few that a second height is not worth it."""
+        return isinstance(rows, int) and -rows % self.height * OVERLAP <= rows
 
     def __str__(self) -> str:
         block = f"{self.tiles * self.height}x{self.panels * self.width}"
