@@ -15,9 +15,8 @@ WARM_SECONDS, TURN_SECONDS = 0.1, 0.4
 
 
 def with_opweld(weights=None):
-    import onnx  # noqa: F401 - imports are not timed, for any engine
-
-    import opweld
+    import opweld.api
+    import opweld.frontends.onnx  # imports are not timed, for any engine
 
     def load(path, threads):
         program = opweld.compile(path, threads=threads, weights=weights)

@@ -6,7 +6,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
-from opweld.compiler.pipeline import Progress, compile_graph
+from opweld.compiler.generate import Progress
+from opweld.compiler.pipeline import compile_graph
 from opweld.compiler.program import Program
 from opweld.compiler.specialize import compile_template
 from opweld.frontends.sources import as_graph

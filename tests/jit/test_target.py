@@ -39,5 +39,5 @@ def test_the_thread_pool_and_a_small_network_compile_for_every_cpu(isa):
 
     target, (graph, _) = TARGETS[isa], build(network, normal(1, 9, 9, 5), shapes=[("n", 9, "w", 5)])
     sources = [kernel.source(target) for kernel in lower(graph.to_ir(), target, 2).kernels]
-    sources += [Source(team.lead, 2, target), Source(team.serve, 1, target)]
+    sources += [Source(team.lead, 1, target), Source(team.serve, 1, target)]
     assert all(source.object_code().startswith(b"\x7fELF") for source in sources)

@@ -2,10 +2,11 @@
 
 import logging
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 
 from opweld.compiler.constants import precompute, split_constant
 from opweld.compiler.explain import explain
+from opweld.compiler.generate import Progress, generate
 from opweld.compiler.passes import PASSES
 from opweld.compiler.program import Program
 from opweld.errors import require
@@ -21,8 +22,6 @@ from opweld.passes.private_decoding import private_decoding
 from opweld.runtime.limits import thread_count
 from opweld.runtime.schedule import Schedule
 from opweld.tensor.shapes import show
-
-Progress = Callable[[int, int], None]  # kernels compiled, and kernels in all
 
 
 def compile_graph(
@@ -43,11 +42,8 @@ def compile_graph(
     if weights is not None:
         graph = private_decoding(compress_weights(graph, weights))
     lowered = lower(graph, target, threads, fusions)
-    kernels, codes = lowered.kernels, []
-    for kernel in kernels:
-        codes.append(kernel.compile(target))  # held, so that the schedules find them loaded
-        if progress:
-            progress(len(codes), len(kernels))
+    kernels = lowered.kernels
+    _loaded = generate(kernels, target, threads, progress)
     once, always = split_constant(kernels)
     precompute(once, always, target, threads)
     places = [*lowered.inputs.values(), *lowered.outputs.values()]

@@ -34,8 +34,7 @@ def compiled(description: str, target: Target, source: Callable[[], Source]) -> 
     if (code := _loaded.get((description, target))) is not None:
         statistics["shared"] += 1
         return code
-    identity = (_generator_digest(), LLVM_VERSION, target, target.features, description)
-    name = hashlib.sha256(repr(identity).encode()).hexdigest()
+    name = _name(description, target)
     object_code = _read(name)
     statistics["compiled" if object_code is None else "read"] += 1
     if object_code is None:
@@ -45,6 +44,11 @@ def compiled(description: str, target: Target, source: Callable[[], Source]) -> 
             trim(MOST_BYTES)
     code = _loaded[description, target] = Code(object_code)
     return code
+
+
+def holds(description: str, target: Target) -> bool:
+    """Whether `compiled` is likely to need no LLVM work."""
+    return (description, target) in _loaded or os.path.exists(_path(_name(description, target)))
 
 
 def folder() -> Path:
@@ -71,13 +75,22 @@ def trim(most_bytes: int) -> None:
                 path.unlink()
 
 
+def _name(description: str, target: Target) -> str:
+    identity = (_generator_digest(), LLVM_VERSION, target, target.features, description)
+    return hashlib.sha256(repr(identity).encode()).hexdigest()
+
+
+def _path(name: str) -> Path:
+    return folder() / f"{name}.o"
+
+
 def _checksum(name: str, object_code: bytes) -> bytes:
     return hashlib.sha256(name.encode() + object_code).digest()
 
 
 def _read(name: str) -> bytes | None:
     try:
-        with (folder() / f"{name}.o").open("rb") as file:
+        with _path(name).open("rb") as file:
             # This is code that will run, so another user's file is not trusted.
             if hasattr(os, "geteuid") and os.fstat(file.fileno()).st_uid != os.geteuid():
                 return None
@@ -94,7 +107,7 @@ def _write(name: str, object_code: bytes) -> None:
         try:
             with os.fdopen(handle, "wb") as file:
                 file.write(_checksum(name, object_code) + object_code)
-            os.replace(draft, folder() / f"{name}.o")
+            os.replace(draft, _path(name))
         finally:
             Path(draft).unlink(missing_ok=True)
 

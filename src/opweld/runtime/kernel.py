@@ -75,8 +75,11 @@ class Kernel:
 
         return Source(body, 4, target)
 
-    def compile(self, target: Target) -> Code:
-        return cache.compiled(self.fingerprint.text, target, lambda: self.source(target))
+    def is_cached(self, target: Target) -> bool:
+        return cache.holds(self.fingerprint.text, target)
+
+    def compile(self, target: Target, traced: Source | None = None) -> Code:
+        return cache.compiled(self.fingerprint.text, target, lambda: traced or self.source(target))
 
 
 class Frame:
