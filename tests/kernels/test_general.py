@@ -14,7 +14,7 @@ from opweld.jit.target import TARGETS, host
 from opweld.kernels.access import lane_steps
 from opweld.passes.lower import lower
 from opweld.tensor.dims import Index, Symbol
-from tests.helpers import build, check, compile_for, normal
+from tests.helpers import build, check, compile_for, normal, run
 
 isas = st.sampled_from(sorted(TARGETS))
 
@@ -168,3 +168,11 @@ def test_an_index_is_checked_even_if_nothing_is_loaded():
 def test_a_large_window_is_not_cut_into_pieces():
     window = {"kernel": (17, 17), "strides": (1, 1), "pads_begin": (0, 0), "pads_end": (0, 0)}
     assert len(kernels(ops.MaxPool(**window), normal(1, 40, 40, 64))) == 1
+
+
+@pytest.mark.parametrize("dtype", [np.int8, np.uint8])
+def test_a_window_wholly_in_padding_gives_the_least_code(dtype):
+    pool = ops.MaxPool(kernel=(2,), strides=(2,), pads_begin=(2,), pads_end=(0,), data_format="NCX")
+    codes = np.array([[[3, 7]]], dtype)
+    check(pool, codes)
+    assert run(pool, codes).tolist() == [[[np.iinfo(dtype).min, 7]]]

@@ -157,12 +157,13 @@ def test_work_on_large_constants_runs_once():
 
 def test_a_dequantisation_goes_to_its_reader_and_not_to_the_quantisation_before_it():
     def twice(x):
-        y = encode(ops.MaxPool(**WINDOW, kernel=(2, 2))(decode(encode(relu(decode(x))))))
+        pool = ops.AvgPool(**WINDOW, kernel=(1, 1), exclude_pad=False)
+        y = encode(pool(decode(encode(relu(decode(x))))))
         return conv(decode(y))
 
     assert fused(check(twice, CODES)) == [
         "Dequantize + ReLU + Quantize",
-        "Dequantize + MaxPool + Quantize",
+        "Dequantize + AvgPool + Quantize",
         "Dequantize + Convolution",
     ]
 

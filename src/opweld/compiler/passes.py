@@ -6,6 +6,7 @@ from opweld.passes.fold_constants import fold_constants
 from opweld.passes.fold_nan_guards import fold_nan_guards
 from opweld.passes.fold_pads import fold_pads
 from opweld.passes.fold_rotations import fold_rotations
+from opweld.passes.keep_codes import keep_codes
 from opweld.passes.lift_pointwise import lift_pointwise
 from opweld.passes.move_scales import move_scales
 from opweld.passes.private_decoding import private_decoding
@@ -27,6 +28,7 @@ PASSES = (
     fold_pads,
     fold_batch_norms,
     fold_constants,  # the scaled weights
+    keep_codes,
     lift_pointwise,
     simplify_views,  # the views that lifting has brought together
     private_decoding,  # last, or `share` would undo it

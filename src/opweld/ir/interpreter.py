@@ -22,7 +22,7 @@ def evaluate_node(node: Node, arrays: Sequence[Array], op: Op | None = None) -> 
     if not isinstance(op, View):  # a view of a large constant must not copy it
         arrays = [widen(array, as_dtype(array.dtype)) for array in arrays]
     with blaming(node), np.errstate(all="ignore"):
-        results = op.evaluate(*arrays)
+        results = op.evaluate(*arrays, dtype=node.outputs[0].dtype)
     return [
         convert(array, value.dtype) for array, value in zip(results, node.outputs, strict=False)
     ]

@@ -16,7 +16,7 @@ op with its attributes set. Calling it on values adds a node.
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, ClassVar, Self, dataclass_transform, get_origin
 
 from opweld.errors import InvalidError, blaming, require
@@ -26,7 +26,7 @@ from opweld.ir.attributes import REQUIRED, Attribute
 from opweld.ir.graph import KINDS, Node, TensorType, Value, as_values
 from opweld.ir.ports import Ports
 from opweld.tensor.dims import Shape
-from opweld.tensor.dtypes import Array, DType, as_dtype
+from opweld.tensor.dtypes import Array, DType, as_dtype, f32
 from opweld.tensor.layout import Layout
 from opweld.tensor.shapes import assuming, broadcast, show
 
@@ -40,6 +40,8 @@ class Op:
     # Attributes that may come as the last input instead, by its position. They fix shapes, so the
     # input must be known while compiling; no rule but `check_types` ever sees it.
     attribute_inputs: ClassVar[dict[int, str]] = {}
+    # Whether `formula` and `reference` also take the output's number type, as `dtype`.
+    takes_dtype: ClassVar[bool] = False
 
     # Each takes the op's inputs, so the signatures differ from op to op.
     check: ClassVar[Callable[..., None]]
@@ -157,11 +159,15 @@ class Op:
                 found = f"{name} has {axis}, which is not an axis of {show(src.shape)}"
                 require(-src.rank <= axis < src.rank, found)
 
-    def evaluate(self, *arrays: Array) -> list[Array]:
+    def fields(self, inputs: Iterable[Field], dtype: DType) -> list[Field]:
+        """The outputs by the formula. `dtype` is that of the first."""
+        return as_list(self.formula(*inputs, **{"dtype": dtype} if self.takes_dtype else {}))
+
+    def evaluate(self, *arrays: Array, dtype: DType = f32) -> list[Array]:
         """The outputs by NumPy, before they are rounded to their types."""
         if hasattr(self, "reference"):
-            return as_list(self.reference(*arrays))
-        return [interpret(field) for field in as_list(self.formula(*map(table, arrays)))]
+            return as_list(self.reference(*arrays, **{"dtype": dtype} if self.takes_dtype else {}))
+        return [interpret(field) for field in self.fields(map(table, arrays), dtype)]
 
 
 class Pointwise(Op, abstract=True):

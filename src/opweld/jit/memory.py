@@ -12,6 +12,7 @@ from opweld.jit.trace import POINTER, VOID, WORD, at_entry, builder, call, curre
 from opweld.jit.values import Int, Val, const, gather_lanes, llvm_type, select
 from opweld.tensor.dtypes import DType, s32, s64, u8
 
+LINE_BYTES = 64  # of a cache
 _ZEROS = 1024  # bytes: more than the widest vector that a kernel loads
 
 

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from opweld.formula.expr import Given, Load
 from opweld.jit.control import loop, when
 from opweld.jit.lanes import first_lanes, part
-from opweld.jit.memory import Pointer
+from opweld.jit.memory import LINE_BYTES, Pointer
 from opweld.jit.values import Int, Val, smaller
 from opweld.kernels.brgemm import Dot, Strip, Tile, vector_lanes
 from opweld.kernels.decoding import Decoding
@@ -24,8 +24,6 @@ from opweld.tensor.dims import Dim, Index, ceil_div, maximum, minimum, product, 
 from opweld.tensor.dtypes import u8
 from opweld.tensor.layout import Layout
 from opweld.tensor.memory import Buffer
-
-LINE_BYTES = 64
 
 
 @dataclass(frozen=True)

@@ -28,9 +28,11 @@ class Packed(Dot):
         return b.load_bits(lanes * self.depth)
 
     def _portable(self, total: Val, a: Val, b: Val) -> Val:
-        products = a.bitcast(self.a_type).to(s32) * b.to(s32)
-        for k in range(self.depth):
-            total += shuffle(products, None, range(k, products.lanes, self.depth))
+        """Each member of a word is shifted to the top, and back down with or without its sign."""
+        bits, a = 32 // self.depth, a.bitcast(u32 if self.a_type is u8 else s32)
+        for up in range(0, 32, bits):
+            x, y = ((word << up) >> 32 - bits for word in (a, b.bitcast(s32)))
+            total += x.bitcast(s32) * y
         return total
 
 
@@ -44,7 +46,9 @@ class Pairs(Packed):
     def add_product(self, total: Val, a: Val, b: Val) -> Val:
         feature, name = _MULTIPLY_PAIRS[total.lanes]
         if not current().target.has(feature):
-            return self._portable(total, a, b)
+            products = a.bitcast(s16).to(s32) * b.to(s32)  # Arm widens as it multiplies
+            even, odd = (shuffle(products, None, range(k, products.lanes, 2)) for k in (0, 1))
+            return total + even + odd
         # Left alone, LLVM regroups these sums into trees, which no longer fit the registers.
         return pinned(total + Val(call(name, total.ir.type, a.bitcast(s16).ir, b.ir), s32))
 

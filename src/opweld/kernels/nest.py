@@ -8,12 +8,14 @@ mean, its variance and its normalised elements are three short loops inside the 
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from opweld.formula.expr import Load
 from opweld.formula.field import Field, stored
 from opweld.jit.control import when
 from opweld.jit.target import Target
 from opweld.jit.values import Int, Val, smaller
 from opweld.kernels.axes import Space, as_load
 from opweld.kernels.interior import Interior, find_interior
+from opweld.kernels.lookahead import next_row
 from opweld.kernels.looping import arrange, choose_loops, choose_tasks
 from opweld.kernels.reuse import reusing
 from opweld.kernels.scope import Folding, Loop, Scope, Store
@@ -35,6 +37,7 @@ class Nest(Kernel):
     # A task is one value of each loop before `cut`, and `chunk` values of that loop.
     cut: int | None
     chunk: Dim
+    ahead: tuple[Load, ...]  # what the innermost loop fetches for the next row
 
     @property
     def _grid(self) -> list[Dim]:
@@ -92,6 +95,8 @@ class Nest(Kernel):
         for store, own in zip(stores, self.depths, strict=True):
             if own == depth:
                 scope.store(store)
+        for load in self.ahead if depth == len(self.loops) else ():
+            scope.prefetch(load)
         for inner in scope.steps(self.loops[depth], *bounds) if depth < len(self.loops) else ():
             if chosen:
                 self._descend(inner, depth + 1, chosen)
@@ -123,4 +128,5 @@ def plan_arranged(order: Sequence[Index], space: Space, target: Target, early: i
     interior = None if early else find_interior(loops, space)
     stores, scratch = (space.stores, 0) if interior else reusing(loops, space.stores)
     cut, chunk = choose_tasks(loops, space, min(depths))
-    return Nest(loops, looping.folds, stores, tuple(depths), interior, scratch, cut, chunk)
+    ahead = next_row(loops, space, target)
+    return Nest(loops, looping.folds, stores, tuple(depths), interior, scratch, cut, chunk, ahead)

@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from opweld.formula.expr import Check, Expr, walk
 from opweld.formula.field import At, Field, stored, table
 from opweld.ir.graph import Node, Value
-from opweld.ir.op import as_list
 from opweld.jit.target import Target
 from opweld.kernels.planning import Declined
 from opweld.kernels.reorder import plan_reorder
@@ -139,7 +138,7 @@ def compose(nodes: Iterable[Node], fields: dict[Value, Field], steps: Steps) -> 
                 if value.constant is None and value not in steps.places:
                     raise Declined(f"{node} reads a value that the kernel does not keep")
                 fields[value] = steps.field(value)
-        results = as_list(node.op.formula(*(fields[value] for value in node.inputs)))
+        results = node.op.fields((fields[value] for value in node.inputs), node.outputs[0].dtype)
         if any(value.dtype.is_integer for value in node.inputs[1:]):  # indices or zero points
             results = [_answering(node, result, steps) for result in results]
         fields.update((v, x.astype(v.dtype)) for v, x in zip(node.outputs, results, strict=False))

@@ -18,7 +18,7 @@ from opweld.formula.expr import Expr, Load, Reduce
 from opweld.jit.control import loop, when, word
 from opweld.jit.convert import cast
 from opweld.jit.lanes import first_lanes, fold_lanes, ramp
-from opweld.jit.memory import Pointer
+from opweld.jit.memory import LINE_BYTES, Pointer
 from opweld.jit.values import Int, Val, const, const_vector, larger, smaller
 from opweld.kernels.access import is_near, lane_steps, load_near, run_length
 from opweld.kernels.folding import fold_across, fold_by_lane
@@ -159,6 +159,11 @@ class Scope:
             return False
         unknown = [value for value in least if isinstance(value, Val)]
         return reduce(operator.or_, unknown) >= 0 if unknown else True
+
+    def prefetch(self, load: Load) -> None:
+        """The lines that a load which is consecutive across the lanes would read."""
+        for offset in range(0, self._lanes, LINE_BYTES * 8 // load.stored.bits):
+            (self.pointer(load) + offset).prefetch(level=2)
 
     def store(self, store: Store) -> None:
         to, value = store.to, store.unconverted

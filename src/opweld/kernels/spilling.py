@@ -40,23 +40,26 @@ def plan_stages(
     space, before = Space([*stores, *early]), list[Nest]()
     order = arrange(indices, space, target)
 
-    def spill(value: Expr) -> Load:
-        """`value`, from a temporary that earlier kernels fill."""
-        over = by_stride(sorted(value.indices, key=lambda index: index.key), [value])
-        place = Place.temporary(Layout([index.extent for index in over], value.dtype))
-        load = as_load(stored(place)[tuple(over)])
-        before.extend(plan_stages(over, [Store(load, value)], target))
-        return load
+    def spill(*values: Expr) -> list[Load]:
+        """Values that vary with the same indices, from temporaries that earlier kernels fill."""
+        over = by_stride(sorted(values[0].indices, key=lambda index: index.key), values)
+        layouts = (Layout([index.extent for index in over], value.dtype) for value in values)
+        loads = [as_load(stored(Place.temporary(layout))[tuple(over)]) for layout in layouts]
+        before.extend(plan_stages(over, list(map(Store, loads, values)), target))
+        return loads
 
     new: dict[Expr, Expr] = {}
     if (misplaced := next(_misplaced(order, space, target), None)) is not None:
-        new[misplaced] = spill(misplaced)
-    elif found := next(_long(order, space, target), None):
-        reduction, index, size = found
-        piece, rest = _cut(reduction, index, size)
-        (number,) = piece.indices - reduction.indices
-        total = Reduce(reduction.dtype, (spill(piece),), reduction.fold, (number,))
-        new[reduction] = total if rest is None else Expr.apply(reduction.fold, total, rest)
+        (new[misplaced],) = spill(misplaced)
+    elif long := list(_long(order, space, target)):
+        # Those that are cut alike share a kernel, since they are apt to read the same terms.
+        _, first, size = long[0]
+        alike = [(r, index) for r, index, n in long if (index.extent, n) == (first.extent, size)]
+        number = Index(first.extent // size)
+        pieces, rests = zip(*(_cut(r, index, number, size) for r, index in alike), strict=True)
+        for (reduction, _), piece, rest in zip(alike, spill(*pieces), rests, strict=True):
+            total = Reduce(reduction.dtype, (piece,), reduction.fold, (number,))
+            new[reduction] = total if rest is None else Expr.apply(reduction.fold, total, rest)
     else:
         return [plan_arranged(order, space, target, len(early))]
     values = rewrite((store.value for store in space.stores), new)
@@ -139,9 +142,9 @@ def _is_open(size: Dim) -> bool:
     return not isinstance(size, int) and not any(isinstance(a, Call) for a in atoms_of(size))
 
 
-def _cut(reduction: Reduce, index: Index, size: Dim) -> tuple[Expr, Expr | None]:
+def _cut(reduction: Reduce, index: Index, number: Index, size: Dim) -> tuple[Expr, Expr | None]:
     """The reduction of each whole piece of `index`, and of what is left after them."""
-    number, others = Index(index.extent // size), tuple(i for i in reduction.over if i != index)
+    others = tuple(i for i in reduction.over if i != index)
 
     def part(start: Dim, extent: Dim) -> Expr:
         own = () if extent == 1 else (Index(extent),)

@@ -84,8 +84,7 @@ def _risky(weights: Array, lanes: int) -> Array:
     )
     padded[..., : depth // 2, :columns] = pairs
     steps = padded[..., 0::2, :] | padded[..., 1::2, :]
-    found: Array = steps.reshape(*steps.shape[:-1], -1, lanes).any(-1)
-    return found
+    return np.asarray(steps.reshape(*steps.shape[:-1], -1, lanes).any(-1))
 
 
 def _in_steps(weights: Array, lanes: int) -> Array:

@@ -83,19 +83,26 @@ def plan_tiling(sizes: Sizes, dot: Dot, target: Target, threads: int) -> Tiling:
     block_depth = min(depth, segment * segments)
     panel_bytes = sizes.step_bytes * block_depth * width
     panels = _clamp(int(target.l2_bytes / L2_SHARE / panel_bytes), -(-n // width))
-    fair = count * m * n * depth // (threads * TASKS_PER_THREAD) if threads > 1 else TASK_PRODUCTS
-    products = max(min(fair, TASK_PRODUCTS), FEWEST_PRODUCTS)
+    # The most register tiles that a task may have, if every thread is to get a few tasks.
+    whole, tile = count * m * n * depth, height * width * depth
+    fair = (
+        max(whole // (threads * TASKS_PER_THREAD) if threads > 1 else whole, FEWEST_PRODUCTS)
+        // tile
+    )
     if one_tile:
-        panels = _clamp(products // (height * width * depth), panels)
-    tiles = max(products // (height * width * panels * block_depth), 1)
+        panels = _clamp(TASK_PRODUCTS // tile, panels)
+    tiles = max(TASK_PRODUCTS // (height * width * panels * block_depth), 1)
     if depth > block_depth:
         tiles = max(tiles, TILES_PER_PASS)
+    panels = _clamp(fair, panels)
+    tiles = _clamp(fair // panels, tiles)
     # Threads each read their own part of one operand, and all of the other.
     large = count * n * depth * sizes.step_bytes > target.l2_bytes / 2
     by_columns = large and (n > m / 4 or not known_rows)
-    streams = STREAMS if by_columns and sizes.streamable and (one_tile or not known_rows) else 1
+    whole_turns = depth <= segment or depth % STREAMS == 0  # a last segment has a run-time length
+    streamed = by_columns and sizes.streamable and whole_turns and (one_tile or not known_rows)
     blocks = segment, segments, tiles, panels
-    return Tiling(height, width, target.lanes, *blocks, by_columns, streams)
+    return Tiling(height, width, target.lanes, *blocks, by_columns, STREAMS if streamed else 1)
 
 
 def _register_tile(

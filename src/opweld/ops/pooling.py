@@ -8,6 +8,7 @@ from typing import Any, Literal
 import numpy as np
 
 from opweld.errors import require
+from opweld.formula import operators as f
 from opweld.formula.expr import as_expr
 from opweld.formula.field import Field
 from opweld.ir.attributes import Ints
@@ -23,7 +24,7 @@ from opweld.ops.window import (
     window_field,
 )
 from opweld.tensor.dims import Dim, Shape, ceil_div, maximum, minimum, product
-from opweld.tensor.dtypes import FLOATS, Array, f32, s8, u8
+from opweld.tensor.dtypes import FLOATS, Array, DType, f32, s8, u8
 from opweld.tensor.shapes import show
 
 UNSET_DILATIONS = ((), (1,) * 12)  # oneDNN writes its default with an entry for every possible axis
@@ -84,9 +85,19 @@ class Pool(Pooling, abstract=True):
 
 
 class MaxPool(Pool):
-    """The greatest element of each window, or NaN if it has one. Padding never wins."""
+    """The greatest element of each window, or NaN if it has one. Padding never wins, and a
+    window with nothing else gives the least value of the type."""
 
     ports = Ports("src: T -> dst: T", T=(*FLOATS, s8, u8))
+    takes_dtype = True
+
+    def formula(self, src: Field, *, dtype: DType = f32) -> Any:
+        pooled = super().formula(src)
+        return pooled if dtype.is_float else f.maximum(pooled, dtype.limits[0])
+
+    def reference(self, src: Array, *, dtype: DType = f32) -> Any:
+        pooled = super().reference(src)
+        return pooled if dtype.is_float else np.maximum(pooled, dtype.limits[0])
 
     def pool(self, src: Field, slides: list[Slide]) -> Field:
         lowest = -math.inf if src.dtype.is_float else src.dtype.limits[0]

@@ -15,7 +15,7 @@ from opweld.formula import operators as f
 from opweld.formula.expr import Check, Constant, Expr
 from opweld.formula.field import At, Field, stored, table
 from opweld.ir.attributes import Floats, Ints
-from opweld.ir.graph import Node, TensorType
+from opweld.ir.graph import TensorType
 from opweld.ir.op import Pointwise
 from opweld.ir.ports import Ports
 from opweld.tensor import dtypes as t
@@ -145,25 +145,14 @@ class Dynamic(Scaling, abstract=True):
 
 
 class Encoding(Scaling, abstract=True):
-    __slots__ = ("_codes",)  # the node's output type, which decides how to round
+    takes_dtype = True
 
-    def node(
-        self,
-        inputs: Sequence[object],
-        dtypes: Sequence[DType | None] | None = None,
-        name: str = "",
-        id: int | None = None,
-    ) -> Node:
-        node = Scaling.node(self.replace(), inputs, dtypes, name, id)
-        object.__setattr__(node.op, "_codes", node.outputs[0].dtype)
-        return node
-
-    def formula(self, src: Field, *inputs: Field) -> Field:
+    def formula(self, src: Field, *inputs: Field, dtype: DType) -> Field:
         """Storing as an integer saturates by itself."""
         scales, zeros = self.parameters(src, *inputs)
-        steps, codes = src / (_usable(scales) if inputs else scales), getattr(self, "_codes", t.s8)
-        if codes.is_float:
-            return f.clip(steps, *codes.limits)
+        steps = src / (_usable(scales) if inputs else scales)
+        if dtype.is_float:
+            return f.clip(steps, *dtype.limits)
         return f.rint(steps) if zeros is None else f.rint(steps) + zeros
 
 

@@ -11,8 +11,8 @@ from opweld.errors import InvalidError
 from opweld.formula.expr import Constant, Expr, Given, Position, walk
 from opweld.formula.field import At, Field
 from opweld.ir.graph import Node, TensorType, Value
-from opweld.ir.op import Op, Pointwise, as_list
-from opweld.tensor.dims import Index, Shape
+from opweld.ir.op import Op, Pointwise
+from opweld.tensor.dims import Index
 
 
 def is_movable(node: Node) -> bool:
@@ -26,16 +26,16 @@ def moved(node: Node, inputs: Sequence[Value]) -> Value | None:
     except InvalidError:
         return None
     before, after = (
-        _leaves(n.op, tuple(value.type for value in n.inputs), n.outputs[0].shape)
+        _leaves(n.op, tuple(value.type for value in n.inputs), n.outputs[0].type)
         for n in (node, new)
     )
     return new.outputs[0] if before is not None and before == after else None
 
 
 @lru_cache(maxsize=256)  # layers repeat
-def _leaves(op: Op, inputs: tuple[TensorType, ...], shape: Shape) -> list[Expr] | None:
+def _leaves(op: Op, inputs: tuple[TensorType, ...], output: TensorType) -> list[Expr] | None:
     """What one element is made of, or None if its position comes into it."""
-    at, strays = tuple(map(Index, shape)), set()
+    at, strays = tuple(map(Index, output.shape)), set()
 
     def operand(number: int, tensor: TensorType) -> Field:
         pairs = zip(reversed(tensor.shape), (*reversed(at), *[0] * tensor.rank), strict=False)
@@ -48,6 +48,6 @@ def _leaves(op: Op, inputs: tuple[TensorType, ...], shape: Shape) -> list[Expr] 
 
         return Field(tensor.shape, element)
 
-    result = as_list(op.formula(*map(operand, range(len(inputs)), inputs)))[0][at]
+    result = op.fields(map(operand, range(len(inputs)), inputs), output.dtype)[0][at]
     leaves = [expr for expr in walk([result]) if isinstance(expr, Given | Constant | Position)]
     return None if result.indices or strays.intersection(leaves) else [*leaves]

@@ -103,27 +103,29 @@ class Frame:
         if isinstance(dim, int):
             return dim
         if dim.indices:
-            return self._evaluate(dim, at or {})
+            position: Int = self._evaluate(dim, at or {})
+            return position
         if dim not in self._sizes:
             with at_entry():
                 self._sizes[dim] = self._evaluate(dim, {})
         return self._sizes[dim]
 
-    def _evaluate(self, dim: Sym, at: Mapping[Index, Int]) -> Int:
+    def _evaluate(self, dim: Sym, at: Mapping[Index, Int]) -> Any:
         if isinstance(dim, Index):
             return at[dim]
-        if not isinstance(dim, Call):
-            assert not isinstance(dim, Atom), dim
-            result: Int = evaluate(dim, lambda atom: self.value(atom, at))
-            return result
-        left, right = self.value(dim.left, at), self.value(dim.right, at)
-        if dim.function != "floor":
-            extreme: Int = (smaller if dim.function == "min" else larger)(left, right)
-            return extreme
-        right = larger(right, 1)
-        if at_most(0, dim.left) or (isinstance(left, int) and isinstance(right, int)):
-            return left // right
-        return select(word(left) < 0, left - right + 1, left) / right
+        if isinstance(dim, Call):
+            return _called(dim, self.value(dim.left, at), self.value(dim.right, at))
+        assert not isinstance(dim, Atom), dim
+        return evaluate(dim, lambda atom: self.value(atom, at))
+
+
+def _called(call: Call, left: Int, right: Int) -> Any:
+    if call.function != "floor":
+        return (smaller if call.function == "min" else larger)(left, right)
+    right = larger(right, 1)
+    if at_most(0, call.left) or (isinstance(left, int) and isinstance(right, int)):
+        return left // right
+    return select(word(left) < 0, left - right + 1, left) / right
 
 
 class Fingerprint:

@@ -98,14 +98,18 @@ def serve(worker_address: Val) -> None:
     """A worker's whole life. It never touches Python."""
     worker = _words(worker_address)
     pool, idle = _words(worker[Worker.POOL]), Var(0)
+
+    def has_a_core() -> Val:
+        return worker[Worker.NUMBER] < _spare_cores(pool)
+
     with repeat(lambda: const(True, boolean)):
         offer = atomic_load(worker + Worker.OFFER)
         with when(offer > BUSY), when(compare_and_swap(worker + Worker.OFFER, offer, BUSY)):
             job, seat = _words(offer), worker[Worker.SEAT]
-            _work(job, seat, lambda: worker[Worker.NUMBER] < _spare_cores(pool))
+            _work(job, seat, has_a_core)
             atomic("xchg", _words(job[Job.SEATS]) + seat, 0)  # from now on the job may be gone
             atomic("xchg", worker + Worker.OFFER, FREE)
-            idle.value = select(worker[Worker.NUMBER] < _spare_cores(pool), const(0, s64), IDLE_SPINS)
+            idle.value = select(has_a_core(), const(0, s64), IDLE_SPINS)
         _relax(pool, idle)
         with when(idle.value > IDLE_SPINS):
             idle.value = 0
@@ -118,17 +122,17 @@ def _spare_cores(pool: Pointer) -> Val:
 
 def _recruit(pool: Pointer, job: Pointer) -> bool:
     """Offer each empty seat to the next free worker. The caller itself always goes on."""
-    next_worker = Var(0)
+    tried = Var(0)
     with loop(1, job[Job.THREADS]) as number:
         seat = _words(job[Job.SEATS]) + number
 
         def searching() -> Val:
-            usable = smaller(atomic_load(pool + Shared.STARTED), _spare_cores(pool))
-            return atomic_load(seat).equals(0) & (next_worker.value < usable)
+            usable: Val = smaller(atomic_load(pool + Shared.STARTED), _spare_cores(pool))
+            return atomic_load(seat).equals(0) & (tried.value < usable)
 
         with when(searching()), repeat(searching):
-            worker = _words(_words(pool[Shared.WORKERS])[next_worker.value])
-            next_worker.value += 1
+            worker = _words(_words(pool[Shared.WORKERS])[tried.value])
+            tried.value += 1
             with when(compare_and_swap(worker + Worker.OFFER, FREE, BUSY)):
                 worker[Worker.SEAT], seat[0] = number, worker.address
                 atomic("xchg", worker + Worker.OFFER, job.address)

@@ -2,7 +2,9 @@
 
 import math
 from collections import defaultdict
+from collections.abc import Mapping
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import onnx
@@ -14,6 +16,13 @@ from opweld.tensor.dtypes import Array, DType, as_dtype
 from opweld.tensor.mapped import MappedFile
 
 _GLANCE = 256  # bytes: enough to tell almost any two weights apart without reading them
+
+
+class Bundle(NamedTuple):
+    """A model's files in memory, so that they can travel to another machine."""
+
+    model: bytes
+    data: dict[str, bytes]  # by the location that the model gives
 
 
 def read_model(source: Path | bytes) -> onnx.ModelProto:
@@ -48,13 +57,13 @@ def type_name(dtype: DType) -> str:
 class Tensors:
     """Turns tensors into read-only arrays. External data is mapped, not read."""
 
-    def __init__(self, model: Path | None) -> None:
+    def __init__(self, model: Path | None, data: Mapping[str, bytes]) -> None:
         self._model = model
-        self._maps: dict[Path, MappedFile | bytes] = {}
+        self.files: dict[str, MappedFile | bytes] = dict(data)  # those read so far, by location
 
     def release(self) -> None:
         """Give back the pages that were read. Those that a program needs return on demand."""
-        for data in self._maps.values():
+        for data in self.files.values():
             if isinstance(data, MappedFile):
                 data.release()
 
@@ -80,7 +89,7 @@ class Tensors:
     def _external(self, tensor: onnx.TensorProto, dtype: DType) -> Array:
         where = {entry.key: entry.value for entry in tensor.external_data}
         location, offset = where.get("location", ""), int(where.get("offset", 0))
-        data, count = self._map(self._located(location)), math.prod(tensor.dims)
+        data, count = self._file(location), math.prod(tensor.dims)
         end = offset + -(-count * dtype.bits // 8)
         fits = 0 <= offset <= end <= len(data)
         require(fits, f"it ends at byte {end} of {location!r}, which is truncated at {len(data)}")
@@ -102,16 +111,17 @@ class Tensors:
         require(inside, f"its data file {location!r} is outside the model's folder")
         return path
 
-    def _map(self, path: Path) -> MappedFile | bytes:
-        if path not in self._maps:
+    def _file(self, location: str) -> MappedFile | bytes:
+        if location not in self.files:
+            path = self._located(location)
             try:
                 with path.open("rb") as file:
-                    self._maps[path] = MappedFile(file) if path.stat().st_size else b""
+                    self.files[location] = MappedFile(file) if path.stat().st_size else b""
             except OSError as error:
                 raise InvalidError(
                     f"cannot read its data file {path.name!r}: {error.strerror}"
                 ) from None
-        return self._maps[path]
+        return self.files[location]
 
 
 def shared_values(arrays: dict[str, Array]) -> dict[str, Value]:

@@ -1,15 +1,15 @@
 """An ONNX model, which can be imported for any shapes or for particular ones."""
 
 from collections.abc import Mapping
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, SupportsIndex
 
 import onnx
 
 from opweld.compiler.specialize import MOST_DECIDING_ELEMENTS, Underspecified
 from opweld.errors import InvalidError, UnsupportedError, blaming, require
-from opweld.frontends.onnx.files import Tensors, element_type, read_model, shared_values
+from opweld.frontends.onnx.files import Bundle, Tensors, element_type, read_model, shared_values
 from opweld.frontends.onnx.functions import Functions, opsets_of
 from opweld.frontends.onnx.importer import Importer
 from opweld.frontends.onnx.site import Undecided, as_value
@@ -35,14 +35,16 @@ class Model:
     _nodes: list[onnx.NodeProto]
 
     def __init__(self, source: object) -> None:
-        if not isinstance(source, Path | bytes | onnx.ModelProto):
+        if not isinstance(source, Path | bytes | onnx.ModelProto | Bundle):
             wanted = "give a path, an onnx.ModelProto or an opweld.Graph"
             raise InvalidError(f"cannot compile a {type(source).__name__}; {wanted}")
         self._path = source.absolute() if isinstance(source, Path) else None
         self._label = source if isinstance(source, Path) else None
+        self._bundle = source if isinstance(source, Bundle) else None
+        self._stamps = {self._path.name: _stamp(self._path)} if self._path else {}  # by location
         with self._blaming():
-            proto = source if isinstance(source, onnx.ModelProto) else read_model(source)
-            self._stamp = self._file_stamp()
+            whole = source.model if isinstance(source, Bundle) else source
+            proto = whole if isinstance(whole, onnx.ModelProto) else read_model(whole)
             self._check(proto)
             self._load(proto)
             given = (info for info in proto.graph.input if info.name not in self._weights)
@@ -85,24 +87,36 @@ class Model:
         """Let go of whatever can be read again, once a program has packed its weights."""
         self._tensors.release()
         if self._path:
+            for name in self._tensors.files:
+                self._stamps.setdefault(name, _stamp(self._path.parent / name))
             self._weights, self._nodes, self._loaded = {}, [], False
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
+        """A pickle holds the files themselves, which another machine may not have."""
+        if not self._path:
+            return (Model, (self._bundle,)) if self._bundle else super().__reduce_ex__(protocol)
+        with self._blaming():
+            self._check_unchanged("a pickle holds the model")
+            data = {name: (self._path.parent / name).read_bytes() for name in self._stamps}
+        return Model, (Bundle(data.pop(self._path.name), data),)
 
     def _blaming(self) -> AbstractContextManager[None]:
         return blaming(self._label) if self._label else nullcontext()
 
-    def _file_stamp(self) -> object:
-        found = self._path.stat() if self._path and self._path.exists() else None
-        return found and (found.st_size, found.st_mtime_ns)
+    def _check_unchanged(self, need: str) -> None:
+        assert self._path
+        for name, stamp in self._stamps.items():
+            changed = f"{need}, but the file {name!r} has changed or gone; compile it again"
+            require(_stamp(self._path.parent / name) == stamp, changed)
 
     def _reload(self) -> None:
         assert self._path
-        changed = "these inputs need a program of their own, but the file has changed or gone"
-        require(self._file_stamp() == self._stamp, f"{changed}; compile it again")
+        self._check_unchanged("these inputs need a program of their own")
         self._load(read_model(self._path))
 
     def _load(self, proto: onnx.ModelProto) -> None:
         """Copy what is needed, since any part of `proto` would keep all its weights in memory."""
-        self._tensors = Tensors(self._path)
+        self._tensors = Tensors(self._path, self._bundle.data if self._bundle else {})
         self._weights = shared_values(
             {tensor.name: self._tensors.array(tensor) for tensor in proto.graph.initializer}
         )
@@ -164,6 +178,12 @@ def _declared(info: onnx.ValueInfoProto, role: str) -> TensorType:
             for axis, dim in enumerate(tensor.shape.dim)
         ]
         return TensorType(element_type(tensor.elem_type), tuple(shape))
+
+
+def _stamp(path: Path) -> object:
+    with suppress(OSError):
+        return path.stat().st_size, path.stat().st_mtime_ns
+    return None
 
 
 def _copy(message: Any) -> Any:
