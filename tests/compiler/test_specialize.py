@@ -100,5 +100,5 @@ def test_a_file_that_has_changed_is_not_mixed_in(tmp_path):
     assert program.run({"x": [[1, 2, 3]], "z": np.ones((2, 3))})["y"].tolist() == [[2, 3, 4]] * 2
     onnx.save(model(RESHAPE), tmp_path / "model.onnx")
     assert program.run({"x": [[1, 2, 3]], "z": [[1, 1, 1]]})["y"].tolist() == [[2, 3, 4]]
-    with pytest.raises(opweld.OpweldError, match="the file has changed"):
+    with pytest.raises(opweld.OpweldError, match="the file 'model.onnx' has changed"):
         program.run({"x": normal(1, 3), "z": normal(7, 3)})
