@@ -3,14 +3,12 @@
 Inductor has freezing on. Both start with empty caches, and opweld with nothing on PATH.
 """
 
-import argparse
 import os
-import statistics
 from functools import partial
 
 from benchmarks import engines
 from benchmarks.models import images, prompt, sentences
-from opweld.jit.target import host
+from benchmarks.tables import parse_spec, tabulate
 
 MODELS = {  # transformers' class, the repository, and the inputs
     "resnet50": ("AutoModelForImageClassification", "microsoft/resnet-50", images),
@@ -68,8 +66,8 @@ engines.ENGINES |= BACKENDS  # each engine's process imports this module too
 
 
 def race(spec, threads, turns):
-    name, _, arguments = spec.partition(":")
-    feed = MODELS[name][2](*(int(n) for n in arguments.split(",") if n))
+    name, arguments = parse_spec(spec)
+    feed = MODELS[name][2](*arguments)
     with engines.runners(name, feed, threads) as start:
         ours, theirs, eager = sides = [start(backend, name=name) for backend in BACKENDS]
         engines.take_turns(sides, turns)
@@ -77,23 +75,8 @@ def race(spec, threads, turns):
     cells = [spec, *(f"{side.latency * 1e3:.1f}" for side in sides), f"{ratio:.2f}x"]
     cells.append(f"{engines.relative_error(ours.output, eager.output):.0e}")
     cells += [f"{ours.first:.1f} / {theirs.first:.1f}", f"{theirs.first / ours.first:.1f}x"]
-    print(f"| {' | '.join(cells)} |", flush=True)
-    return ratio
-
-
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("models", nargs="*", default=list(MODELS), help=", ".join(MODELS))
-    parser.add_argument("--threads", type=int, default=2)
-    parser.add_argument("--turns", type=int, default=8)
-    args = parser.parse_args()
-    for spec in args.models:
-        if (name := spec.partition(":")[0]) not in MODELS:
-            parser.error(f"there is no model {name!r}; choose from {', '.join(MODELS)}")
-    print(f"{host().cpu} ({host().isa}), {args.threads} threads\n\n{HEADING}")
-    ratios = [race(spec, args.threads, args.turns) for spec in args.models]
-    print(f"\nGeometric mean of the speed-ups: {statistics.geometric_mean(ratios):.2f}x{LEGEND}")
+    return ratio, cells
 
 
 if __name__ == "__main__":
-    main()
+    tabulate(race, MODELS, __doc__, HEADING, LEGEND)

@@ -103,21 +103,25 @@ def export_gpt(path, **options):
     export(model, lambda m, ids: m(ids, use_cache=False).logits, prompt(), path, **options)
 
 
+def step_with_cache(model, ids, *past):
+    """A language model's logits, and its keys and values with the new tokens added."""
+    from transformers import DynamicCache
+
+    cache = DynamicCache()
+    for layer, (keys, values) in enumerate(zip(past[::2], past[1::2], strict=True)):
+        cache.update(keys, values, layer)
+    result = model(ids, past_key_values=cache, use_cache=True)
+    grown = [t for layer in result.past_key_values.layers for t in (layer.keys, layer.values)]
+    return result.logits, *grown
+
+
 def export_gpt_decode(path):
     import torch
-    from transformers import AutoModelForCausalLM, DynamicCache
-
-    def call(model, ids, *past):
-        cache = DynamicCache()
-        for layer in range(GPT_LAYERS):
-            cache.update(past[2 * layer], past[2 * layer + 1], layer)
-        result = model(ids, past_key_values=cache, use_cache=True)
-        grown = [t for layer in result.past_key_values.layers for t in (layer.keys, layer.values)]
-        return result.logits, *grown
+    from transformers import AutoModelForCausalLM
 
     model = AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2")
     shapes = (None, *[{2: torch.export.Dim.DYNAMIC}] * (2 * GPT_LAYERS))
-    export(model, call, next_token(), path, dynamic_shapes=(shapes,))
+    export(model, step_with_cache, next_token(), path, dynamic_shapes=(shapes,))
 
 
 def quantize_resnet(path):

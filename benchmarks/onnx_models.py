@@ -80,19 +80,12 @@ def export_legacy_gpt(path):
 
 def export_smollm(path):
     import torch
-    from transformers import AutoModelForCausalLM, DynamicCache
-
-    def call(model, ids, *past):
-        cache = DynamicCache()
-        for layer in range(SMOL_LAYERS):
-            cache.update(past[2 * layer], past[2 * layer + 1], layer)
-        result = model(ids, past_key_values=cache, use_cache=True)
-        grown = [t for layer in result.past_key_values.layers for t in (layer.keys, layer.values)]
-        return result.logits, *grown
+    from transformers import AutoModelForCausalLM
 
     name, free = "HuggingFaceTB/SmolLM2-135M-Instruct", torch.export.Dim.DYNAMIC
     model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
-    export(model, call, chat(), path, dynamic_shapes=(({1: free}, *[{2: free}] * 2 * SMOL_LAYERS),))
+    shapes = ({1: free}, *[{2: free}] * (2 * SMOL_LAYERS))
+    export(model, models.step_with_cache, chat(), path, dynamic_shapes=(shapes,))
 
 
 MODELS = models.MODELS | {

@@ -1,13 +1,19 @@
 """opweld: a deep-learning graph compiler for CPUs, in pure Python."""
 
-from opweld import fusion, onednn, ops
-from opweld.api import compile
-from opweld.compiler.program import Program
+import importlib
+from typing import TYPE_CHECKING
+
 from opweld.errors import OpweldError
-from opweld.frontends.builder import Graph
-from opweld.reorder import Reorder, transpose
-from opweld.session import InferenceSession
-from opweld.tensor.layout import Layout
+from opweld.version import VERSION as __version__
+
+if TYPE_CHECKING:
+    from opweld import fusion, onednn, ops
+    from opweld.api import compile
+    from opweld.compiler.program import Program
+    from opweld.frontends.builder import Graph
+    from opweld.reorder import Reorder, transpose
+    from opweld.session import InferenceSession
+    from opweld.tensor.layout import Layout
 
 __all__ = [
     "Graph",
@@ -16,9 +22,35 @@ __all__ = [
     "OpweldError",
     "Program",
     "Reorder",
+    "__version__",
     "compile",
     "fusion",
     "onednn",
     "ops",
     "transpose",
 ]
+
+# Each name is imported when it is first used, so that a program pays only for what it needs.
+_MODULES = ("backend", "fusion", "onednn", "ops", "torch")
+_HOMES = {
+    "Graph": "frontends.builder",
+    "InferenceSession": "session",
+    "Layout": "tensor.layout",
+    "Program": "compiler.program",
+    "Reorder": "reorder",
+    "compile": "api",
+    "transpose": "reorder",
+}
+
+if not TYPE_CHECKING:  # or type checkers would accept any name
+
+    def __getattr__(name: str) -> object:
+        if name in _MODULES:
+            return importlib.import_module(f"opweld.{name}")
+        if name not in _HOMES:
+            raise AttributeError(f"module 'opweld' has no attribute {name!r}")
+        globals()[name] = getattr(importlib.import_module(f"opweld.{_HOMES[name]}"), name)
+        return globals()[name]
+
+    def __dir__() -> list[str]:
+        return __all__

@@ -2,15 +2,15 @@
 
 import os
 from collections.abc import Iterable, Mapping
-from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
 from opweld.compiler.generate import Progress
-from opweld.compiler.pipeline import compile_graph
 from opweld.compiler.program import Program
-from opweld.compiler.specialize import compile_template
+from opweld.compiler.recipe import Options, Recipe
+from opweld.compiler.specialize import Template
 from opweld.frontends.sources import as_graph
+from opweld.ir.graph import Graph
 from opweld.partition.registry import Fusion, chosen
 
 
@@ -31,14 +31,13 @@ def compile(
     compile. `weights` stores large matmul weights in fewer bits, which changes the results.
     `progress` is called with the number of kernels compiled, and the number in all.
     """
-    build = partial(
-        compile_graph, threads=threads, progress=progress, fusions=chosen(fusions), weights=weights
-    )
+    options = Options(threads, chosen(fusions), weights)
+    constants = {} if constants is None else constants
+    model: Graph | Template
     if graph := as_graph(source):
-        if template := graph.to_template():
-            return compile_template(template, {} if constants is None else constants, build)
-        return build(graph.to_ir(constants), constants)
-    from opweld.frontends.onnx import Model  # only now: onnx takes longer to import than opweld
+        model = graph.to_template() or graph.to_ir(constants)
+    else:
+        from opweld.frontends.onnx import Model  # only now: onnx is slow to import
 
-    source = Path(source) if isinstance(source, str | os.PathLike) else source
-    return compile_template(Model(source), {} if constants is None else constants, build)
+        model = Model(Path(source) if isinstance(source, str | os.PathLike) else source)
+    return Recipe.of(model, constants, options).compile(progress)

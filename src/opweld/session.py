@@ -3,14 +3,13 @@
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import Any
 
-from opweld.compiler.pipeline import compile_graph
-from opweld.compiler.specialize import compile_template
+from opweld.compiler.recipe import Options, Recipe
 from opweld.ir.graph import Key, TensorType
 from opweld.ir.signature import check_names
+from opweld.partition.registry import chosen
 from opweld.tensor.dtypes import Array
 
 __all__ = ["InferenceSession"]
@@ -41,7 +40,7 @@ class InferenceSession:
         source = path_or_bytes
         self._model = Model(Path(source) if isinstance(source, str | os.PathLike) else source)
         threads = getattr(sess_options, "intra_op_num_threads", 0) or None
-        self.program = compile_template(self._model, {}, partial(compile_graph, threads=threads))
+        self.program = Recipe.of(self._model, {}, Options(threads, chosen(None))).compile()
 
     def run(
         self,

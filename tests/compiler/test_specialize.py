@@ -7,6 +7,7 @@ import onnx
 import pytest
 
 import opweld
+from opweld.compiler import specialize
 from opweld.compiler.specialize import KEPT_PROGRAMS
 from opweld.jit import cache
 from tests.frontends.onnx.writing import agree, model
@@ -100,5 +101,14 @@ def test_a_file_that_has_changed_is_not_mixed_in(tmp_path):
     assert program.run({"x": [[1, 2, 3]], "z": np.ones((2, 3))})["y"].tolist() == [[2, 3, 4]] * 2
     onnx.save(model(RESHAPE), tmp_path / "model.onnx")
     assert program.run({"x": [[1, 2, 3]], "z": [[1, 1, 1]]})["y"].tolist() == [[2, 3, 4]]
-    with pytest.raises(opweld.OpweldError, match="the file 'model.onnx' has changed"):
+    with pytest.raises(opweld.OpweldError, match=r"the file 'model\.onnx' has changed"):
         program.run({"x": normal(1, 3), "z": normal(7, 3)})
+
+
+def test_the_kept_programs_are_bounded_in_bytes(monkeypatch):
+    monkeypatch.setattr(specialize, "KEPT_BYTES", 100_000)
+    text = "(float[n] x, int64[2] s) => (float[a, b] y) { r = Reshape (x, s) \n y = MatMul (r, w) }"
+    program = opweld.compile(model(text, w=normal(100, 96)))  # 38,400 bytes in each program
+    for rows in range(1, 7):
+        assert program.run({"x": normal(100 * rows), "s": [rows, 100]})["y"].shape == (rows, 96)
+    assert sum(isinstance(kept, opweld.Program) for kept in program._programs.values()) == 3

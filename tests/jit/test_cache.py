@@ -1,6 +1,9 @@
+import errno
 import gc
 import itertools
 import os
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -51,6 +54,58 @@ def test_another_version_is_ignored(compile_once, monkeypatch):
 def test_an_unusable_folder_costs_a_recompile(compile_once):
     cache.folder().write_text("a file is in the way")
     assert [compile_once(), compile_once()] == [{"compiled"}, {"compiled"}]
+
+
+@pytest.mark.parametrize("call", ["os.replace", "tempfile.mkstemp"])
+@pytest.mark.parametrize("error", [errno.ENOSPC, errno.EROFS])
+def test_a_full_or_read_only_disk_costs_a_recompile(compile_once, monkeypatch, call, error):
+    def refuse(*args, **options):
+        raise OSError(error, os.strerror(error))
+
+    monkeypatch.setattr(call, refuse)
+    assert [compile_once(), compile_once()] == [{"compiled"}, {"compiled"}]
+    assert not cache.entries()
+
+
+def start(folder, before=""):
+    script = f"""
+import os, signal, opweld
+graph = opweld.Graph()
+graph.output("y", graph.input("x", (3,)) * 3)
+{before}
+print(opweld.compile(graph).run({{"x": [1, 2, 3]}})["y"], sorted(opweld.jit.cache.statistics))
+"""
+    environment = os.environ | {"OPWELD_CACHE_DIR": str(folder)}
+    return subprocess.Popen([sys.executable, "-c", script], env=environment, stdout=-1, text=True)
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="uses signals and limits")
+@pytest.mark.parametrize(
+    "mishap",
+    [
+        "os.replace = lambda *paths: os.kill(os.getpid(), signal.SIGKILL)",
+        "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (100, 100))",
+    ],
+)
+def test_a_writer_that_is_killed_or_cut_short_leaves_no_entry(tmp_path, mishap):
+    printed = start(tmp_path, mishap).communicate()[0]
+    assert printed.startswith("[3. 6. 9.]") == ("kill" not in mishap)
+    assert not list(tmp_path.glob("*.o"))
+    assert start(tmp_path).communicate()[0] == "[3. 6. 9.] ['compiled', 'shared']\n"
+
+
+def test_eight_processes_race_for_one_folder(tmp_path):
+    racers = [start(tmp_path / "new") for _ in range(8)]
+    assert all(racer.communicate()[0].startswith("[3. 6. 9.]") for racer in racers)
+    assert start(tmp_path / "new").communicate()[0] == "[3. 6. 9.] ['read', 'shared']\n"
+    assert not list(tmp_path.glob("new/*.draft"))
+
+
+@pytest.mark.skipif(not hasattr(os, "geteuid"), reason="has no user ids")
+def test_another_users_entry_is_not_run(compile_once, monkeypatch):
+    compile_once()
+    monkeypatch.setattr(os, "geteuid", lambda: os.getuid() + 1)
+    assert compile_once() == {"compiled"}
 
 
 def test_a_trim_keeps_the_newest_entries_and_whatever_is_not_ours(compile_once):

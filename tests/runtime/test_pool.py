@@ -22,6 +22,11 @@ graph.output("y", graph.input("x", ("n", 256)) @ np.ones((256, 256), np.float32)
 program, x = opweld.compile(graph, threads=3), np.ones((300, 256), np.float32)
 def works():
     return bool((program.run({"x": x})["y"] == 256).all())
+def fresh(n):  # two kernels that no cache has
+    graph, factor = opweld.Graph(), n + os.getpid() / 2**23
+    graph.output("y", graph.input("x", (3,)) * factor)
+    graph.output("z", graph.input("w", (5,)) + factor)
+    return int(opweld.compile(graph, threads=2).run({"x": [1] * 3, "w": [1] * 5})["y"][0]) == n
 """
 
 
@@ -113,10 +118,6 @@ def test_threads_may_compile_at_once():
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
 def test_a_child_forked_during_a_compile_can_compile():
     statuses = script("""
-        def fresh(n):
-            graph = opweld.Graph()
-            graph.output("y", graph.input("x", (3,)) * (n + os.getpid() / 2**23))
-            return int(opweld.compile(graph).run({"x": [1, 1, 1]})["y"][0]) == n
         threading.Thread(target=lambda: list(map(fresh, range(10**9))), daemon=True).start()
         for n in range(5):
             time.sleep(0.013)
@@ -125,3 +126,91 @@ def test_a_child_forked_during_a_compile_can_compile():
             print(os.waitpid(child, 0)[1], end="")
     """)
     assert statuses == "00000"
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+def test_a_second_thread_may_fork_while_another_holds_a_lock():
+    status = script("""
+        from opweld.tensor.locks import new_lock
+        def fork():
+            if (child := os.fork()) == 0:
+                with lock:
+                    os._exit(not works())
+            print(os.waitpid(child, 0)[1])
+        with (lock := new_lock()):
+            assert works()
+            (forker := threading.Thread(target=fork)).start()
+            forker.join()
+    """)
+    assert status == "0"
+
+
+@pytest.mark.parametrize(
+    ("cores", "threads", "workers"), [(4, 4, 3), (8, 2, 4), (3, 2, 2), (1, 1, 0)]
+)
+def test_callers_share_one_pool_that_never_outgrows_the_cores(cores, threads, workers):
+    started = script(f"""
+        from opweld.runtime.pool import Pool, _pools, pool
+        from opweld.runtime.team import Shared
+        _pools[0] = Pool()
+        pool()._shared[Shared.CORES], pool()._shared[Shared.CALLERS] = {cores}, 3
+        program = opweld.compile(graph, threads={threads})
+        print(works(), len(pool().workers))
+    """)
+    assert started == f"True {workers}"
+
+
+def test_workers_leave_the_cores_to_callers_and_come_back():
+    printed = script("""
+        from opweld.runtime.pool import pool
+        from opweld.runtime.team import Shared
+        from opweld.runtime.timeline import recording
+        def threads_at_work(other_callers, enough):
+            pool()._shared[Shared.CALLERS], most = other_callers, 0
+            for turn in range(10**9):
+                with recording() as runs:
+                    assert works()
+                most = max(most, np.isfinite(runs[0].times).any((0, 2)).sum())
+                if most >= enough and turn >= 10:
+                    return most
+        pool()._shared[Shared.CORES], x = 3, np.ones((30000, 256), np.float32)
+        print(threads_at_work(2, 1), threads_at_work(1, 2), threads_at_work(0, 3))
+    """)
+    assert printed == "1 2 3"
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="sends a signal")
+@pytest.mark.parametrize("work", ["works()", "fresh(n)"])
+def test_ctrl_c_leaves_everything_working(work):
+    printed = script(f"""
+        import itertools, signal
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        numbers = itertools.count(2)
+        for turn in range(6):
+            try:
+                threading.Timer(0.01 * turn, os.kill, (os.getpid(), signal.SIGINT)).start()
+                for n in numbers:
+                    # Python drops an interrupt that falls into a finaliser.
+                    {work}, n % 20 or os.kill(os.getpid(), signal.SIGINT)
+            except KeyboardInterrupt:
+                signal.signal(signal.SIGINT, signal.SIG_IGN)
+                time.sleep(0.06)
+                print(int(works() and fresh(1)), end="")
+                signal.signal(signal.SIGINT, signal.default_int_handler)
+    """)
+    assert printed == "111111"
+
+
+@pytest.mark.parametrize("work", ["works()", "fresh(n)"])
+def test_the_interpreter_ends_cleanly_during_a_run_or_a_compile(work):
+    for pause in (0.01, 0.1):
+        printed = script(f"""
+            threading.Thread(target=lambda: [{work} for n in range(10**9)], daemon=True).start()
+            time.sleep({pause})
+            print("done")
+        """)
+        assert printed == "done"
+
+
+def test_a_thread_that_outlives_the_main_one_can_compile():
+    assert script("threading.Timer(0.05, lambda: print(fresh(7), works())).start()") == "True True"

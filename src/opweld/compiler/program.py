@@ -1,6 +1,6 @@
 """A compiled graph, ready to run."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from opweld.compiler.explain import Explanation
@@ -19,7 +19,9 @@ REMEMBERED_SHAPES = 64
 
 
 class Program:
-    """Made by `opweld.compile`. Any number of threads may run it at once."""
+    """Made by `opweld.compile`. Any number of threads may run it at once, and it pickles."""
+
+    reduction: Callable[[], tuple[Any, ...]]  # set by its `Recipe`
 
     def __init__(
         self, graph: Graph, lowered: Lowered, schedule: Schedule, explanation: Explanation
@@ -78,6 +80,9 @@ class Program:
     def explain(self) -> str:
         """Each partition with its pattern, kernels and layouts, and each refusal with why."""
         return str(self.explanation)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self.reduction()
 
     def __repr__(self) -> str:
         return f"<opweld.Program {self.inputs} -> {self.outputs}>"

@@ -5,7 +5,6 @@ though, and some models cannot be imported until a shape, or the contents of a s
 known. Such a run gets a program of its own, and the most recently used of those are kept.
 """
 
-import threading
 from collections.abc import Callable, Mapping
 from typing import Any, Protocol
 
@@ -16,9 +15,11 @@ from opweld.ir.graph import Graph, Key, TensorType
 from opweld.ir.signature import ShapeError, Signature, as_array, check_names
 from opweld.tensor.dims import Shape
 from opweld.tensor.dtypes import Array
+from opweld.tensor.locks import new_lock
 from opweld.tensor.shapes import show
 
-KEPT_PROGRAMS = 8  # each has its own packed weights, so this bounds memory
+KEPT_PROGRAMS = 8
+KEPT_BYTES = 1 << 30  # in those that were not the last to be used: each has its own packed weights
 MOST_DECIDING_ELEMENTS = 64  # shapes, axes and pads are shorter; anything longer is data
 
 
@@ -43,16 +44,21 @@ class Template(Protocol):
     def release(self) -> None: ...
 
 
-def compile_template(
-    template: Template, constants: Mapping[Key, object], build: Callable[[Graph], Program]
-) -> Program:
+def frozen_constants(template: Template, constants: Mapping[Key, object]) -> dict[Key, Array]:
+    """Copies, since a program may be compiled from them at any later time."""
     require(isinstance(constants, Mapping), "constants must be a dict from input names to arrays")
     check_names(constants, template.inputs, "input")
     bound = {k: as_array(k, v, template.inputs[k].dtype).copy() for k, v in constants.items()}
     for key, array in bound.items():
         array.flags.writeable = False
         _check_declared(key, array, template.inputs[key])
-    program = Specializing(template, bound, build)
+    return bound
+
+
+def compile_template(
+    template: Template, constants: dict[Key, Array], build: Callable[[Graph], Program]
+) -> Program:
+    program = Specializing(template, constants, build)
     return program.general if program.general and not _is_dynamic(program.declared) else program
 
 
@@ -64,9 +70,10 @@ class Specializing(Program):
     ) -> None:
         self._template, self._constants, self._build = template, constants, build
         self.declared = {key: t for key, t in template.inputs.items() if key not in constants}
-        self._signature, self._lock = Signature.of(self.declared), threading.Lock()
+        self._signature, self._lock = Signature.of(self.declared), new_lock()
         self._deciding: tuple[Key, ...] = ()
         self._programs: dict[object, Program | Underspecified] = {}
+        self.general: Program | None = None
         first = self._program({}, {})
         if isinstance(first, Underspecified) and not (first.inputs or _is_dynamic(self.declared)):
             raise UnsupportedError(str(first))  # no run could tell any more
@@ -125,9 +132,14 @@ class Specializing(Program):
         with self._lock:
             found = self._programs.pop(name, None) or self._compiled(shapes, values)
             self._programs[name] = found
-            if len(self._programs) > KEPT_PROGRAMS:
+            while len(self._programs) > KEPT_PROGRAMS or self._idle_bytes() > KEPT_BYTES:
                 del self._programs[next(iter(self._programs))]
         return found
+
+    def _idle_bytes(self) -> int:
+        *idle, _ = self._programs.values()
+        programs = (p for p in idle if isinstance(p, Program) and p is not self.general)
+        return sum(program.schedule.nbytes for program in programs)
 
     def _compiled(
         self, shapes: dict[Key, Shape], values: dict[Key, Array]

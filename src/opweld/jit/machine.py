@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import itertools
 import os
 from collections.abc import Callable, Iterator
@@ -30,6 +31,7 @@ if hasattr(os, "register_at_fork"):  # a child must not inherit LLVM in the midd
     os.register_at_fork(
         before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release
     )
+atexit.register(lock.acquire)  # nor may a daemon thread be inside LLVM while it is torn down
 
 
 class Source:

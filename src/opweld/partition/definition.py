@@ -1,10 +1,12 @@
 """What a fusion is: a named pass of the partitioner."""
 
 import inspect
+import pkgutil
+import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
-from typing import Literal, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 from opweld.errors import InvalidError, blaming, require
 from opweld.ir.graph import Value
@@ -36,6 +38,7 @@ class Fusion:
     # A match is a unit for the caller of `partitions()`, but not one kernel: `compile` skips it.
     grouping: bool = False
     replacement: Callable[..., Value | None] | None = None  # what `compile` puts in a match's place
+    module: str = ""  # where it is defined, under its name
 
     def __post_init__(self) -> None:
         with blaming(f"fusion {self.name!r}"):
@@ -52,6 +55,13 @@ class Fusion:
     @property
     def rules(self) -> list[Rule]:
         return [Rule(p, self.replacement) for p in self.patterns] if self.replacement else []
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """By name, as functions are pickled."""
+        found = getattr(sys.modules.get(self.module), self.name, None) is self
+        fix = "define it at the top level of a module that the other process can import"
+        require(found, f"fusion {self.name!r} cannot be pickled; {fix}")
+        return pkgutil.resolve_name, (f"{self.module}:{self.name}",)
 
     def __repr__(self) -> str:
         return f"<Fusion {self.name}, priority {self.priority:d}, kind {self.kind}>"
@@ -70,7 +80,9 @@ def define(
     def decorate(make: Callable[[], Pattern | Sequence[Pattern]]) -> Fusion:
         made = make()
         patterns = tuple(made) if isinstance(made, Sequence) else (made,)
-        return Fusion(make.__name__, priority, kind, patterns, engine, grouping)
+        return Fusion(
+            make.__name__, priority, kind, patterns, engine, grouping, module=make.__module__
+        )
 
     return decorate
 
@@ -85,7 +97,14 @@ def replacing(
     names = {part.name for part in checked(pattern).walk() if isinstance(part, OneValue)} - {""}
 
     def decorate(build: Callable[..., Value | None]) -> Fusion:
-        made = Fusion(build.__name__, priority, "misc_post_ops", (pattern,), replacement=build)
+        made = Fusion(
+            build.__name__,
+            priority,
+            "misc_post_ops",
+            (pattern,),
+            replacement=build,
+            module=build.__module__,
+        )
         signature = inspect.signature(build)
         try:
             signature.bind(**dict.fromkeys(names))

@@ -7,7 +7,6 @@ every system and the workers are invisible to the interpreter.
 import ctypes
 import os
 import sys
-import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -22,9 +21,10 @@ from opweld.runtime.limits import MOST_THREADS, usable_cpus
 from opweld.runtime.team import Shared, Worker
 from opweld.tensor.cached import cached_property
 from opweld.tensor.dtypes import Array
+from opweld.tensor.locks import new_lock
 
 _WORD = ctypes.c_void_p
-_new_lock = ctypes.CFUNCTYPE(_WORD)(("PyThread_allocate_lock", ctypes.pythonapi))
+_native_lock = ctypes.CFUNCTYPE(_WORD)(("PyThread_allocate_lock", ctypes.pythonapi))
 _acquire = ctypes.CFUNCTYPE(ctypes.c_int, _WORD, ctypes.c_int)(
     ("PyThread_acquire_lock", ctypes.pythonapi)
 )
@@ -45,6 +45,7 @@ class Pool:
         self._shared[Shared.YIELD] = _address(_yield_function())
         self._shared[Shared.WORKERS] = address_of(self._table)
         self._shared[Shared.CORES] = usable_cpus()
+        self._growing = new_lock()
         self._forget_workers()
         if hasattr(os, "register_at_fork"):
             os.register_at_fork(after_in_child=self._forget_workers)
@@ -58,7 +59,6 @@ class Pool:
         """A forked child has none of its parent's threads."""
         self._shared[Shared.STARTED] = self._shared[Shared.CALLERS] = 0
         self.workers: list[Array] = []
-        self._growing = threading.Lock()
 
     def staff(self, threads: int) -> None:
         """Before a run: start workers, if there are cores for them, until each caller could have
@@ -69,7 +69,7 @@ class Pool:
         with self._growing:
             cores = self._shared[Shared.CORES] = max(self._shared[Shared.CORES], threads)
             for number in range(len(self.workers), min(callers * (threads - 1), cores - 1)):
-                worker, lock = _words(Worker.WORDS), _new_lock()
+                worker, lock = _words(Worker.WORDS), _native_lock()
                 _acquire(lock, 1)
                 worker[[Worker.POOL, Worker.NUMBER, Worker.LOCK]] = self.address, number, lock
                 self.workers.append(worker)

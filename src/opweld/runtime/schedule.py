@@ -26,6 +26,10 @@ Sizes = Mapping[Atom, int]
 # Another library's threads: each calls a C function with one argument, and all have returned after.
 Fork = Callable[[int, int], None]
 
+SPARE_BYTES = (
+    256 << 20
+)  # beyond what a shape needs, so that one huge input is not paid for for ever
+
 
 class Schedule:
     """Every argument of every kernel is a slot in one table of values.
@@ -54,6 +58,13 @@ class Schedule:
         )
         self.arena = share_slots([kernel.buffers for kernel in kernels])
         self._idle: list[Workspace] = []
+        constants = (slot for slot in self.slots if isinstance(slot, Buffer))
+        self._constant_bytes = sum(b.data.nbytes for b in constants if b.data is not None)
+
+    @property
+    def nbytes(self) -> int:
+        """Of its constants, and of the workspaces that are not in use."""
+        return self._constant_bytes + sum(space.nbytes for space in self._idle.copy())
 
     def _slot(self, argument: Buffer | Dim) -> int:
         return self.slots.setdefault(argument, len(self.slots))
@@ -77,7 +88,7 @@ class Schedule:
 
 
 class Workspace:
-    """The memory that one run changes. It grows to fit the largest shape that it has seen."""
+    """The memory that one run changes. It grows with the shapes that it sees."""
 
     def __init__(self, schedule: Schedule) -> None:
         self.sizes: Sizes | None = None
@@ -100,6 +111,10 @@ class Workspace:
         self._job[Job.SEATS] = ctypes.addressof(self._seats)
         self._job[Job.FLUSH] = schedule.flush_denormals
 
+    @property
+    def nbytes(self) -> int:
+        return self._memory.size
+
     def resize(self, schedule: Schedule, sizes: Sizes) -> None:
         """Work out every size and offset for a new shape. No code is generated."""
         self.sizes = None
@@ -111,7 +126,7 @@ class Workspace:
         scratch = aligned(max([0, *map(number, schedule.scratch)]))
         parts = [8 * counter_words(len(schedule.tasks), threads), threads * scratch]
         parts += [aligned(max(0, *(number(b.nbytes) for b in slot))) for slot in schedule.arena]
-        if sum(parts) > self._memory.size:
+        if not sum(parts) <= self.nbytes <= sum(parts) + SPARE_BYTES:
             self._memory = aligned_bytes(0)  # let go of the old block first
             self._memory = aligned_bytes(sum(parts))
         counters, private, *starts = np.cumsum([address_of(self._memory), *parts[:-1]]).tolist()

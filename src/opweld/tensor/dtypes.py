@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+import importlib
+from contextlib import suppress
+from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
 from opweld.errors import InvalidError
+from opweld.tensor.cached import cached_property
 
 Array: TypeAlias = NDArray[Any]
 
@@ -21,13 +23,28 @@ class DType:
     name: str
     kind: Literal["float", "signed", "unsigned", "boolean"]
     bits: int
-    numpy: np.dtype[Any] = field(repr=False)
+    numpy_name: str  # in NumPy or, failing that, in ml_dtypes
 
     def __repr__(self) -> str:
         return self.name
 
     def __reduce__(self) -> tuple[Any, ...]:
         return as_dtype, (self.name,)
+
+    @cached_property
+    def _library(self) -> Any:
+        """ml_dtypes can take a second to import, so it waits until one of its types is used."""
+        return np if hasattr(np, self.numpy_name) else importlib.import_module("ml_dtypes")
+
+    @cached_property
+    def numpy(self) -> np.dtype[Any]:
+        found: np.dtype[Any] = np.dtype(getattr(self._library, self.numpy_name))
+        return found
+
+    @property
+    def epsilon(self) -> float:
+        """Of a float: the gap between 1 and the next number."""
+        return float(self._library.finfo(self.numpy).eps)
 
     @property
     def is_float(self) -> bool:
@@ -48,46 +65,50 @@ class DType:
     def limits(self) -> tuple[Any, Any]:
         """The least and the greatest finite value."""
         if self.is_float:
-            top = float(ml_dtypes.finfo(self.numpy).max)
+            top = float(self._library.finfo(self.numpy).max)
             return -top, top
         if self.kind == "signed":
             return -(1 << self.bits - 1), (1 << self.bits - 1) - 1
         return 0, 1 if self is boolean else (1 << self.bits) - 1
 
 
-f64 = DType("f64", "float", 64, np.dtype(np.float64))
-f32 = DType("f32", "float", 32, np.dtype(np.float32))
-f16 = DType("f16", "float", 16, np.dtype(np.float16))
-bf16 = DType("bf16", "float", 16, np.dtype(ml_dtypes.bfloat16))
-f8_e4m3 = DType("f8_e4m3", "float", 8, np.dtype(ml_dtypes.float8_e4m3fn))
-f8_e5m2 = DType("f8_e5m2", "float", 8, np.dtype(ml_dtypes.float8_e5m2))
-s64 = DType("s64", "signed", 64, np.dtype(np.int64))
-s32 = DType("s32", "signed", 32, np.dtype(np.int32))
-s16 = DType("s16", "signed", 16, np.dtype(np.int16))
-s8 = DType("s8", "signed", 8, np.dtype(np.int8))
-s4 = DType("s4", "signed", 4, np.dtype(ml_dtypes.int4))
-u64 = DType("u64", "unsigned", 64, np.dtype(np.uint64))
-u32 = DType("u32", "unsigned", 32, np.dtype(np.uint32))
-u16 = DType("u16", "unsigned", 16, np.dtype(np.uint16))
-u8 = DType("u8", "unsigned", 8, np.dtype(np.uint8))
-u4 = DType("u4", "unsigned", 4, np.dtype(ml_dtypes.uint4))
-boolean = DType("boolean", "boolean", 8, np.dtype(np.bool_))
+f64 = DType("f64", "float", 64, "float64")
+f32 = DType("f32", "float", 32, "float32")
+f16 = DType("f16", "float", 16, "float16")
+bf16 = DType("bf16", "float", 16, "bfloat16")
+f8_e4m3 = DType("f8_e4m3", "float", 8, "float8_e4m3fn")
+f8_e5m2 = DType("f8_e5m2", "float", 8, "float8_e5m2")
+s64 = DType("s64", "signed", 64, "int64")
+s32 = DType("s32", "signed", 32, "int32")
+s16 = DType("s16", "signed", 16, "int16")
+s8 = DType("s8", "signed", 8, "int8")
+s4 = DType("s4", "signed", 4, "int4")
+u64 = DType("u64", "unsigned", 64, "uint64")
+u32 = DType("u32", "unsigned", 32, "uint32")
+u16 = DType("u16", "unsigned", 16, "uint16")
+u8 = DType("u8", "unsigned", 8, "uint8")
+u4 = DType("u4", "unsigned", 4, "uint4")
+boolean = DType("boolean", "boolean", 8, "bool")
 
 FLOATS = (f32, bf16, f16)
 INTEGERS = (s64, s32, s16, s8, u64, u32, u16, u8)
 NUMBERS = (*FLOATS, f64, *INTEGERS)
 ALL = (*NUMBERS, f8_e4m3, f8_e5m2, s4, u4, boolean)
 
-_KNOWN: dict[object, DType] = {key: t for t in ALL for key in (t, t.name, t.numpy, t.numpy.type)}
+_KNOWN: dict[object, DType] = {key: t for t in ALL for key in (t, t.name)}
+_IN_NUMPY = {t.numpy_name: t for t in ALL}
 
 
 def as_dtype(dtype: object) -> DType:
     """The type that a name such as "f32", or a NumPy type, stands for."""
-    try:
+    with suppress(KeyError, TypeError):
         return _KNOWN[dtype]
-    except (KeyError, TypeError):
-        names = ", ".join(t.name for t in ALL)
-        raise InvalidError(f"{dtype!r} is not a number type; use one of {names}") from None
+    if isinstance(dtype, np.dtype | type):
+        found = _IN_NUMPY.get(dtype.name if isinstance(dtype, np.dtype) else dtype.__name__)
+        if found and any(dtype == known for known in (found.numpy, found.numpy.type)):
+            return _KNOWN.setdefault(dtype, found)
+    names = ", ".join(t.name for t in ALL)
+    raise InvalidError(f"{dtype!r} is not a number type; use one of {names}")
 
 
 def convert(values: Array, dtype: DType) -> Array:

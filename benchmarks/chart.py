@@ -1,0 +1,38 @@
+"""Draw the first table of docs/performance.md as docs/speed.svg: `python -m benchmarks.chart`."""
+
+import re
+from pathlib import Path
+
+import matplotlib.pyplot as plt
+import numpy as np
+
+DOCS = Path(__file__).parents[1] / "docs"
+COLOURS = {"opweld": "#0b6bcb", "ONNX Runtime": "#9aa5b1", "OpenVINO": "#52606d"}
+
+
+def first_table():
+    """Each model's name, and the milliseconds of each engine."""
+    table = re.search(r"^\|--.*\n((?:\|.*\n)+)", (DOCS / "performance.md").read_text(), re.M)[1]
+    rows = [[cell.strip() for cell in line.split("|")[1:]] for line in table.splitlines()]
+    return [row[0] for row in rows], np.array([row[2:5] for row in rows], float)
+
+
+def main():
+    names, times = first_table()
+    speeds, rows = times[:, 1:].min(1, keepdims=True) / times, np.arange(len(names))
+    plt.rcParams |= {"svg.fonttype": "none", "svg.hashsalt": "opweld", "font.family": "sans-serif"}
+    figure, axes = plt.subplots(figsize=(7.5, 5.2), layout="constrained")
+    for at, (engine, colour) in enumerate(COLOURS.items()):
+        bars = axes.barh(rows + 0.27 * (at - 1), speeds[:, at], 0.25, color=colour, label=engine)
+        axes.bar_label(bars, fmt="%.2fx" if at == 0 else "", padding=3, fontsize=9)
+    axes.axvline(1, color="black", linewidth=0.6)
+    axes.set(yticks=rows, yticklabels=names, xlabel="Speed over the faster peer, 2 threads")
+    axes.margins(x=0.1, y=0.02)
+    axes.invert_yaxis()
+    axes.spines[["top", "right"]].set_visible(False)
+    figure.legend(loc="outside upper center", ncols=3, frameon=False)
+    figure.savefig(DOCS / "speed.svg", metadata={"Date": None, "Creator": None})
+
+
+if __name__ == "__main__":
+    main()

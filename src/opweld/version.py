@@ -1,0 +1,3 @@
+"""The one place that states opweld's version."""
+
+VERSION = "0.1.0"
