@@ -82,3 +82,15 @@ def test_the_weights_decide(weights, dot, surplus):
     program = check(lambda a: integers(a) @ integers(weights.astype(np.int8)), a, isa="avx2")
     kernel = contraction_of(program)
     assert (kernel.dot is SATURATING, kernel.surplus is not None) == (dot, surplus)
+
+
+@pytest.mark.parametrize("moving", [False, True])
+def test_weights_that_are_cut_at_run_time(moving):
+    def product(a, ruler):
+        (size,) = ruler.shape
+        starts, shape = ((0, size), (16, 40)) if moving else ((0, 0), (16, size))
+        cut = ops.Slice(starts=starts, shape=shape, steps=(1, 1))
+        return integers(a) @ integers(cut(trained(16, 300, outliers=0.02)))
+
+    arrays = bright(np.uint8, 3, 16), np.zeros(200, np.float32)
+    check(product, *arrays, shapes=[(3, 16), ("n",)], isa="avx2")

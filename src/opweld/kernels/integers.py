@@ -90,11 +90,11 @@ def fastest_dot(loops: Sum, b: Operand, steps: Steps) -> Packed:
     assert b.codes
     weights = b.codes.place
     dot, target = integer_dot(weights.dtype, steps.target), steps.target
-    known = weights.dtype is s8 and weights.buffer.data is not None and weights.layout.is_strided
-    if dot.depth < SATURATING.depth and target.lanes >= 8 and known:
-        if not loops.joins_taps(SATURATING.depth):
-            if surplus.is_rare(loops.matrices(weights).array, target.lanes):
-                return SATURATING
+    lacks_quads = dot.depth < SATURATING.depth and target.lanes >= 8  # AVX2 or AVX-512, no VNNI
+    if lacks_quads and weights.dtype is s8 and not loops.joins_taps(SATURATING.depth):
+        known = loops.matrices(weights).array
+        if known is not None and surplus.is_rare(known, target.lanes):
+            return SATURATING
     return dot
 
 

@@ -58,6 +58,7 @@ def is_rare(weights: Array, lanes: int) -> bool:
 def split(b: Place, batch_axes: int, lanes: int) -> tuple[Place, Surplus | None]:
     """Weights that cannot saturate, and what they lack. `b` is (*batch, *summed, column)."""
     weights = b.array
+    assert weights is not None
     risky = _risky(weights, lanes)
     if not risky.any():
         return b, None

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
-from opweld.tensor.dims import Dim, Shape, estimate
+from opweld.tensor.dims import Dim, Shape
 from opweld.tensor.dtypes import Array, DType, as_dtype
 from opweld.tensor.layout import Layout
 
@@ -60,13 +60,17 @@ class Place:
         return self.layout.dtype
 
     @property
-    def array(self) -> Array:
-        """A view of a strided constant."""
+    def array(self) -> Array | None:
+        """The elements, if they are constant, strided, and placed by numbers that are known."""
         data, layout = self.buffer.data, self.layout
-        assert data is not None
-        shape, strides = ([estimate(n) for n in dims] for dims in (layout.shape, layout.strides))
-        start = data[estimate(layout.offset) :]
-        return as_strided(start, shape, [n * data.itemsize for n in strides], writeable=False)
+        if data is None or not layout.is_strided:
+            return None
+        numbers: list[Any] = [layout.offset, *layout.shape, *layout.strides]
+        if not all(isinstance(number, int) for number in numbers):
+            return None
+        start, *shape = numbers[: layout.rank + 1]
+        strides = [stride * data.itemsize for stride in numbers[layout.rank + 1 :]]
+        return as_strided(data[start:], shape, strides, writeable=False)
 
     def viewed(self, layout: Layout) -> Place:
         return Place(self.buffer, layout)
