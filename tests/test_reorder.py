@@ -100,7 +100,7 @@ def test_empty_tensors_and_scalars():
     assert Reorder(Layout((), "f32"), Layout((), "s8"), 2.0)(np.float32(3)).tolist() == [6]
 
 
-def test_offsets_past_32_bits():
+def test_tiles_are_read_and_written_past_32_bits():
     stride = 2**31 + 64
     memory = np.frombuffer(mmap.mmap(-1, 2 * stride + 64), np.uint8)
     far, near = Layout((3, 64), "u8", strides=(stride, 1)), Layout((3, 64), "u8", "ba")

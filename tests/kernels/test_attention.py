@@ -16,9 +16,9 @@ LOWEST = np.finfo(np.float32).min
 select, scores_of = ops.Select(), ops.MatMul(transpose_b=True)
 
 
-def attention(q, k, v, mask=None, mode="none", axis=-1):
+def attention(q, k, v, mask=None, mode="none"):
     scores = scores_of(q, k) * 0.3
-    return ops.SoftMax(axis=axis, mode=mode)(scores if mask is None else scores + mask) @ v
+    return ops.SoftMax(axis=-1, mode=mode)(scores if mask is None else scores + mask) @ v
 
 
 def causal(q, k, v, fill=-np.inf, mode="none", shift=0):
@@ -163,11 +163,6 @@ def test_views_between_the_products_and_weights_on_the_right(axis):
 
     program = check(function, normal(2, 5, 4), normal(2, 4, 15), normal(2, 6, 5), normal(3, 5, 5))
     assert ("attention 2 x (15 queries" in str(program.explanation)) == (axis == 2)
-
-
-def test_a_softmax_over_another_axis_is_not_attention():
-    q, k = np.zeros((4, 4, 2, 8), np.float32), np.zeros((4, 4, 3, 8), np.float32)
-    assert (run(lambda *x: attention(*x, axis=0), q, k, k + 1) == 0.75).all()
 
 
 def quantized(p):

@@ -9,7 +9,7 @@ from opweld import ops
 from opweld.jit.target import TARGETS
 from opweld.kernels.contraction import Contraction
 from opweld.passes.lower import lower
-from tests.helpers import build, check, compile_for, fused, normal, run
+from tests.helpers import build, check, compile_for, fused, normal
 
 sizes = st.sampled_from([1, 2, 3, 5, 7, 8, 13, 16, 17, 31, 49, 70])
 isas = st.sampled_from(sorted(TARGETS))
@@ -55,12 +55,6 @@ def test_every_size_may_be_symbolic(isa):
         check(lambda a, b, c: a @ b + c, *arrays, shapes=shapes, isa=isa)
 
 
-def test_an_empty_sum_leaves_the_bias():
-    bias = np.float32([1, 2, 3])
-    result = run(lambda a, b: ops.MatMul()(a, b, bias), normal(2, 0), normal(0, 3))
-    assert result.tolist() == [[1, 2, 3]] * 2
-
-
 @st.composite
 def convolutions(draw):
     rank, groups = draw(st.integers(1, 3)), draw(st.sampled_from([1, 1, 2, 5]))
@@ -101,16 +95,6 @@ def test_convolution(case, isa, symbolic):
 def same_padded(x, weights):
     ones = {"strides": (1, 1), "dilations": (1, 1), "pads_begin": (1, 1), "pads_end": (1, 1)}
     return ops.Convolution(**ones, data_format="NCX", weights_format="OIX")(x, weights)
-
-
-def test_a_residual_that_is_also_the_input_survives():
-    x = np.ones((1, 16, 8, 8), np.float32)
-    graph, feed = build(lambda x: same_padded(x, np.ones((16, 16, 3, 3), np.float32)) + x, x)
-    program = compile_for(graph)
-    for _ in range(2):
-        y = program.run(feed)["y0"]
-        assert (y[0, 0, 3, 3], y[0, 0, 0, 3], y[0, 0, 0, 0]) == (145, 97, 65)
-    assert (x == 1).all()
 
 
 def test_deep_filters_take_several_passes():

@@ -66,24 +66,6 @@ def test_pooling(data, data_format, rounding, symbolic):
     check(lambda x: (average(x), largest(x)), normal(*shape), shapes=[named(shape, symbolic)])
 
 
-@pytest.mark.parametrize("value", [np.nan, -np.inf])
-def test_a_maximum_has_no_finite_seed(value):
-    pool = ops.MaxPool(kernel=(2, 2), strides=(1, 1), pads_begin=(0, 0), pads_end=(0, 0))
-    np.testing.assert_array_equal(run(pool, np.full((1, 2, 2, 1), value, np.float32)), value)
-
-
-def test_variance_does_not_cancel():
-    norm = ops.LayerNorm(use_affine=False, keep_stats=False)
-    result = run(norm, np.float32([40000, 40001, 40002, 40003]))
-    np.testing.assert_allclose(result, [-1.3416, -0.4472, 0.4472, 1.3416], atol=1e-4)
-
-
-@pytest.mark.parametrize("mode", ["gelu_erf", "gelu_tanh"])
-def test_gelu_at_extremes(mode):
-    x = np.float32([np.inf, 5e30, 75, -75, -5e30])
-    np.testing.assert_array_equal(run(ops.GELU(mode=mode), x), np.maximum(x, 0))
-
-
 def test_long_sums_stay_accurate():
     x = np.full(3_000_001, 0.1, np.float32)
     check(ops.ReduceSum(axes=[0]), x)

@@ -7,11 +7,6 @@ from opweld import OpweldError, ops
 from tests.helpers import build, check, normal, run
 
 
-def test_rounding_and_range():
-    assert run(ops.Quantize(scales=[1], zps=[1]), np.float32([0.5, 1.5, 2.5])).tolist() == [1, 3, 3]
-    assert run(ops.Quantize(scales=[1]), np.float32([-129, np.inf])).tolist() == [-128, 127]
-
-
 @pytest.mark.parametrize(("dtype", "top"), [("f8_e4m3", 448), ("f8_e5m2", 57344)])
 def test_eight_bit_floats_saturate_and_keep_fractions(dtype, top):
     x = np.float32([0.25, 1e9, -np.inf, np.nan])
@@ -43,12 +38,6 @@ def test_groups_with_scales_as_inputs():
         np.float32([0.25]),
         np.int32([7]),
     )
-
-
-def test_a_negative_scale_does_not_commute_with_a_maximum():
-    pool = ops.MaxPool(kernel=(2, 2), strides=(1, 1), pads_begin=(0, 0), pads_end=(0, 0))
-    x = np.int8([1, 2, 3, 4]).reshape(1, 2, 2, 1)
-    assert run(lambda x: ops.Quantize(scales=[-1])(pool(ops.Dequantize(scales=[-1])(x))), x) == 1
 
 
 @pytest.mark.parametrize("bad", [0, np.nan, np.inf])

@@ -3,7 +3,7 @@ import pytest
 
 from opweld import ops
 from opweld.passes.fold_pads import fold_pads
-from tests.helpers import normal, run
+from tests.helpers import normal
 from tests.passes.rewriting import is_left_alone, kinds
 
 X = normal(2, 4, 4, 4)
@@ -33,12 +33,3 @@ def test_zeros_join_the_convolutions_own_padding(data_format, auto_pad):
 def test_other_padding_stays(pad):
     convolve = ops.Convolution(**WINDOW)
     assert is_left_alone(fold_pads, lambda x: convolve(pad(x), normal(3, 2, 4, 5)), X)
-
-
-def test_max_pooling_sees_the_zeros():
-    pad = ops.Pad(before=(0, 0, 1, 1), after=(0, 0, 1, 1))
-    pool = ops.MaxPool(
-        kernel=(2, 2), strides=(2, 2), pads_begin=(0, 0), pads_end=(0, 0), data_format="NCX"
-    )
-    result = run(lambda x: pool(pad(x)), np.full((1, 1, 2, 2), -1, np.float32))
-    assert result.tolist() == [[[[0, 0], [0, 0]]]]

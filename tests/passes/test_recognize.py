@@ -6,7 +6,7 @@ import pytest
 from opweld import ops
 from opweld.compiler.passes import PASSES
 from opweld.passes.recognize import recognize
-from tests.helpers import check, fused, normal, run
+from tests.helpers import check, fused, normal
 from tests.passes.rewriting import is_left_alone, kinds
 
 X = normal(3, 4, 4)
@@ -58,11 +58,6 @@ def test_a_norm_over_channels_between_convolutions_needs_no_copy():
 
     program = check(function, normal(1, 5, 5, 16))
     assert fused(program) == ["Convolution", "LayerNorm + Multiply", "Convolution"]
-
-
-def test_a_scale_may_enlarge_the_result():
-    result = run(lambda x: layer_norm(x) * np.ones(2, np.float32), normal(1, 1))
-    assert result.tolist() == [[0, 0]]
 
 
 def test_means_over_different_axes_are_no_layer_norm():

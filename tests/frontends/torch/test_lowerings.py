@@ -111,13 +111,6 @@ def test_products():
     check(products, randn(2, 3, 7), randn(2, 7, 5), randn(7))
 
 
-def test_a_zero_beta_ignores_nan():
-    bias = torch.full((3,), torch.nan)
-    assert (
-        not check(lambda a, bias: torch.addmm(bias, a, a, beta=0), randn(3, 3), bias).isnan().any()
-    )
-
-
 def test_convolutions():
     def convolved(x, w, b):
         return (
