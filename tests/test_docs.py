@@ -2,17 +2,19 @@
 
 import re
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 
+from opweld import ops  # noqa: F401 - fills KINDS
+from opweld.ir.graph import KINDS
+
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-SKETCHES = {"architecture.md"}  # shows fragments of kernels
 EXAMPLES = {
     page.name: blocks
     for page in PAGES
-    if page.name not in SKETCHES
-    and (blocks := re.findall(r"^```python\n(.*?)^```", page.read_text(), re.M | re.S))
+    if (blocks := re.findall(r"^```python\n(.*?)^```", page.read_text(), re.M | re.S))
 }
 
 
@@ -20,8 +22,9 @@ EXAMPLES = {
 def test_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     names = {"__name__": "example"}
-    for block in EXAMPLES[page]:
-        exec(compile(block, page, "exec", dont_inherit=True), names)
+    with patch.dict(KINDS):  # forgets the ops that a page defines
+        for block in EXAMPLES[page]:
+            exec(compile(block, page, "exec", dont_inherit=True), names)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -6,7 +6,7 @@ from typing import Any
 from opweld.compiler.explain import Explanation
 from opweld.compiler.forms import Form
 from opweld.compiler.profile import Profile, profile
-from opweld.errors import require
+from opweld.errors import UnsupportedError, require
 from opweld.ir.graph import Graph, Key, TensorType
 from opweld.ir.signature import ShapeError, Signature, Sizes, check_names
 from opweld.passes.lower import Lowered
@@ -21,7 +21,7 @@ REMEMBERED_SHAPES = 64
 class Program:
     """Made by `opweld.compile`. Any number of threads may run it at once, and it pickles."""
 
-    reduction: Callable[[], tuple[Any, ...]]  # set by its `Recipe`
+    reduction: Callable[[], tuple[Any, ...]] | None = None  # set by its `Recipe`
 
     def __init__(
         self, graph: Graph, lowered: Lowered, schedule: Schedule, explanation: Explanation
@@ -82,6 +82,8 @@ class Program:
         return str(self.explanation)
 
     def __reduce__(self) -> tuple[Any, ...]:
+        if self.reduction is None:
+            raise UnsupportedError("only a program that `opweld.compile` made can be pickled")
         return self.reduction()
 
     def __repr__(self) -> str:
