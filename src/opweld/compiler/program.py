@@ -12,10 +12,8 @@ from opweld.ir.signature import ShapeError, Signature, Sizes, check_names
 from opweld.passes.lower import Lowered
 from opweld.runtime.arrays import address_of
 from opweld.runtime.recycling import Recycler
-from opweld.runtime.schedule import Schedule
+from opweld.runtime.schedule import REMEMBERED_SHAPES, Schedule
 from opweld.tensor.dtypes import Array
-
-REMEMBERED_SHAPES = 64
 
 
 class Program:
@@ -51,16 +49,16 @@ class Program:
         ]
         addresses = list(map(address_of, arrays))
         results = self._direct(out, writes, addresses, reads) if out else {}
-        copied = out and len(results) < len(out)
+        late = out.keys() - results.keys() if out and len(results) < len(out) else ()
         if len(results) < len(writes):
             results = {
                 key: results[key] if key in results else form.allocate(self._memory[key])
                 for key, form in writes.items()
             }
         self.schedule.run([*addresses, *map(address_of, results.values())], sizes)
-        for key, array in out.items() if out and copied else ():
-            if results[key] is not array:
-                array[...], results[key] = results[key], array
+        if out:
+            for key in late:
+                out[key][...], results[key] = results[key], out[key]
         return results
 
     def _accepts(self, shapes: Iterable[tuple[int, ...]]) -> bool:

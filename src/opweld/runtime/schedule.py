@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import time
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
@@ -26,9 +27,21 @@ Sizes = Mapping[Atom, int]
 # Another library's threads: each calls a C function with one argument, and all have returned after.
 Fork = Callable[[int, int], None]
 
+REMEMBERED_SHAPES = 64
 SPARE_BYTES = (
     256 << 20
 )  # beyond what a shape needs, so that one huge input is not paid for for ever
+
+
+@dataclass(frozen=True)
+class Sizing:
+    """What a schedule comes to at one shape. Offsets are into a workspace's memory."""
+
+    numbers: Array  # for the slots of `Schedule.sized`: sizes, and then offsets of temporaries
+    threads: int
+    counter_bytes: int  # the counters come first, and then each thread's scratch
+    scratch_bytes: int
+    nbytes: int
 
 
 class Schedule:
@@ -57,6 +70,11 @@ class Schedule:
             [w for c, a, n in steps for w in (c.address, ctypes.addressof(a), self._slot(n))]
         )
         self.arena = share_slots([kernel.buffers for kernel in kernels])
+        self._dims = [slot for slot in self.slots if not isinstance(slot, Buffer)]
+        temporaries = [buffer for sharers in self.arena for buffer in sharers]
+        self.sized = np.array([self.slots[slot] for slot in (*self._dims, *temporaries)], np.intp)
+        self.is_offset = np.arange(len(self.sized)) >= len(self._dims)
+        self._sizings: dict[object, Sizing] = {}
         self._idle: list[Workspace] = []
         constants = (slot for slot in self.slots if isinstance(slot, Buffer))
         self._constant_bytes = sum(b.data.nbytes for b in constants if b.data is not None)
@@ -68,6 +86,23 @@ class Schedule:
 
     def _slot(self, argument: Buffer | Dim) -> int:
         return self.slots.setdefault(argument, len(self.slots))
+
+    def sizing(self, sizes: Sizes) -> Sizing:
+        """Work out every size and offset for a shape. No code is generated."""
+        if found := self._sizings.get(key := tuple(sizes.items())):
+            return found
+        number: Callable[[Dim], int] = cache(lambda dim: resolve(dim, sizes.__getitem__))
+        threads = min(self.threads, max([1, *map(number, self.tasks)]))
+        counters = 8 * counter_words(len(self.tasks), threads)
+        scratch = aligned(max([0, *map(number, self.scratch)]))
+        numbers, end = list(map(number, self._dims)), counters + threads * scratch
+        for sharers in self.arena:
+            numbers += [end] * len(sharers)
+            end += aligned(max(0, *(number(buffer.nbytes) for buffer in sharers)))
+        if len(self._sizings) >= REMEMBERED_SHAPES:
+            self._sizings = {}
+        words = np.frombuffer(_words(numbers), np.int64)
+        return self._sizings.setdefault(key, Sizing(words, threads, counters, scratch, end))
 
     def run(self, addresses: Sequence[int], sizes: Sizes, fork: Fork | None = None) -> None:
         """`addresses` are those of the external buffers, which the caller has checked."""
@@ -116,26 +151,16 @@ class Workspace:
         return self._memory.size
 
     def resize(self, schedule: Schedule, sizes: Sizes) -> None:
-        """Work out every size and offset for a new shape. No code is generated."""
-        self.sizes = None
-        number: Callable[[Dim], int] = cache(lambda dim: resolve(dim, sizes.__getitem__))
-        for dim, slot in schedule.slots.items():
-            if not isinstance(dim, Buffer):
-                self.values[slot] = number(dim)
-        threads = min(schedule.threads, max([1, *map(number, schedule.tasks)]))
-        scratch = aligned(max([0, *map(number, schedule.scratch)]))
-        parts = [8 * counter_words(len(schedule.tasks), threads), threads * scratch]
-        parts += [aligned(max(0, *(number(b.nbytes) for b in slot))) for slot in schedule.arena]
-        if not sum(parts) <= self.nbytes <= sum(parts) + SPARE_BYTES:
+        self.sizes, sizing = None, schedule.sizing(sizes)
+        if not sizing.nbytes <= self.nbytes <= sizing.nbytes + SPARE_BYTES:
             self._memory = aligned_bytes(0)  # let go of the old block first
-            self._memory = aligned_bytes(sum(parts))
-        counters, private, *starts = np.cumsum([address_of(self._memory), *parts[:-1]]).tolist()
-        for buffers, start in zip(schedule.arena, starts, strict=True):
-            for buffer in buffers:
-                self.values[schedule.slots[buffer]] = start
-        self._job[Job.COUNTERS], self._job[Job.SCRATCH] = counters, private
-        self._job[Job.SCRATCH_BYTES], self._job[Job.THREADS] = scratch, threads
-        self._threads, self._counter_bytes, self.sizes = threads, parts[0], sizes
+            self._memory = aligned_bytes(sizing.nbytes)
+        start = address_of(self._memory)
+        values = np.frombuffer(self.values, np.int64)
+        values[schedule.sized] = sizing.numbers + schedule.is_offset * start
+        self._job[Job.COUNTERS], self._job[Job.SCRATCH] = start, start + sizing.counter_bytes
+        self._job[Job.SCRATCH_BYTES], self._job[Job.THREADS] = sizing.scratch_bytes, sizing.threads
+        self._threads, self._counter_bytes, self.sizes = sizing.threads, sizing.counter_bytes, sizes
 
     def run(self, fork: Fork | None = None) -> None:
         if self._faults:
