@@ -33,8 +33,8 @@ def layer(x):
 @pytest.mark.parametrize(
     ("name", "lines"),
     [
-        ("custom_op", ["2 ops in 1 kernels", "MatMul + Squareplus  [matmul]"]),
-        ("custom_pattern", ["3 ops in 1 kernels", "Tanh  [pool_then_reduce]", "ok: every output"]),
+        ("custom_op", ["2 ops in 1 kernel", "MatMul + Squareplus  [matmul]"]),
+        ("custom_pattern", ["3 ops in 1 kernel", "Tanh  [pool_then_reduce]", "ok: every output"]),
     ],
 )
 def test_examples(name, lines, capsys):

@@ -1,4 +1,5 @@
 import mmap
+import pickle
 from concurrent.futures import ThreadPoolExecutor
 
 import ml_dtypes
@@ -125,6 +126,12 @@ def test_threads_may_share_a_reorder():
     with ThreadPoolExecutor(4) as threads:
         for array, result in zip(arrays, threads.map(reorder, arrays), strict=True):
             model.assert_same_bits(result, array.T.ravel())
+
+
+def test_a_reorder_pickles_with_every_argument():
+    layouts = Layout((2, 3), "u8"), Layout((2, 3), "s8", "ba")
+    reorder = pickle.loads(pickle.dumps(Reorder(*layouts, [2, 4, 6], 2, 1, 5, -4, threads=1)))
+    assert reorder(np.full(6, 11, "u1"), out=np.ones(6, "i1")).tolist() == [13, 13, 23, 23, 33, 33]
 
 
 def test_explain_shows_nodes_and_tile():

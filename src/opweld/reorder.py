@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Sequence
+from dataclasses import astuple
 from functools import cache, lru_cache
 from typing import Any
 
@@ -57,14 +58,14 @@ class Reorder:
             _zero_point("dst_zero_point", dst_zero_point),
             _beta(beta),
         )
-        self._accumulates = scaling.beta != 0
+        self._scaling, self._threads = scaling, threads
         self._plan = Standalone(src, dst, scaling, host(), thread_count(threads))
 
     def __call__(self, src: object, out: object = None) -> Array:
         """Both buffers are contiguous and in physical order. Returns `out`, or a new flat array."""
         source = self._src.checked("src", src)
         if out is None:
-            require(not self._accumulates, "this reorder adds to dst (beta is not 0); pass out=")
+            require(not self._scaling.beta, "this reorder adds to dst (beta is not 0); pass out=")
             result = aligned_bytes(self._dst.nbytes).view(self._dst.dtype)
             if self._plan.leaves_gaps:
                 result.view(np.uint8).fill(0)
@@ -81,6 +82,11 @@ class Reorder:
     def explain(self) -> str:
         """Each kernel's loops, as [extent:src stride:dst stride:scale stride], and its tile."""
         return "\n".join([f"{self._src.layout} -> {self._dst.layout}", *self._plan.describe()])
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """By its arguments, so that another process plans for its own CPU."""
+        layouts = self._src.layout, self._dst.layout
+        return Reorder, (*layouts, *astuple(self._scaling), self._threads)
 
     def __repr__(self) -> str:
         return f"Reorder({self._src.layout} -> {self._dst.layout})"

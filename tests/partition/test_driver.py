@@ -155,4 +155,4 @@ def test_the_environment_turns_the_log_on(level, lines):
     assert (done.returncode, len(done.stderr.splitlines())) == (0, lines)
     if lines:
         assert done.stderr.startswith("opweld: pointwise takes [Multiply, Add]\n")
-        assert "opweld: compiled 2 ops in 1 kernels" in done.stderr
+        assert "opweld: compiled 2 ops in 1 kernel" in done.stderr

@@ -18,6 +18,7 @@ from opweld.tensor import dims
 from opweld.tensor.cached import cached_property
 from opweld.tensor.dims import Dim, Index, Sym, indices_of
 from opweld.tensor.dtypes import DType, boolean, convert, f32, f64, s32, s64, u64
+from opweld.tensor.locks import new_lock
 from opweld.tensor.memory import Buffer
 
 Fold: TypeAlias = Literal["add", "multiply", "maximum", "minimum"]
@@ -30,6 +31,7 @@ REAL_FUNCTIONS = (
 _PROMOTION = (boolean, s32, s64, u64, f32, f64)
 
 _interned: WeakValueDictionary[object, Any] = WeakValueDictionary()
+_interning = new_lock()
 
 
 class _Interning(type):
@@ -37,8 +39,10 @@ class _Interning(type):
         # By text, floats tell 0.0 from -0.0 and find NaN equal to itself.
         key = (cls, *(repr(f) if isinstance(f, float) else f for f in fields))
         if (expr := _interned.get(key)) is None:
-            expr = _interned[key] = super().__call__(*fields)
-            _ = expr.indices  # found now, from the arguments' own, they need no recursion
+            new = super().__call__(*fields)
+            _ = new.indices  # found now, from the arguments' own, they need no recursion
+            with _interning:  # another thread may have made it meanwhile
+                expr = _interned.setdefault(key, new)
         return expr
 
 

@@ -51,9 +51,11 @@ class Op:
     expand: ClassVar[Callable[..., Value | list[Value]]]
 
     def __init_subclass__(cls, abstract: bool = False) -> None:
+        # First, since a lazy annotation would take the class's `attributes` for a global's name.
+        annotations = inspect.get_annotations(cls, eval_str=True)
         inherited = [vars(base).get("attributes", {}) for base in reversed(cls.__mro__[1:])]
         cls.attributes = {name: a for attributes in inherited for name, a in attributes.items()}
-        for name, annotation in inspect.get_annotations(cls, eval_str=True).items():
+        for name, annotation in annotations.items():
             origin: object = get_origin(annotation)
             if origin is not ClassVar:
                 cls.attributes[name] = Attribute(name, annotation, getattr(cls, name, REQUIRED))

@@ -4,7 +4,6 @@ from opweld.errors import require
 from opweld.formula.expr import Expr, as_expr
 from opweld.formula.field import At, Field, coordinate
 from opweld.formula.operators import equal, where
-from opweld.ir import attributes
 from opweld.ir.op import Op
 from opweld.ir.ports import Ports
 from opweld.tensor.dims import Dim, Shape
@@ -16,7 +15,7 @@ class Sizes(Op):
     """A vector of `values`, which may be symbolic."""
 
     ports = Ports("-> dst: T", T=INTEGERS)
-    values: attributes.Sizes
+    values: Shape
 
     def output_shape(self) -> Shape:
         return (len(self.values),)
