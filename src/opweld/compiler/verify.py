@@ -8,7 +8,6 @@ from bisect import bisect_left
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
-import ml_dtypes
 import numpy as np
 
 from opweld.compiler.pipeline import compile_graph
@@ -16,7 +15,7 @@ from opweld.errors import require
 from opweld.ir.graph import Graph, Key, Node, Value
 from opweld.ir.interpreter import trace
 from opweld.partition.registry import Fusion, chosen
-from opweld.tensor.dtypes import Array
+from opweld.tensor.dtypes import Array, DType
 
 TOLERANCE = 1e-4  # for f32, whose sums the reference keeps in double precision
 # A value at a rounding boundary may fall either way, and later ops spread that one step.
@@ -38,9 +37,9 @@ class Verdict:
         sizes = f"an error of {self.error:.1e}, where {self.tolerance:.1e} is allowed"
         if self.culprit:
             return f"FAILED: {self.culprit} is the first op that differs, with {sizes}"
-        return (
-            f"ok: every output matches the reference, with {sizes}" if self else f"FAILED: {sizes}"
-        )
+        if not self:
+            return f"FAILED: {sizes}"
+        return f"ok: every output matches the reference, with {sizes}"
 
 
 def verify_graph(
@@ -85,24 +84,28 @@ def _up_to(last: int, graph: Graph) -> Graph:
 
 
 def tolerance_for(graph: Graph) -> float:
-    """A few steps of the coarsest type that the graph rounds floats to."""
-    steps = [TOLERANCE / STEPS_ALLOWED]
+    """A few steps of the coarsest type that the graph rounds floats to. With no floats, none."""
+    steps = []
     for node in graph.nodes:
-        if any(value.dtype.is_float for value in node.inputs):
-            for dtype in (value.dtype for value in node.outputs):
-                if dtype.is_float:
-                    steps.append(float(ml_dtypes.finfo(dtype.numpy).eps) / 2)
-                elif dtype.is_integer:
-                    steps.append(1 / dtype.limits[1])
-    return STEPS_ALLOWED * max(steps)
+        if any(value.dtype.is_float for value in (*node.inputs, *node.outputs)):
+            steps += [TOLERANCE / STEPS_ALLOWED, *(_step(value.dtype) for value in node.outputs)]
+    return STEPS_ALLOWED * max(steps, default=0.0)
+
+
+def _step(dtype: DType) -> float:
+    """How far rounding to this type can move a value, as a share of the largest."""
+    if dtype.is_float:
+        return dtype.epsilon / 2
+    return 1 / dtype.limits[1] if dtype.is_integer else 0.0
 
 
 def relative_error(got: Array, expected: Array) -> float:
-    """The largest error over the largest value. Infinities and NaN must match exactly."""
+    """The largest error over the largest value. Shapes, infinities and NaN must match exactly."""
+    if got.shape != expected.shape:
+        return np.inf
     a, b = got.astype(np.float64), expected.astype(np.float64)
     finite = np.isfinite(a) & np.isfinite(b)
     if not np.array_equal(a[~finite], b[~finite], equal_nan=True):
         return np.inf
-    return float(
-        np.abs(a[finite] - b[finite]).max(initial=0) / (np.abs(b[finite]).max(initial=0) or 1)
-    )
+    a, b = a[finite], b[finite]
+    return float(np.abs(a - b).max(initial=0) / (np.abs(b).max(initial=0) or 1))
