@@ -1,11 +1,9 @@
 import json
-from pathlib import Path
 
 import pytest
-from typer.testing import CliRunner
 
 from opweld import OpweldError, ops
-from opweld.cli.main import app
+from tests.compiler.pages import parsed, texts
 from tests.helpers import build, compile_for, normal
 
 
@@ -28,11 +26,17 @@ def test_each_kernel_has_its_ops_work_and_time(tmp_path):
         profile.save_trace(tmp_path / "missing" / "trace.json")
 
 
-def test_the_command(tmp_path):
-    model, trace = (
-        Path(__file__).parents[1] / "frontends/onednn/saved.json",
-        tmp_path / "trace.json",
-    )
-    result = CliRunner().invoke(app, ["profile", str(model), "--trace", str(trace)])
-    assert result.exit_code == 0, result.exception
-    assert "peaks:" in result.output and json.loads(trace.read_text())["traceEvents"]
+def test_a_notebook_gets_a_table_with_a_row_for_kernels_that_are_alike():
+    graph, feed = build(lambda x: ops.SoftMax()(ops.SoftMax(axis=0)(x @ x) @ x), normal(40, 40))
+    profile = compile_for(graph).profile(feed, seconds=0)
+    rows = parsed(profile._repr_html_()).findall(".//tbody/tr")
+    counts = [(texts(row[0])[0], row[3].text) for row in rows]
+    assert sorted(counts) == sorted((g.steps[0].ops, str(len(g.steps))) for g in profile.groups())
+    assert sum(int(count) for _, count in counts) == len(profile.steps) > len(rows)
+    assert sum(map(profile.share, profile.groups())) == pytest.approx(1)
+
+
+def test_a_program_with_nothing_to_do():
+    graph, feed = build(ops.ReLU(), normal(0, 4))
+    profile = compile_for(graph).profile(feed, seconds=0)
+    assert "nan" not in str(profile) and "peaks" in profile._repr_html_()

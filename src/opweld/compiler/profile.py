@@ -1,21 +1,28 @@
 """Where a program's time goes."""
 
 import json
+import os
 import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from pathlib import Path
+from numbers import Real
+from xml.etree.ElementTree import Element
 
 import numpy as np
 
-from opweld.errors import InvalidError
+from opweld.compiler.display.markup import Content, bar, fragment, table, tag
+from opweld.compiler.explain import counted
+from opweld.compiler.files import writing
+from opweld.errors import require
 from opweld.runtime.peaks import Peaks, measure_peaks
 from opweld.runtime.timeline import Timeline, recording
+from opweld.tensor.cached import cached_property
 from opweld.tensor.dims import resolve
 from opweld.tensor.dtypes import Array
 
-FEWEST_RUNS, MOST_RUNS = 3, 200
+FEWEST_RUNS, MOST_RUNS = 3, 200  # for a median: one that ignores an outlier, and a settled one
+FIGURES = ("ms", "count", "wait", "GFLOP/s", "(peak)", "GB/s", "(peak)")
 
 
 @dataclass(frozen=True)
@@ -31,43 +38,90 @@ class Step:
 
 
 @dataclass(frozen=True)
-class Profile:
+class Group:
+    """Some kernels taken together."""
+
     steps: tuple[Step, ...]
-    peaks: Peaks
-    times: Array  # of one run, as in `Timeline`
 
     @property
     def seconds(self) -> float:
         return sum(step.seconds for step in self.steps)
 
-    def __str__(self) -> str:
-        """Kernels that do the same work share a line. The slowest come first."""
-        groups = defaultdict[tuple[str, str], list[Step]](list)
+    @property
+    def waiting(self) -> float:
+        """As a share of their time."""
+        return self._per_second(sum(step.waiting for step in self.steps))
+
+    @property
+    def flops(self) -> float:
+        return self._per_second(sum(step.operations for step in self.steps))
+
+    @property
+    def bandwidth(self) -> float:
+        return self._per_second(sum(step.nbytes for step in self.steps))
+
+    def _per_second(self, amount: float) -> float:
+        return amount / self.seconds if self.seconds else 0.0
+
+
+@dataclass(frozen=True, repr=False)
+class Profile:
+    steps: tuple[Step, ...]
+    peaks: Peaks
+    times: Array  # of one run, as in `Timeline`
+
+    @cached_property
+    def seconds(self) -> float:
+        return sum(step.seconds for step in self.steps)
+
+    def groups(self) -> list[Group]:
+        """Kernels that do the same work, together. The slowest come first."""
+        alike = defaultdict[tuple[str, str], list[Step]](list)
         for step in self.steps:
-            groups[step.ops, step.kernel].append(step)
+            alike[step.ops, step.kernel].append(step)
+        return sorted((Group(tuple(steps)) for steps in alike.values()), key=lambda g: -g.seconds)
+
+    def share(self, group: Group) -> float:
+        return group.seconds / (self.seconds or 1)
+
+    def summary(self) -> list[str]:
         total, waiting = self.seconds * 1e3, sum(step.waiting for step in self.steps) * 1e3
         flops, bandwidth = self.peaks.flops / 1e9, self.peaks.bandwidth / 1e9
-        lines = [
-            f"{total:.3f} ms in {len(self.steps)} kernels, of which {waiting:.3f} ms waiting",
+        kernels = counted(len(self.steps), "kernel")
+        return [
+            f"{total:.3f} ms in {kernels}, of which {waiting:.3f} ms waiting",
             f"peaks: {flops:.0f} GFLOP/s in f32, {bandwidth:.0f} GB/s from memory",
-            "      ms share count  wait  GFLOP/s (peak)    GB/s (peak)",
         ]
-        ranked = sorted(groups.values(), key=lambda steps: -sum(step.seconds for step in steps))
-        return "\n".join(lines + [self._line(steps) for steps in ranked])
 
-    def _line(self, steps: Sequence[Step]) -> str:
-        seconds = sum(step.seconds for step in steps) or 1e-12
-        flops, traffic = (
-            sum(getattr(step, name) for step in steps) / seconds
-            for name in ("operations", "nbytes")
-        )
-        waiting = sum(step.waiting for step in steps) / seconds
-        rate = f"{flops / 1e9:8.0f} {flops / self.peaks.flops:6.0%}" if flops else " " * 15
-        share = f"{seconds * 1e3:8.3f} {seconds / (self.seconds or 1):5.0%} {len(steps):5}"
-        memory = f"{traffic / 1e9:7.0f} {traffic / self.peaks.bandwidth:6.0%}"
-        return f"{share} {waiting:5.0%} {rate} {memory}  {steps[0].ops}: {steps[0].kernel}"
+    def __str__(self) -> str:
+        columns = "{:>6} {:>8} {:>5} {:>5} {:>8} {:>6} {:>7} {:>6}  {}".format
+        lines = [*self.summary(), columns("share", *FIGURES, "").rstrip()]
+        for group in self.groups():
+            work = f"{group.steps[0].ops}: {group.steps[0].kernel}"
+            lines.append(columns(f"{self.share(group):.0%}", *self._figures(group), work))
+        return "\n".join(lines)
 
-    def save_trace(self, path: str | Path) -> None:
+    def __repr__(self) -> str:
+        return f"<opweld profile: {self.summary()[0]}>"
+
+    def _repr_html_(self) -> str:
+        return fragment("; ".join(self.summary()), self.table())
+
+    def table(self) -> Element:
+        groups, rows = self.groups(), list[list[Content]]()
+        for group in groups:
+            work = tag("div", group.steps[0].ops, tag("div.ow-kernel", group.steps[0].kernel))
+            share = bar(self.share(group), longest=self.share(groups[0]))
+            rows.append([work, share, *self._figures(group)])
+        return table(["ops and kernel", "share", *FIGURES], rows)
+
+    def _figures(self, group: Group) -> list[str]:
+        """The columns of `FIGURES`."""
+        times = [f"{group.seconds * 1e3:.3f}", str(len(group.steps)), f"{group.waiting:.0%}"]
+        flops = _against(group.flops, self.peaks.flops)
+        return [*times, *flops, *_against(group.bandwidth, self.peaks.bandwidth)]
+
+    def save_trace(self, path: str | os.PathLike[str]) -> None:
         """Write one run in Chrome's trace format, which Perfetto and chrome://tracing open."""
         events = [
             {
@@ -84,32 +138,29 @@ class Profile:
             for name, start, end in ((step.ops, began, idle), ("waiting", idle, ended))
             if end >= start  # false for NaN
         ]
-        try:
-            Path(path).write_text(json.dumps({"traceEvents": events}))
-        except OSError as error:
-            raise InvalidError(f"cannot write {path}: {error.strerror}") from None
+        with writing(path) as file:
+            file.write(json.dumps({"traceEvents": events}).encode())
 
 
 def profile(run: Callable[[], object], titles: Sequence[str], seconds: float) -> Profile:
     """`titles` names the ops of each kernel that `run` runs."""
+    require(isinstance(seconds, Real), f"seconds is {seconds!r}; it must be a number")
     deadline = time.perf_counter() + seconds
     with recording() as runs:
         while len(runs) < FEWEST_RUNS or (time.perf_counter() < deadline and len(runs) < MOST_RUNS):
             run()
     lengths, waits = np.median([_durations(timeline) for timeline in runs], axis=0)
-    size = runs[0].sizes.__getitem__
-    steps = (
-        Step(
-            title,
-            k.describe(),
-            float(length),
-            float(wait),
-            resolve(k.operations, size),
-            sum(resolve(b.nbytes, size) for b in k.buffers),
-        )
-        for title, k, length, wait in zip(titles, runs[0].kernels, lengths, waits, strict=True)
-    )
-    return Profile(tuple(steps), measure_peaks(runs[0].times.shape[1]), runs[-1].times)
+    first, steps = runs[0], []
+    size = first.sizes.__getitem__
+    for title, kernel, length, wait in zip(titles, first.kernels, lengths, waits, strict=True):
+        operations = resolve(kernel.operations, size)
+        nbytes = sum(resolve(buffer.nbytes, size) for buffer in kernel.buffers)
+        steps.append(Step(title, kernel.describe(), float(length), float(wait), operations, nbytes))
+    return Profile(tuple(steps), measure_peaks(first.times.shape[1]), runs[-1].times)
+
+
+def _against(rate: float, peak: float) -> list[str]:
+    return [f"{rate / 1e9:.0f}", f"{rate / peak:.0%}"] if rate else ["", ""]
 
 
 def _durations(timeline: Timeline) -> tuple[Array, Array]:

@@ -7,12 +7,15 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from opweld.errors import InvalidError, UnsupportedError, blaming, require
+from opweld.compiler.display.flow import notebook_flow
+from opweld.compiler.files import writing
+from opweld.errors import InvalidError, OpweldError, UnsupportedError, blaming, require
 from opweld.frontends.onednn import document, export
 from opweld.frontends.onednn.listing import Listing
 from opweld.frontends.onednn.operation import Operation, make_operation
 from opweld.frontends.onednn.partitions import Partition, partitions
 from opweld.frontends.onednn.whole import Template, import_whole, is_open
+from opweld.frontends.outline import Outline, outline_of_listing, outline_of_values
 from opweld.ir import graph as ir
 from opweld.ir.graph import Key, TensorType, Value, as_values
 from opweld.ir.interpreter import run_reference
@@ -164,11 +167,23 @@ class Graph:
         return document.write(self._listed(), self.fpmath_mode, self.fpmath_on_integers)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        text = self.dumps()
+        with writing(path) as file:
+            file.write(self.dumps().encode())
+
+    def __repr__(self) -> str:
+        return f"<opweld.Graph: {self._outline().heading}>"
+
+    def _repr_html_(self) -> str:
+        return notebook_flow(*self._outline())
+
+    def _outline(self) -> Outline:
+        """A graph that is still being built, or is wrong, can be looked at too."""
         try:
-            Path(path).write_text(text, "utf-8")
-        except OSError as error:
-            raise InvalidError(f"{os.fspath(path)}: cannot write it: {error.strerror}") from None
+            if self._ops:
+                return outline_of_listing(self._listed())
+            return outline_of_values(ir.Graph(self._inputs, self._outputs))
+        except OpweldError as error:
+            return Outline(f"not valid, since {error}", [])
 
     def __eq__(self, other: object) -> bool:
         """The same ops on the same logical tensors, and one `fpmath_mode`. Data is not compared."""

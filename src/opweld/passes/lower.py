@@ -33,10 +33,12 @@ class Stage:
     kernels: list[Kernel] = field(default_factory=list)
     layouts: list[Layout] = field(default_factory=list)
     refusal: str = ""  # why its ops had to be partitioned again
+    copied: tuple[Key, ...] = ()  # the outputs that it copies
 
 
 @dataclass
 class Lowered:
+    graph: Graph
     inputs: dict[Key, Place]
     outputs: dict[Key, Place]
     stages: list[Stage]
@@ -60,11 +62,14 @@ def lower(
     steps.places.update((graph.inputs[key], place) for key, place in inputs.items())
     fusions = [f for f in chosen(fusions) if not (f.grouping or f.replacement)]
     stages = [s for part in partition(graph, fusions) for s in _lower(part, fusions, steps, graph)]
-    planned = len(steps.kernels)
+    copies = Stage(())
     for key, place in outputs.items():
+        planned = len(steps.kernels)
         steps.copy(steps.place(graph.outputs[key]), place)
-    copies = [Stage((), kernels=steps.kernels[planned:])] * (len(steps.kernels) > planned)
-    return Lowered(inputs, outputs, stages + copies)
+        if kernels := steps.kernels[planned:]:
+            copies.kernels += kernels
+            copies.copied += (key,)
+    return Lowered(graph, inputs, outputs, [*stages, copies] if copies.kernels else stages)
 
 
 def _lower(
