@@ -1,131 +1,154 @@
-import subprocess
-import sys
+"""The commands that take a model."""
+
+import json
+from pathlib import Path
 
 import numpy as np
 import pytest
-from onnx import TensorProto, helper, numpy_helper, save
+from onnx import TensorProto, helper
 
 from opweld import fusion, ops
-from opweld.cli import run
-from opweld.cli.main import main
 from opweld.partition import registry
-from tests.helpers import build, normal
-
-
-def save_model(path, nodes, inputs, weights=()):
-    infos = [helper.make_tensor_value_info(*info) for info in inputs]
-    output = helper.make_tensor_value_info("y", TensorProto.FLOAT, [None, None])
-    save(helper.make_model(helper.make_graph(nodes, "model", infos, [output], weights)), path)
-
-
-@pytest.fixture(autouse=True)
-def files(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(run, "TIMING_SECONDS", 1e-9)
-    nodes = [
-        helper.make_node("MatMul", ["x", "w"], ["product"], "[dense]"),
-        helper.make_node("LeakyRelu", ["product"], ["y"], "leaky", alpha=0.5),
-    ]
-    weights = [numpy_helper.from_array(normal(64, 64), "w")]
-    save_model("model.onnx", nodes, [("x", TensorProto.FLOAT, ["batch", 64])], weights)
-    np.save("x.npy", normal(3, 64))
-    np.savez("all.npz", x=normal(2, 64))
-    (tmp_path / "junk.onnx").write_text("not a model")
-    (tmp_path / "junk.json").write_text("{")
-
-
-@pytest.fixture
-def opweld(monkeypatch, capsys):
-    """Run the command. Gives the exit status or message, and what was printed."""
-
-    def call(line):
-        monkeypatch.setattr(sys, "argv", ["opweld", *line.split()])
-        with pytest.raises(SystemExit) as end:
-            main()
-        return end.value.code, capsys.readouterr().out
-
-    return call
+from tests.cli.models import WEIGHTS, save_model
+from tests.compiler.pages import parsed, rows
+from tests.helpers import assert_close, build, normal
 
 
 @pytest.mark.parametrize(
-    ("options", "rows"),
+    ("options", "count"),
     [("", 1), ("--shape x=7x64", 7), ("--input x=x.npy", 3), ("--input all.npz", 2)],
 )
-def test_run(opweld, options, rows):
-    status, printed = opweld(f"run model.onnx --check --threads 1 {options}")
+def test_run(opweld, options, count):
+    status, printed, _ = opweld(f"run model.onnx --check --threads 1 {options}")
     assert status == 0
-    for line in ["1 x MatMul + LeakyReLU", f"y: float32[{rows}, 64]", "latency", "NumPy: ok"]:
+    for line in ["1 x MatMul + LeakyReLU", f"y: float32[{count}, 64]", "latency", "NumPy: ok"]:
         assert line in printed
 
 
+def test_run_saves_its_outputs(opweld):
+    report = opweld("run model.onnx --input x=x.npy --output out.npz --check --json").json
+    assert report["outputs"] == {"y": {"dtype": "float32", "shape": [3, 64]}}
+    assert report["check"]["ok"] and report["fusions"] == {"MatMul + LeakyReLU": 1}
+    product = np.load("x.npy") @ WEIGHTS
+    with np.load(report["saved"]) as saved:
+        assert_close(saved["y"], np.maximum(product, product / 2))
+
+
 def test_run_says_what_compressed_weights_cost(opweld):
-    status, printed = opweld("run model.onnx --check --weights int8")
+    status, printed, _ = opweld("run model.onnx --check --weights int8")
     assert status == 0 and "Dequantize + MatMul" in printed and "cost of int8 weights" in printed
 
 
+def test_bench(opweld):
+    report = opweld("bench model.onnx --runs 20 --shape x=5x64 --json").json
+    latency = report["latency_seconds"]
+    assert (
+        0 < latency["min"] <= latency["p50"] <= latency["p90"] <= latency["p99"] <= latency["max"]
+    )
+    assert report["runs_per_second"] == pytest.approx(1 / latency["mean"]) and report["runs"] == 20
+    assert report["compile_seconds"] > 0 < report["first_run_seconds"]
+    assert report["inputs"]["x"]["shape"] == [5, 64]
+    assert "runs/s, over 1 run\n" in opweld("bench model.onnx --seconds 0").out
+
+
 def test_explain(opweld):
-    status, printed = opweld("explain model.onnx")
+    status, printed, _ = opweld("explain model.onnx")
     assert status == 0 and "MatMul + LeakyReLU  [matmul]  [dense]" in printed
-    assert "2 ops in 2 kernels" in opweld("explain model.onnx --without matmul")[1]
-
-
-def test_verify(opweld):
-    status, printed = opweld("verify model.onnx --shape x=5x64")
-    assert status == 0 and printed.startswith("ok: every output matches the reference")
-
-
-def test_a_wrong_program_fails_and_verify_names_the_op(opweld, monkeypatch):
-    @fusion.replacing(fusion.op(ops.LeakyReLU, alpha=...).of(fusion.named("x")))
-    def wrong(x):
-        return ops.ReLU()(x)
-
-    monkeypatch.setitem(registry._registered, "wrong", wrong)
-    status, printed = opweld("verify model.onnx")
-    assert status == 1 and printed.startswith("FAILED: LeakyReLU 'leaky' is the first op")
-    assert opweld("verify model.onnx --without wrong")[0] == 0
-    assert opweld("verify model.onnx --tolerance 9")[0] == 0
-    status, printed = opweld("run model.onnx --check")
-    assert status == 1 and "FAILED" in printed
-
-
-@pytest.mark.parametrize("command", ["run --check", "verify"])
-def test_a_model_whose_shape_is_an_input(opweld, command):
-    inputs = [("x", TensorProto.FLOAT, [3, 64]), ("shape", TensorProto.INT64, [2])]
-    save_model("reshape.onnx", [helper.make_node("Reshape", ["x", "shape"], ["y"])], inputs)
-    np.save("shape.npy", [96, 2])
-    assert opweld(f"{command} reshape.onnx --input shape=shape.npy")[0] == 0
-
-
-@pytest.mark.parametrize("command", ["run --check", "explain", "verify"])
-def test_graph_json(opweld, command):
-    build(lambda x, w: ops.ReLU()(x @ w), normal(4, 8), normal(8, 8))[0].save("graph.json")
-    assert opweld(f"{command} graph.json")[0] == 0
+    report = opweld("explain model.onnx --without matmul --json").json
+    edges = [(part["ops"], part["reads"]) for part in report["partitions"]]
+    assert edges == [(["MatMul"], ["x"]), (["LeakyReLU"], [0])]
+    assert report["outputs"]["y"]["reads"] == [1]
 
 
 @pytest.mark.parametrize(
-    ("line", "message"),
+    ("words", "path"),
     [
-        ("run missing.onnx", "missing.onnx"),
-        ("explain junk.onnx", "junk.onnx"),
-        ("verify junk.json", "junk.json"),
-        ("verify .", "."),
-        ("run model.onnx --threads 0", "threads"),
-        ("run model.onnx --shape x=big", "write it as name=1x128"),
-        ("run model.onnx --shape z=1x64", "there is no input 'z'"),
-        ("verify model.onnx --shape x=1x63", "input 'x' has shape [1, 63]"),
-        ("run model.onnx --input x.npy", "say which input"),
-        ("verify model.onnx --input x=junk.onnx", "cannot read 'junk.onnx'"),
-        ("explain model.onnx --without matmull", "did you mean 'matmul'"),
-        ("explain model.onnx --weights int3", "weights is 'int3'"),
+        ("model.onnx --html", "model.html"),
+        ("--html model.onnx", "model.html"),
+        ("model.onnx --html --seed 1", "model.html"),
+        ("--html page.HTML model.onnx", "page.HTML"),
+        ("model.onnx --html=page", "page"),
     ],
 )
-def test_bad_input_ends_with_a_message(opweld, line, message):
-    status, _ = opweld(line)
-    assert status.startswith("opweld: error: ") and message in status
+def test_explain_writes_a_page_and_never_over_the_model(opweld, words, path):
+    model = Path("model.onnx").read_bytes()
+    report = opweld(f"explain --json --seconds 0 {words}").json
+    assert report["saved"] == path and report["partitions"][0]["seconds"] > 0
+    titles = [title for title, _ in rows(parsed(Path(path).read_text("utf-8")))]
+    assert titles == ["x", "MatMul + LeakyReLU", "y"] and Path("model.onnx").read_bytes() == model
 
 
-def test_an_error_is_one_line_with_no_traceback_and_a_failing_status():
-    command = [sys.executable, "-m", "opweld", "run", "missing.json"]
-    done = subprocess.run(command, capture_output=True, text=True)
-    assert (done.returncode, done.stdout, done.stderr.count("\n")) == (1, "", 1)
-    assert done.stderr.startswith("opweld: error: ")
+def test_profile(opweld):
+    report = opweld("profile model.onnx --seconds 0 --trace trace.json --json").json
+    (step,) = report["steps"]
+    assert (step["operations"], step["seconds"]) == (2 * 64 * 64, report["seconds"])
+    assert json.loads(Path("trace.json").read_text())["traceEvents"]
+    assert "peaks:" in opweld("profile model.onnx --seconds 0").out
+
+
+def test_verify(opweld):
+    status, printed, _ = opweld("verify model.onnx --shape x=5x64")
+    assert status == 0 and printed.startswith("ok: every output matches the reference")
+
+
+def miscompile(monkeypatch, replacement):
+    pattern = fusion.op(ops.LeakyReLU, alpha=...).of(fusion.named("x"))
+
+    @fusion.replacing(pattern)
+    def wrong(x):
+        return replacement(x)
+
+    monkeypatch.setitem(registry._registered, "wrong", wrong)
+
+
+def test_a_wrong_program_fails_and_verify_names_the_op(opweld, monkeypatch):
+    miscompile(monkeypatch, ops.ReLU())
+    status, printed, _ = opweld("verify model.onnx")
+    assert status == 1 and printed.startswith("FAILED: LeakyReLU 'leaky' is the first op")
+    assert opweld("verify model.onnx --without wrong").status == 0
+    assert opweld("verify model.onnx --tolerance 9").status == 0
+    status, printed, _ = opweld("run model.onnx --check")
+    assert status == 1 and "FAILED" in printed
+
+
+def test_a_stray_nan_fails_and_its_infinite_error_is_null(opweld, monkeypatch):
+    miscompile(monkeypatch, ops.Sqrt())
+    ended = opweld("verify model.onnx --json")
+    assert (ended.status, ended.json["ok"], ended.json["error"]) == (1, False, None)
+    assert ended.json["culprit"]["name"] == "leaky"
+    ended = opweld("run model.onnx --check --weights int8 --json")
+    assert (ended.status, ended.json["check"]["ok"]) == (1, False)
+
+
+@pytest.mark.parametrize(
+    ("command", "expected"),
+    [("run --check", "[96, 2]"), ("verify", "ok"), ("explain", "StaticReshape")],
+)
+def test_a_model_whose_shape_is_an_input(opweld, command, expected):
+    inputs = [("x", TensorProto.FLOAT, [3, 64]), ("shape", TensorProto.INT64, [2])]
+    save_model("reshape.onnx", [helper.make_node("Reshape", ["x", "shape"], ["y"])], inputs)
+    np.save("shape.npy", [96, 2])
+    status, printed, _ = opweld(f"{command} reshape.onnx --input shape=shape.npy")
+    assert status == 0 and expected in printed
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "run --check",
+        "bench --runs 1",
+        "explain --html --seconds 0",
+        "profile --seconds 0",
+        "verify",
+    ],
+)
+def test_graph_json(opweld, command):
+    build(lambda x, w: ops.ReLU()(x @ w), normal(4, 8), normal(8, 8))[0].save("graph.json")
+    ended = opweld(f"{command} graph.json --shape 0=4x8 --json")
+    assert (ended.status, ended.err) == (0, "") and ended.json
+
+
+def test_names_cannot_steer_the_terminal(opweld):
+    node = helper.make_node("Relu", ["x"], ["y"], "\x1b[2Jname\r")
+    save_model("escape.onnx", [node], [("x", TensorProto.FLOAT, [3, 64])])
+    assert r"\x1b[2Jname" in opweld("explain escape.onnx").out

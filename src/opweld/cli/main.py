@@ -1,36 +1,163 @@
-"""The entry point."""
+"""The entry point, and what each command takes.
+
+A command imports its work only when it is called, so that `--help` need not load the compiler.
+"""
 
 import sys
+from typing import Annotated
 
 import typer
 
-from opweld.cli.common import Model, Threads, Weights, Without, compile_model, console, source_of
-from opweld.cli.profile import profile
-from opweld.cli.run import run
-from opweld.cli.verify import verify
+from opweld.cli import options
+from opweld.cli.options import Files, Json, Model, Request, Seed, Shapes, Threads, Weights, Without
+from opweld.cli.report import FAILED, INTERRUPTED, printable, write
 from opweld.errors import OpweldError
+from opweld.version import VERSION
 
 app = typer.Typer(
-    help="Compile deep-learning graphs to machine code for this CPU.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["--help", "-h"]},
 )
-app.command()(run)
-app.command()(profile)
-app.command()(verify)
-
-
-@app.command()
-def explain(
-    model: Model = None, threads: Threads = None, without: Without = None, weights: Weights = None
-) -> None:
-    """Print a model's partitions, kernels and layouts, and what could not be fused."""
-    console.print(compile_model(source_of(model), threads, without, weights)[0].explain())
 
 
 def main() -> None:
     try:
         app(prog_name="opweld")
-    except OpweldError as error:
-        sys.exit(f"opweld: error: {error}")
+    except (OpweldError, MemoryError) as error:
+        print(printable(f"opweld: error: {str(error) or 'out of memory'}"), file=sys.stderr)
+        sys.exit(FAILED)
+    except KeyboardInterrupt:
+        sys.exit(INTERRUPTED)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        write(f"opweld {VERSION}")
+        raise typer.Exit
+
+
+Version = Annotated[
+    bool, typer.Option("--version", callback=_print_version, help="Print the version and exit.")
+]
+
+
+@app.callback()
+def opweld(version: Version = False) -> None:
+    """Compile deep-learning graphs to machine code for this CPU."""
+
+
+@app.command()
+def run(
+    model: Model = None,
+    files: Files = None,
+    shapes: Shapes = None,
+    threads: Threads = None,
+    seed: Seed = 0,
+    without: Without = None,
+    weights: Weights = None,
+    check: options.Check = False,
+    output: options.Output = None,
+    as_json: Json = False,
+) -> None:
+    """Compile and run a model, and check or save its outputs."""
+    from opweld.cli.running import run
+
+    request = Request(model, files, shapes, threads, seed, without, weights)
+    run(request, check, output).finish(as_json)
+
+
+@app.command()
+def bench(
+    model: Model = None,
+    files: Files = None,
+    shapes: Shapes = None,
+    threads: Threads = None,
+    seed: Seed = 0,
+    without: Without = None,
+    weights: Weights = None,
+    seconds: options.Seconds = 3.0,
+    runs: options.Runs = None,
+    warmup: options.Warmup = 3,
+    as_json: Json = False,
+) -> None:
+    """Measure compile time, the first run, latency and throughput."""
+    from opweld.cli.running import bench
+
+    request = Request(model, files, shapes, threads, seed, without, weights)
+    bench(request, seconds, runs, warmup).finish(as_json)
+
+
+@app.command(cls=options.OptionalPage)
+def explain(
+    model: Model = None,
+    files: Files = None,
+    shapes: Shapes = None,
+    threads: Threads = None,
+    seed: Seed = 0,
+    without: Without = None,
+    weights: Weights = None,
+    html: options.Page = None,
+    seconds: options.Seconds = 1.0,
+    as_json: Json = False,
+) -> None:
+    """Show partitions, kernels and layouts, and what was not fused."""
+    from opweld.cli.inspecting import explain
+
+    request = Request(model, files, shapes, threads, seed, without, weights)
+    explain(request, html, seconds).finish(as_json)
+
+
+@app.command()
+def profile(
+    model: Model = None,
+    files: Files = None,
+    shapes: Shapes = None,
+    threads: Threads = None,
+    seed: Seed = 0,
+    without: Without = None,
+    weights: Weights = None,
+    trace: options.Trace = None,
+    seconds: options.Seconds = 1.0,
+    as_json: Json = False,
+) -> None:
+    """Show each kernel's time and speed."""
+    from opweld.cli.inspecting import profile
+
+    request = Request(model, files, shapes, threads, seed, without, weights)
+    profile(request, trace, seconds).finish(as_json)
+
+
+@app.command()
+def verify(
+    model: Model = None,
+    files: Files = None,
+    shapes: Shapes = None,
+    threads: Threads = None,
+    seed: Seed = 0,
+    without: Without = None,
+    tolerance: options.Tolerance = None,
+    as_json: Json = False,
+) -> None:
+    """Name the first op that differs from the NumPy reference."""
+    from opweld.cli.inspecting import verify
+
+    verify(Request(model, files, shapes, threads, seed, without), tolerance).finish(as_json)
+
+
+@app.command()
+def info(as_json: Json = False) -> None:
+    """Show versions, the CPU, the default threads and the kernel cache."""
+    from opweld.cli.machine import info
+
+    info().finish(as_json)
+
+
+@app.command()
+def cache(action: options.CacheAction = "show", as_json: Json = False) -> None:
+    """Show or clear the cache of compiled kernels."""
+    from opweld.cli.machine import clear_cache, show_cache
+
+    (clear_cache() if action == "clear" else show_cache()).finish(as_json)

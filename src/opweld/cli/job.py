@@ -1,0 +1,52 @@
+"""The first steps of every command that takes a model: compile it, and gather its inputs."""
+
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+
+from rich.console import Console
+from rich.progress import Progress
+
+from opweld.api import compile
+from opweld.cli.arrays import gather_inputs
+from opweld.cli.demo import resnet50
+from opweld.cli.options import Request
+from opweld.compiler import generate
+from opweld.compiler.program import Program
+from opweld.ir.graph import Key, TensorType
+from opweld.partition.registry import select
+from opweld.tensor.dtypes import Array
+
+
+class Job:
+    def __init__(self, request: Request) -> None:
+        self.request, self.fusions = request, select(without=request.without or ())
+        self.source: object = request.model or resnet50()
+
+    def compile(self) -> tuple[Program, float]:
+        """The program, and the seconds that it took to read and compile the model."""
+        with _progress_bar() as progress:
+            start = time.perf_counter()
+            program = compile(
+                self.source,
+                threads=self.request.threads,
+                fusions=self.fusions,
+                weights=self.request.weights,
+                progress=progress,
+            )
+            return program, time.perf_counter() - start
+
+    def inputs(self, types: Mapping[Key, TensorType]) -> dict[Key, Array]:
+        shapes = {given.name: given.shape for given in self.request.shapes or ()}
+        return gather_inputs(types, self.request.files or (), shapes, self.request.seed)
+
+
+@contextmanager
+def _progress_bar() -> Iterator[generate.Progress]:
+    console = Console(stderr=True)
+    if not console.is_terminal:
+        yield lambda done, total: None
+        return
+    with Progress(console=console, transient=True) as bar:
+        task = bar.add_task("Compiling", total=None)
+        yield lambda done, total: bar.update(task, completed=done, total=total)

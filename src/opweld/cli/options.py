@@ -1,0 +1,113 @@
+"""The arguments and options of the commands. A malformed one ends with status 2."""
+
+import math
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated, Any, Literal, NamedTuple
+
+import typer
+from typer.core import TyperCommand
+
+Compression = Literal["bf16", "int8", "int4"]
+
+
+class NamedShape:
+    """What `--shape name=1x128` says."""
+
+    def __init__(self, text: str) -> None:
+        self.name, _, sizes = text.rpartition("=")
+        if not (self.name and re.fullmatch(r"[0-9]{1,18}(x[0-9]{1,18})*", sizes)):
+            raise typer.BadParameter(f"{text!r}; write it as name=1x128")
+        self.shape = tuple(map(int, sizes.split("x")))
+
+
+def finite(number: float | None) -> float | None:
+    if number is not None and not math.isfinite(number):
+        raise typer.BadParameter(f"{number} is not a finite number")
+    return number
+
+
+def npz_file(path: Path | None) -> Path | None:
+    if path and path.suffix != ".npz":
+        raise typer.BadParameter(f"{str(path)!r} must end in .npz")
+    return path
+
+
+class OptionalPage(TyperCommand):
+    """Lets `--html` stand alone, which Typer cannot express, by making it `--html=`.
+
+    The next word is its file only if it is named like a page, so a model is never overwritten.
+    """
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        words = list(args)
+        for at, (word, following) in enumerate(zip(args, [*args[1:], ""], strict=False)):
+            if word == "--html" and not following.lower().endswith((".html", ".htm")):
+                words[at] = "--html="
+        return super().parse_args(ctx, words)
+
+
+Model = Annotated[
+    Path | None,
+    typer.Argument(help="An ONNX file or oneDNN Graph JSON. Without one, a built-in ResNet-50."),
+]
+Files = Annotated[
+    list[str] | None,
+    typer.Option("--input", metavar="FILE", help="name=file.npy, or file.npz. Others are random."),
+]
+Shapes = Annotated[
+    list[NamedShape] | None,
+    typer.Option("--shape", parser=NamedShape, metavar="NAME=1x128", help="Of a random input."),
+]
+Threads = Annotated[
+    int | None, typer.Option(min=1, metavar="N", help="`opweld info` shows the default.")
+]
+Seed = Annotated[int, typer.Option(min=0, metavar="N", help="Seed of the random inputs.")]
+Without = Annotated[list[str] | None, typer.Option(metavar="FUSION", help="A fusion to leave out.")]
+Weights = Annotated[
+    Compression | None, typer.Option(help="Store the weights of products in fewer bits.")
+]
+Seconds = Annotated[
+    float, typer.Option(min=0, callback=finite, metavar="S", help="How long to measure for.")
+]
+Json = Annotated[bool, typer.Option("--json", help="Print one JSON document instead of text.")]
+
+Check = Annotated[bool, typer.Option(help="Compare with the NumPy reference.", show_default=False)]
+Output = Annotated[
+    Path | None, typer.Option(callback=npz_file, metavar="FILE.npz", help="Save the outputs.")
+]
+Runs = Annotated[
+    int | None, typer.Option(min=1, metavar="N", help="Measure this many runs, however long.")
+]
+Warmup = Annotated[int, typer.Option(min=0, metavar="N", help="Untimed runs after the first.")]
+Page = Annotated[
+    str | None,
+    typer.Option(
+        metavar="[FILE.html]",
+        help="Profile, and write a page with the graph. By default it is named after the model.",
+    ),
+]
+Trace = Annotated[Path | None, typer.Option(metavar="FILE", help="Write a Chrome trace.")]
+Tolerance = Annotated[
+    float | None,
+    typer.Option(
+        min=0,
+        callback=finite,
+        metavar="SHARE",
+        help="The error allowed, as a share of a tensor's largest value: by default 1e-4 for f32.",
+    ),
+]
+CacheAction = Annotated[Literal["show", "clear"], typer.Argument(help="What to do with it.")]
+
+
+class Request(NamedTuple):
+    """A model, how to compile it, and what to feed it."""
+
+    model: Path | None
+    files: Sequence[str] | None
+    shapes: Sequence[NamedShape] | None
+    threads: int | None
+    seed: int
+    without: Sequence[str] | None
+    weights: Compression | None = None

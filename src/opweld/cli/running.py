@@ -1,0 +1,108 @@
+"""`opweld run` and `opweld bench`."""
+
+import time
+from collections.abc import Callable, Mapping
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from opweld.cli.arrays import save_outputs
+from opweld.cli.job import Job
+from opweld.cli.options import Request
+from opweld.cli.report import Report
+from opweld.compiler.explain import counted
+from opweld.compiler.verify import relative_error, tolerance_for
+from opweld.frontends.instance import instance
+from opweld.ir.graph import Key
+from opweld.ir.interpreter import run_reference
+from opweld.jit import cache
+from opweld.tensor.dtypes import Array
+
+TIMING_SECONDS, TIMING_RUNS = 1.0, 1000  # whichever ends first: enough for `run`'s one median
+MOST_RUNS = 1_000_000  # bounds the memory that the times of a tiny model take
+PERCENTILES = {"min": 0, "p50": 50, "p90": 90, "p99": 99, "max": 100}
+
+
+def run(request: Request, check: bool, output: Path | None) -> Report:
+    job = Job(request)
+    program, seconds = job.compile()
+    inputs = job.inputs(program.inputs)
+    outputs = program.run(inputs)
+    if output:
+        save_outputs(output, outputs)
+    heading, fusions = program.explanation.heading, program.explanation.fusions()
+    lines = [heading, *(f"{count:9} x {title}" for title, count in fusions)]
+    report = Report(lines, {"summary": heading, "fusions": dict(fusions)})
+    _add_arrays(report, "input", inputs)
+    _add_arrays(report, "output", outputs)
+    latency = float(np.median(_times(partial(program.run, inputs), TIMING_SECONDS, TIMING_RUNS)))
+    report.add("compile", f"{seconds:.2f} s", compile_seconds=seconds)
+    report.add("latency", f"{latency * 1e3:.3f} ms", median_seconds=latency)
+    if output:
+        report.add("saved", str(output), saved=str(output))
+    if check:
+        _add_check(report, job, inputs, outputs)
+    return report
+
+
+def bench(request: Request, seconds: float, runs: int | None, warmup: int) -> Report:
+    job, before = Job(request), cache.statistics.copy()
+    program, compile_seconds = job.compile()
+    kernels = cache.statistics - before
+    inputs = job.inputs(program.inputs)
+    call = partial(program.run, inputs)
+    first, *_ = _times(call, np.inf, 1 + warmup)
+    times = _times(call, np.inf, runs) if runs else _times(call, seconds, MOST_RUNS)
+
+    report = Report([program.explanation.heading], {"summary": program.explanation.heading})
+    _add_arrays(report, "input", inputs)
+    origins = f"functions: {kernels['compiled']} compiled, {kernels['read']} from the cache"
+    report.add("compile", f"{compile_seconds:.2f} s ({origins})", compile_seconds=compile_seconds)
+    report.data["functions"] = {"compiled": kernels["compiled"], "cached": kernels["read"]}
+    report.add("first run", f"{first * 1e3:.3f} ms", first_run_seconds=first)
+    latency = {name: float(np.percentile(times, rank)) for name, rank in PERCENTILES.items()}
+    latency["mean"] = sum(times) / len(times)
+    figures = ", ".join(f"{name} {value * 1e3:.3f}" for name, value in latency.items())
+    report.add("latency", f"{figures} ms", latency_seconds=latency)
+    rate, count = 1 / latency["mean"], len(times)
+    text = f"{rate:,.1f} runs/s, over {counted(count, 'run')}"
+    report.add("throughput", text, runs_per_second=rate, runs=count)
+    return report
+
+
+def _times(call: Callable[[], object], seconds: float, most: int) -> list[float]:
+    """The time of each call: at least one, and more until either limit is reached."""
+    times: list[float] = []
+    deadline = time.perf_counter() + seconds
+    while not times or (len(times) < most and time.perf_counter() < deadline):
+        start = time.perf_counter()
+        call()
+        times.append(time.perf_counter() - start)
+    return times
+
+
+def _add_arrays(report: Report, side: str, arrays: Mapping[Key, Array]) -> None:
+    described = report.data[f"{side}s"] = {}
+    for key, array in arrays.items():
+        report.add(side, f"{key}: {array.dtype}{list(array.shape)}")
+        described[str(key)] = {"dtype": str(array.dtype), "shape": array.shape}
+
+
+def _add_check(
+    report: Report, job: Job, inputs: Mapping[Key, Array], outputs: Mapping[Key, Array]
+) -> None:
+    """Compressed weights are meant to change the results, so any finite error passes."""
+    graph, fed = instance(job.source, inputs)
+    expected, weights = run_reference(graph, fed), job.request.weights
+    error = max((relative_error(outputs[key], a) for key, a in expected.items()), default=0.0)
+    tolerance = np.inf if weights else tolerance_for(graph)
+    report.ok = error <= tolerance and error != np.inf
+    if error == np.inf:
+        verdict = "FAILED, infinities or NaN differ"
+    elif weights:
+        verdict = f"the cost of {weights} weights"
+    else:
+        verdict = "ok" if report.ok else f"FAILED, over {tolerance:g}"
+    check = {"ok": report.ok, "error": error, "tolerance": tolerance}
+    report.add("error", f"{error:.1e} of the largest output, against NumPy: {verdict}", check=check)
