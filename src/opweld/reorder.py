@@ -97,9 +97,8 @@ def transpose(
 ) -> Array:
     """A row-major copy of `np.transpose(array, axes)`. By default the axes are reversed."""
     source = _as_array("array", array)
-    require(
-        not source.dtype.hasobject, "array holds Python objects, which cannot be copied as bits"
-    )
+    plain = not source.dtype.hasobject
+    require(plain, "array holds Python objects, which cannot be copied as bits")
     try:
         view = source.transpose(axes)
     except (TypeError, ValueError, OverflowError):
@@ -149,13 +148,11 @@ class _End:
         array = buffer if type(buffer) is np.ndarray else _as_array(name, buffer)
         if array.dtype != self.dtype:
             packing = ", two values to a byte" * (self.layout.dtype.bits == 4)
-            raise InvalidError(
-                f"{name} is {array.dtype}; {self.layout} needs {self.dtype}{packing}"
-            )
+            wanted = f"{self.layout} needs {self.dtype}{packing}"
+            raise InvalidError(f"{name} is {array.dtype}; {wanted}")
         if array.nbytes < self.nbytes:
-            raise InvalidError(
-                f"{name} has {array.nbytes} bytes; {self.layout} needs {self.nbytes}"
-            )
+            wanted = f"{self.layout} needs {self.nbytes}"
+            raise InvalidError(f"{name} has {array.nbytes} bytes; {wanted}")
         if not array.flags.c_contiguous:
             raise InvalidError(f"{name} is not contiguous; give its strides to the Layout instead")
         return array
@@ -184,9 +181,8 @@ def _scales(name: str, scales: Any, layout: Layout) -> Array | None:
         raise InvalidError(f"{name} is {scales!r}; it must be a number or an array") from None
     pairs = zip(reversed(values.shape), reversed(layout.shape), strict=False)
     fits = values.ndim <= layout.rank and all(size in (1, full) for size, full in pairs)
-    require(
-        fits, f"{name} has shape {show(values.shape)}; it must broadcast to {show(layout.shape)}"
-    )
+    found = f"{name} has shape {show(values.shape)}"
+    require(fits, f"{found}; it must broadcast to {show(layout.shape)}")
     require(np.isfinite(values).all(), f"{name} must be finite in f32")
     return values
 

@@ -23,9 +23,8 @@ def evaluate_node(node: Node, arrays: Sequence[Array], op: Op | None = None) -> 
         arrays = [widen(array, as_dtype(array.dtype)) for array in arrays]
     with blaming(node), np.errstate(all="ignore"):
         results = op.evaluate(*arrays, dtype=node.outputs[0].dtype)
-    return [
-        convert(array, value.dtype) for array, value in zip(results, node.outputs, strict=False)
-    ]
+    pairs = zip(results, node.outputs, strict=False)
+    return [convert(array, value.dtype) for array, value in pairs]
 
 
 def trace(graph: Graph, inputs: Mapping[Key, object]) -> Iterator[tuple[Value, Array]]:

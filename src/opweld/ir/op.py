@@ -137,9 +137,8 @@ class Op:
         self, inputs: Sequence[DType], dtypes: Sequence[DType | None] | None = None
     ) -> list[DType]:
         """Check the rules that need no shapes, and fill in the output types that are None."""
-        outputs = self.ports.check(
-            inputs, [None] * self.output_count() if dtypes is None else dtypes
-        )
+        stated = [None] * self.output_count() if dtypes is None else dtypes
+        outputs = self.ports.check(inputs, stated)
         self.check_types(inputs, outputs)
         return outputs
 

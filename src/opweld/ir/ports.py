@@ -53,9 +53,8 @@ class Ports:
                 raise InvalidError(f"{port.name} is {dtype}; it must be one of {allowed}")
             other, expected = bound.setdefault(port.variable, (port.name, dtype))
             if dtype is not expected:
-                raise InvalidError(
-                    f"{port.name} is {dtype} but {other} is {expected}; they must have one type"
-                )
+                found = f"{port.name} is {dtype} but {other} is {expected}"
+                raise InvalidError(f"{found}; they must have one type")
             result.append(dtype)
         return result[len(inputs) :]
 

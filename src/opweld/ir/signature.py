@@ -73,9 +73,8 @@ def check_names(given: Iterable[Key], known: Mapping[Key, object], noun: str) ->
         if key not in known:
             close = get_close_matches(str(key), [k for k in known if isinstance(k, str)], 1)
             hint = f" (did you mean {close[0]!r}?)" if close else ""
-            raise InvalidError(
-                f"there is no {noun} {key!r}{hint}; the {noun}s are {_listed(known)}"
-            )
+            choices = f"the {noun}s are {_listed(known)}"
+            raise InvalidError(f"there is no {noun} {key!r}{hint}; {choices}")
 
 
 def as_array(key: Key, value: Any, dtype: DType) -> Array:
@@ -102,11 +101,9 @@ def as_array(key: Key, value: Any, dtype: DType) -> Array:
 
 
 def _numpy(value: Any) -> Array:
-    if hasattr(
-        value, "detach"
-    ):  # torch shares no tensor that needs gradients, and NumPy lacks bf16
-        value = value.detach()
-        value = value.float() if "bfloat16" in str(value.dtype) else value
+    if hasattr(value, "detach"):
+        value = value.detach()  # torch shares no tensor that needs gradients
+        value = value.float() if "bfloat16" in str(value.dtype) else value  # NumPy lacks it
     foreign = hasattr(value, "__dlpack__") and not isinstance(value, np.ndarray)
     return np.from_dlpack(value) if foreign else np.asarray(value)
 

@@ -145,10 +145,8 @@ class _Task:
                 self.mixed[i, j].store(const(0, f32, self.plan.width))
         # Blocks start where they would untrimmed, so that trimming changes no bit.
         with loop(first // larger(self.block, 1) * self.block, last, self.block) as start:
-            keys, scores = (
-                (larger(start, first), smaller(start + self.block, last)),
-                self.scores.starting_at(start),
-            )
+            keys = larger(start, first), smaller(start + self.block, last)
+            scores = self.scores.starting_at(start)
             self._multiply(self.plan.k, Job(self.queries, scores, self.count, self.features, keys))
             with loop(0, self.count) as i:
                 self._raise_peak(i, self._logits(i, scores, keys), start > first)
@@ -166,9 +164,8 @@ class _Task:
                 matrix.by_rows(self.scope, job)
         if (many := self.all_rows > FEW_ROWS) is not False:
             with when(many):
-                matrix.by_panels(
-                    self.scope, job, self.panel.start, self.plan.height, self.plan.width
-                )
+                height, width = self.plan.height, self.plan.width
+                matrix.by_panels(self.scope, job, self.panel.start, height, width)
 
     def _logits(self, i: Val, scores: Rows, keys: Range) -> Val:
         """Turn a row of scores into logits, padded with -inf, and return the greatest."""

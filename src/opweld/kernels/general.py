@@ -6,7 +6,6 @@ from functools import partial
 
 from opweld.formula.expr import Load, Reduce, walk
 from opweld.formula.field import Field, full, keeping, stored
-from opweld.ir.graph import Value
 from opweld.kernels.looping import main_load, stride_estimate
 from opweld.kernels.nest import store_at
 from opweld.kernels.region import Region, Steps, compose
@@ -18,23 +17,15 @@ from opweld.tensor.memory import Place
 
 
 def plan_general(region: Region, steps: Steps) -> bool:
-    plan_formulas(region, {}, None, steps)
-    return True
-
-
-def plan_formulas(
-    region: Region, fields: dict[Value, Field], order: Sequence[int] | None, steps: Steps
-) -> None:
     """Results of one shape share a kernel, and so do the statistics that it finds on its way.
 
-    By default results lie in memory as their input does.
+    Results lie in memory as their input does.
     """
     with keeping(partial(keep, steps)):
-        compose(region.nodes, fields, steps)
+        fields = compose(region.nodes, {}, steps)
     groups = defaultdict[Shape, list[tuple[Place, Field]]](list)
     for value in region.outputs:
-        fitting = order if order is not None and len(order) == value.rank else None
-        place = steps.allot(value, fitting or _natural_order(fields[value]))
+        place = steps.allot(value, _natural_order(fields[value]))
         groups[value.shape].append((place, fields[value]))
     pending = sorted(groups.values(), key=lambda results: -len(_real(results[0][0].shape)))
     start = len(steps.kernels)  # the main results go last, since they may overwrite an input
@@ -45,6 +36,7 @@ def plan_formulas(
         pending = [results for results, early in zip(pending, found, strict=True) if not early]
         statistics = [store for early in found for store in early]
         steps.kernels[start:start] = plan_stages(at, stores, steps.target, statistics)
+    return True
 
 
 def keep(steps: Steps, field: Field) -> Field:

@@ -80,9 +80,8 @@ def choose_loops(order: Sequence[Index], space: Space, target: Target) -> Loopin
     folds = (_folding(reduction, vector, target) for reduction in space.reductions)
     summing = any(vector in reduction.indices for reduction in space.reductions)
     vectors = VECTORS_PER_SUM if summing else VECTORS_PER_STEP
-    loops = (
-        _vectorised(i, space.loads, vectors, target) if i == vector else Loop(i) for i in order
-    )
+    loads = space.loads
+    loops = (_vectorised(i, loads, vectors, target) if i == vector else Loop(i) for i in order)
     return Looping(tuple(loops), tuple(dict.fromkeys(folds)))
 
 

@@ -21,9 +21,8 @@ def plan_matmul(region: Region, steps: Steps) -> bool:
     batch = tuple(map(Index, broadcast(left[:-2], right[:-2])))
     row, depth, column = Index(left[-2]), Index(left[-1]), Index(right[-1])
     a_at = op.left((*batch, row, depth), depth)[-src.rank :] if src.rank > 1 else (depth,)
-    b_at = (
-        op.right((*batch, depth, column), depth)[-weights.rank :] if weights.rank > 1 else (depth,)
-    )
+    b_at = op.right((*batch, depth, column), depth)[-weights.rank :]
+    b_at = b_at if weights.rank > 1 else (depth,)
     a_order = sorted(range(src.rank), key=lambda axis: a_at[axis] is depth)
     loops = Sum((*batch, row), (depth,), column, a_at, b_at, a_order)
     product = multiply(loops, parts.operand(src), parts.operand(weights), steps)

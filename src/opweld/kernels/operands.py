@@ -41,12 +41,8 @@ class Operand:
         """Whether a few ops make it from constants, so that preparing it costs a run nothing."""
         values = [self.value]
         for _ in range(LONGEST_PREPARATION):
-            values = [
-                x
-                for v in values
-                for x in (v.producer.inputs if v.producer else [v])
-                if x.constant is None
-            ]
+            sources = (x for v in values for x in (v.producer.inputs if v.producer else [v]))
+            values = [x for x in sources if x.constant is None]
         return not values or self.value.constant is not None
 
 
@@ -103,12 +99,8 @@ class Anchored:
         pending = [value]
         while pending:
             node = self._pending(value := pending.pop())
-            if (
-                node
-                and node not in found
-                and isinstance(node.op, Pointwise)
-                and value.shape == shape
-            ):
+            is_new = node not in found and value.shape == shape
+            if node and is_new and isinstance(node.op, Pointwise):
                 found.add(node)
                 pending += node.inputs
         return _in_order(found)
@@ -135,9 +127,8 @@ class Anchored:
         if node and isinstance(op := node.op, View) and (inner := self._codes(node.inputs[0])):
             if layout := op.view(inner.place.layout, value.shape):
                 zeros = None if inner.zeros is None else as_list(op.formula(inner.zeros))[0]
-                return Codes(
-                    inner.place.viewed(layout), as_list(op.formula(inner.scales))[0], zeros
-                )
+                scales = as_list(op.formula(inner.scales))[0]
+                return Codes(inner.place.viewed(layout), scales, zeros)
         return None
 
 

@@ -43,11 +43,9 @@ class Steps:
 
     def strided(self, value: Value) -> Place:
         place = self.place(value)
-        return (
-            place
-            if place.layout.is_strided
-            else self.arranged(place, Layout(value.shape, value.dtype))
-        )
+        if place.layout.is_strided:
+            return place
+        return self.arranged(place, Layout(value.shape, value.dtype))
 
     def field(self, value: Value) -> Field:
         if value.constant is not None and value.constant.size == 1:
@@ -74,9 +72,8 @@ class Steps:
             return self.arranged(place, Layout.dense(place.shape, place.dtype, order))
         if layout.strides[order[-1]] in (0, 1):
             return place
-        shape = [
-            1 if step == 0 else n for n, step in zip(layout.shape, layout.strides, strict=True)
-        ]
+        axes = zip(layout.shape, layout.strides, strict=True)
+        shape = [1 if step == 0 else size for size, step in axes]
         distinct = place.viewed(layout.restrided(shape, layout.strides))  # broadcasts stay so
         copy = self.arranged(distinct, Layout.dense(shape, place.dtype, order))
         return copy.viewed(copy.layout.stretched(place.shape))

@@ -36,9 +36,8 @@ def reusing(loops: Sequence[Loop], stores: Sequence[Store]) -> tuple[tuple[Store
             (twin,) = substitute([term], {along: again})
             if twin in present and estimate(along.extent) * pitch <= MOST_NOTED:
                 (noting,) = rewrite([reduction], {term: Note(f32, (term,), along * pitch)})
-                new = rewrite(
-                    values, {reduction: noting, twin: Recall(f32, (noting,), again * pitch)}
-                )
+                recalled = Recall(f32, (noting,), again * pitch)
+                new = rewrite(values, {reduction: noting, twin: recalled})
                 overhang = 64  # a masked step notes and recalls a whole vector
                 size = 4 * (along.extent * pitch + overhang)
                 return tuple(map(Store, (store.to for store in stores), new)), size

@@ -118,9 +118,8 @@ class Scope:
             return
         if not isinstance(extent, int) or extent >= width:
             with loop(start, stop - (width - 1), width) as i:
-                yield self.bind(
-                    {index: i}, Span(index, width, None, plan.unit) if width > 1 else None
-                )
+                span = Span(index, width, None, plan.unit) if width > 1 else None
+                yield self.bind({index: i}, span)
         if isinstance(extent, int):
             if rest := extent % width:
                 with when(stop >= extent):
@@ -134,9 +133,8 @@ class Scope:
         """Compute now whatever needs no loop still to come, and no value yet to be given."""
         later: set[Expr] = set()
         for expr in e.walk(roots):
-            if expr not in self.known and (
-                isinstance(expr, e.Given) or later.intersection(expr.args)
-            ):
+            waits = isinstance(expr, e.Given) or not later.isdisjoint(expr.args)
+            if waits and expr not in self.known:
                 later.add(expr)
             elif expr.indices <= self.at.keys():
                 self[expr]

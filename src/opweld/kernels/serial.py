@@ -53,9 +53,8 @@ class Serial(Kernel):
 
     def describe(self) -> str:
         steps = product(index.extent for index in self.ordered)
-        return (
-            f"{self.tasks} x {steps} steps in order, each over {self.sweeps[0].loop.index.extent}"
-        )
+        width = self.sweeps[0].loop.index.extent
+        return f"{self.tasks} x {steps} steps in order, each over {width}"
 
     def emit(self, frame: Frame, task: Val) -> None:
         at = unflatten(task, [frame.value(index.extent) for index in self.independent])

@@ -100,9 +100,8 @@ def _long(
         if row is None:
             gains, size = steps < 2 * FEW_TASKS, maximum(PIECE_WORK // maximum(each, 1), 1)
         else:
-            size = maximum(
-                TASK_WORK // maximum(each * row.extent, 1), 1 if inner else ROWS_PER_PIECE
-            )
+            fewest = 1 if inner else ROWS_PER_PIECE
+            size = maximum(TASK_WORK // maximum(each * row.extent, 1), fewest)
             gains = _is_deep(reduction)
         work = product(index.extent for index in (*order, *reduction.over))
         several = at_most(2 * size, outer.extent) or _is_open(outer.extent)

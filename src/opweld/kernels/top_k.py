@@ -92,6 +92,5 @@ def plan_top_k(node: Node, steps: Steps) -> None:
         steps.places[value] = Place.temporary(Layout(value.shape, value.dtype))
         results.append(as_load(stored(steps.places[value])[(*at[:axis], rank, *at[axis + 1 :])]))
     rows, element = at[:axis] + at[axis + 1 :], stored(steps.strided(src))[at]
-    steps.kernels.append(
-        Selection(rows, at[axis], rank, element, results[0], results[1], op.largest)
-    )
+    values, indices = results
+    steps.kernels.append(Selection(rows, at[axis], rank, element, values, indices, op.largest))

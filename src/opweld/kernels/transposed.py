@@ -78,14 +78,11 @@ def phases(slide: Slide) -> Iterator[Phase]:
 
 def _spread(op: Spreading, parts: Anchored, region: Region, steps: Steps) -> None:
     (src, weights, *bias), (dst,) = parts.node.inputs, parts.node.outputs
-    slides, order = (
-        op.windows(dst.shape, weights.shape, src.shape),
-        channels_last(op.data_format, src.rank),
-    )
+    slides = op.windows(dst.shape, weights.shape, src.shape)
+    order = channels_last(op.data_format, src.rank)
     axes = [list(phases(slide)) for slide in slides]
-    reads = {
-        axis: _reads(each, src.shape[axis]) for axis, each in zip(order[1:-1], axes, strict=True)
-    }
+    spatial = zip(order[1:-1], axes, strict=True)
+    reads = {axis: _reads(each, src.shape[axis]) for axis, each in spatial}
     borders = {axis: read for axis, read in reads.items() if read != (0, src.shape[axis])}
     a, b, post_ops = parts.operand(src), parts.operand(weights), parts.post_ops()
     places, copies = [steps.allot(value, order) for value in region.outputs], None
@@ -148,9 +145,8 @@ def _correlate(op: Correlating, parts: Anchored, steps: Steps) -> None:
     slides = op.windows(image.shape, dst.shape, response.shape)
     forward, at = window_sum(op.forward, slides, image.shape, dst.shape)
     group, *pixels = forward.outer
-    loops = replace(
-        forward, outer=(group, *forward.summed), summed=tuple(pixels), b_at=at, is_convolution=False
-    )
+    outer, summed = (group, *forward.summed), tuple(pixels)
+    loops = replace(forward, outer=outer, summed=summed, b_at=at, is_convolution=False)
     product = multiply(loops, parts.operand(image), parts.operand(response), steps)
     to = stored(steps.allot(dst, (*axes[2:], axes[1], axes[0])))[forward.b_at]
     product.finish([Store(as_load(to), product.total.astype(dst.dtype))])

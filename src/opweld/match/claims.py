@@ -53,10 +53,8 @@ class Claims:
         if len(exits) < 2:  # every op leads to the one exit, so a way back was a cycle already
             return None
         positions = self.graph.positions
-        last, limit = (
-            max(nodes, key=positions.__getitem__),
-            FARTHEST + min(map(positions.__getitem__, exits)),
-        )
+        last = max(nodes, key=positions.__getitem__)
+        limit = FARTHEST + min(positions[node] for node in exits)
         horizon = positions[last]
         while horizon <= limit and horizon in self._back_from:
             horizon = self._back_from[horizon]
@@ -80,9 +78,9 @@ class Claims:
 
     def _exits(self, nodes: Collection[Node]) -> Iterator[Node]:
         inside = set(nodes)
-        return (
-            n for n in nodes if any(is_needed_outside(v, inside, self.graph) for v in n.outputs)
-        )
+        for node in nodes:
+            if any(is_needed_outside(value, inside, self.graph) for value in node.outputs):
+                yield node
 
 
 def is_needed_outside(value: Value, nodes: Container[Node], graph: Graph) -> bool:

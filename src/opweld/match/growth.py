@@ -50,9 +50,8 @@ class Subgraph(Growing):
                 ways.append((node.outputs[self.member.result], state))
                 queue.add(reader for value in node.outputs for reader in state.readers(value))
             elif node not in state.nodes:
-                if not state.exposed.issuperset(
-                    v for v in node.inputs if v.producer in state.nodes
-                ):
+                inner = (value for value in node.inputs if value.producer in state.nodes)
+                if not state.exposed.issuperset(inner):
                     break
         return reversed(ways)
 

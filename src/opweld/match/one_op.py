@@ -165,9 +165,8 @@ def _match_inputs(pairs: Sequence[tuple[Pattern, Value]], state: State) -> Itera
 
 
 def _wrong_attribute(name: str, found: object, wanted: Any) -> str:
-    return f"{name} is {found!r}, " + (
-        f"so {_unmet(wanted)}" if callable(wanted) else f"not {wanted!r}"
-    )
+    objection = f"so {_unmet(wanted)}" if callable(wanted) else f"not {wanted!r}"
+    return f"{name} is {found!r}, {objection}"
 
 
 def _unmet(test: Callable[..., object]) -> str:

@@ -59,9 +59,8 @@ def op(kind: type[Op], **attributes: Any) -> OneOp:
     checked_kinds([kind])
     missing, unknown = kind.attributes.keys() - attributes, attributes.keys() - kind.attributes
     require(not unknown, f"{kind.__name__} has no attribute {', '.join(sorted(unknown))}")
-    require(
-        not missing, f"a pattern for {kind.__name__} must account for {', '.join(sorted(missing))}"
-    )
+    names = ", ".join(sorted(missing))
+    require(not missing, f"a pattern for {kind.__name__} must account for {names}")
     plain = {k: tuple(v) if isinstance(v, list) else v for k, v in attributes.items()}
     return OneOp((kind,), plain)
 

@@ -33,9 +33,8 @@ def best_at(pattern: Pattern, seed: Node, claims: Claims) -> tuple[Match | None,
     search = Search(claims, seed)
     match = next(_matches(pattern, State(search)), None)
     if search.steps > MOST_STEPS:
-        return match, Match(
-            (), seed.outputs[0], {}, Obstacle(seed, "there are too many ways to try")
-        )
+        obstacle = Obstacle(seed, "there are too many ways to try")
+        return match, Match((), seed.outputs[0], {}, obstacle)
     if not search.obstructed:
         return match, None
     try:

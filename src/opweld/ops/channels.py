@@ -86,9 +86,8 @@ class Sloped(PerChannel, abstract=True):
     def check_slope(self, src: TensorType, slope: TensorType) -> None:
         along = "the channels of " * (slope.rank == 1 and self.by_channel)
         found = f"slope is {show(slope.shape)}, which does not broadcast to {along}"
-        require(
-            may_stretch(self.aligned(slope.shape, src.rank), src.shape), found + show(src.shape)
-        )
+        fits = may_stretch(self.aligned(slope.shape, src.rank), src.shape)
+        require(fits, found + show(src.shape))
 
 
 class PReLU(Sloped, Pointwise):

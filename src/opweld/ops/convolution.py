@@ -55,9 +55,8 @@ class Convolution(Windowed):
         even = may_equal(outputs % self.groups, 0)
         require(even, f"{outputs} output channels do not split into {self.groups} groups")
         if bias is not None:
-            require(
-                may_match(bias.shape, (outputs,)), f"bias is {show(bias.shape)}, not [{outputs}]"
-            )
+            fits = may_match(bias.shape, (outputs,))
+            require(fits, f"bias is {show(bias.shape)}, not [{outputs}]")
         return self.arranged(batch, outputs, self.geometry(src.shape, weights.shape))
 
     def reference(self, src: Array, weights: Array, bias: Array | None = None) -> Array:

@@ -12,7 +12,7 @@ from opweld.ir.op import Op
 from opweld.ir.ports import Ports
 from opweld.tensor.dims import Dim, Shape
 from opweld.tensor.dtypes import ALL, FLOATS, Array, s32, s64
-from opweld.tensor.shapes import may_equal, may_fit, may_match, show
+from opweld.tensor.shapes import may_fit, may_match, show
 
 
 def out_of_range(size: Dim) -> str:
@@ -134,9 +134,7 @@ class Resample(Op):
     axis: Axis
 
     def output_shape(self, src: TensorType, indices: TensorType, weights: TensorType) -> Shape:
-        fits = indices.rank == weights.rank == 2 and all(
-            map(may_equal, indices.shape, weights.shape)
-        )
+        fits = indices.rank == 2 and may_match(indices.shape, weights.shape)
         shapes = f"indices are {show(indices.shape)} and weights {show(weights.shape)}"
         require(fits, f"{shapes}; they must be matrices of one shape")
         axis = self.axis % src.rank
@@ -145,7 +143,6 @@ class Resample(Op):
     def formula(self, src: Field, indices: Field, weights: Field) -> Field:
         axis = self.axis % src.rank
         taps = Gather(axis=axis).formula(src, indices)
-        total = (taps * weights.reshape((*weights.shape, *[1] * (src.rank - axis - 1)))).sum(
-            [axis + 1]
-        )
+        inner = [1] * (src.rank - axis - 1)
+        total = (taps * weights.reshape((*weights.shape, *inner))).sum([axis + 1])
         return total.reshape(total.shape[: axis + 1] + total.shape[axis + 2 :])

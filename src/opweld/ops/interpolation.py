@@ -97,9 +97,8 @@ class Resampling(PerChannel, abstract=True):
         else:
             x = y * (size - 1) / max(count - 1, 1)
         x = np.floor(x + 0.5) if self.mode == "nearest" else x
-        return np.asarray(
-            np.maximum(1 - abs(np.clip(x, 0, size - 1)[:, None] - np.arange(size)), 0)
-        )
+        distances = abs(np.clip(x, 0, size - 1)[:, None] - np.arange(size))
+        return np.asarray(np.maximum(1 - distances, 0))
 
 
 class Interpolate(Resampling):

@@ -45,9 +45,8 @@ class StaticReshape(View):
             require(others != 0, f"the -1 in {show(sizes)} could be any size")
             sizes[sizes.index(-1)] = count // others
         fits = may_equal(product(sizes), count)
-        require(
-            fits, f"{show(src.shape)} has {count} elements, which do not fill {show(self.shape)}"
-        )
+        found = f"{show(src.shape)} has {count} elements"
+        require(fits, f"{found}, which do not fill {show(self.shape)}")
         return tuple(sizes)
 
     def view(self, layout: Layout, shape: Shape) -> Layout | None:
@@ -126,9 +125,8 @@ class Slice(View):
         require(len(counts) == 1, f"starts, shape and steps must each have {src.rank} entries")
         for size, (start, count, step) in zip(src.shape, self._ranges(), strict=True):
             low, high = (start, start + (count - 1) * step)[:: 1 if step > 0 else -1]
-            inside = count == 0 or (
-                may_fit(0, count) and may_fit(0, low) and may_fit(high + 1, size)
-            )
+            bounds = (0, count), (0, low), (high + 1, size)
+            inside = count == 0 or all(may_fit(*pair) for pair in bounds)
             require(step and inside, f"{count} elements from {start} by {step} leave {size}")
         return self.shape
 

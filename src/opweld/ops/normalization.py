@@ -151,9 +151,8 @@ class LayerNormBackward(Trailing):
         mean, variance = (np.expand_dims(x, axes) for x in others[:2])
         deviation = np.sqrt(variance + self.epsilon)
         unit, scaled = (src - mean) / deviation, self.affine(diff, gamma)
-        diff_src = (
-            scaled - average(scaled, axes) - unit * average(scaled * unit, axes)
-        ) / deviation
+        inner = scaled - average(scaled, axes) - unit * average(scaled * unit, axes)
+        diff_src = inner / deviation
         sums = (x.sum(tuple(range(axes[0]))) for x in (diff * unit, diff))
         return [diff_src, *(x.reshape(g.shape) for g in gamma for x in sums)]
 

@@ -100,10 +100,8 @@ def _collected(shape: Shape, slides: Sequence[Slide], share: Callable[[At, At], 
 
     def term(at: At) -> Expr:
         moves = zip(slides, at[2:], at[len(shape) :], strict=False)
-        return share(
-            at[: len(shape)],
-            (*at[:2], *((i + s.before) // s.stride - back for s, i, back in moves)),
-        )
+        positions = ((i + s.before) // s.stride - back for s, i, back in moves)
+        return share(at[: len(shape)], (*at[:2], *positions))
 
     terms = Field((*shape, *windows), term)
     return terms.sum(range(len(shape), terms.rank)).reshape(shape)

@@ -5,6 +5,7 @@ one for the whole tensor, one for each position along `axis`, or one for each gr
 """
 
 import math
+import operator
 from collections.abc import Sequence
 from typing import Literal
 
@@ -26,6 +27,7 @@ from opweld.tensor.shapes import may_equal, may_match, show
 
 FLOAT8 = (t.f8_e4m3, t.f8_e5m2)
 CODES = (t.s8, t.u8, t.s4, t.u4, t.s16, t.u16, *FLOAT8)
+ZERO_POINTS = (t.s32, *(dtype for dtype in CODES if dtype.is_integer))
 
 
 class Scaling(Pointwise, abstract=True):
@@ -60,9 +62,8 @@ class Scaling(Pointwise, abstract=True):
             return _from_memory(values.reshape(())).stretch(shape)
         groups, flat = self._groups(shape, count), values.reshape([count])
         if groups > 1:
-            return Field(
-                shape, lambda at: flat[(at[0] // (shape[0] // groups) * shape[1] + at[1],)]
-            )
+            members = shape[0] // groups
+            return Field(shape, lambda at: flat[(at[0] // members * shape[1] + at[1],)])
         return flat.along(self.axis, len(shape)).stretch(shape)
 
 
@@ -125,10 +126,8 @@ class Dynamic(Scaling, abstract=True):
             require(fits, f"{shapes}: {count} groups of {group} do not make up {size}")
 
     def _group_sizes(self, src: Shape, scales: Shape) -> Shape:
-        return self.group_shape or tuple(
-            ceil_div(size, count) if count != 0 else 1
-            for size, count in zip(src, scales, strict=True)
-        )
+        pairs = zip(src, scales, strict=True)
+        return self.group_shape or tuple(ceil_div(size, n) if n != 0 else 1 for size, n in pairs)
 
     def parameters(self, src: Field, *inputs: Field) -> tuple[Field, Field | None]:
         scales, *zeros = inputs
@@ -139,9 +138,7 @@ class Dynamic(Scaling, abstract=True):
 
     def _by_group(self, values: Field, shape: Shape) -> Field:
         sizes = self._group_sizes(shape, values.shape)
-        return Field(
-            shape, lambda at: values[tuple(i // n for i, n in zip(at, sizes, strict=True))]
-        )
+        return Field(shape, lambda at: values[tuple(map(operator.floordiv, at, sizes))])
 
 
 class Encoding(Scaling, abstract=True):
@@ -178,7 +175,7 @@ class DynamicQuantize(Dynamic, Encoding):
     """`Quantize`, with scales and zero points as inputs."""
 
     ports = Ports(
-        "src: T, scales: S, zps?: Z -> dst: Q", T=FLOATS, S=FLOATS, Z=(t.s32, *CODES[:6]), Q=CODES
+        "src: T, scales: S, zps?: Z -> dst: Q", T=FLOATS, S=FLOATS, Z=ZERO_POINTS, Q=CODES
     )
 
 
@@ -189,7 +186,7 @@ class DynamicDequantize(Dynamic, Decoding):
         "src: Q, scales: S, zps?: Z -> dst: T",
         Q=(*CODES, t.s32),
         S=FLOATS,
-        Z=(t.s32, *CODES[:6]),
+        Z=ZERO_POINTS,
         T=(*FLOATS, t.s32),
     )
 

@@ -13,6 +13,7 @@ from opweld.ir.attributes import Axis
 from opweld.ir.graph import TensorType
 from opweld.ir.op import Op
 from opweld.ir.ports import Ports
+from opweld.ops.unary import sigmoid
 from opweld.tensor.dims import Shape
 from opweld.tensor.dtypes import NUMBERS, Array, f32
 from opweld.tensor.shapes import may_match, show
@@ -114,5 +115,5 @@ def row(field: Field, *leading: Any) -> Field:
 
 def _activate(name: str, x: Field) -> Field:
     if name == "sigmoid":
-        return 1 / (1 + f.exp(-x))
+        return sigmoid(x)
     return f.tanh(x) if name == "tanh" else f.maximum(x, 0)

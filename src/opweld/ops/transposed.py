@@ -106,10 +106,8 @@ class Spreading(Adjoint, abstract=True):
         shape, rank = self.output_shape(*types), response.ndim
         assert isinstance(shape, tuple)
         slides: Any = self.windows(shape, weights.shape, response.shape)
-        pixels, filters = (
-            self.grouped(response),
-            weights.transpose(self.forward.weights_order(rank)),
-        )
+        pixels = self.grouped(response)
+        filters = weights.transpose(self.forward.weights_order(rank))
         filters = filters.reshape(*pixels.shape[1:3], *filters.shape[1:])
         room = [max(s.reach, s.before + s.size) for s in slides]
         canvas: Any = np.zeros((len(pixels), self.groups, filters.shape[2], *room))

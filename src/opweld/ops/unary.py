@@ -14,6 +14,10 @@ _EXACT = Ports("src: T -> dst: T", T=(*FLOATS, f64))  # what needs no approximat
 GELU_SLOPE, GELU_CUBIC = math.sqrt(2 / math.pi), 0.044715  # of the tanh form
 
 
+def sigmoid(x: Field) -> Field:
+    return 1 / (1 + f.exp(-x))
+
+
 class Unary(Pointwise, abstract=True):
     ports = Ports("src: T -> dst: T", T=FLOATS)
 
@@ -174,7 +178,7 @@ class Sigmoid(Unary):
     """The logistic function."""
 
     def formula(self, x: Field) -> Field:
-        return 1 / (1 + f.exp(-x))
+        return sigmoid(x)
 
 
 class SoftPlus(Unary):

@@ -9,7 +9,7 @@ from opweld.ir.graph import TensorType
 from opweld.ir.op import Pointwise
 from opweld.ir.ports import Ports
 from opweld.ops.channels import require_shape
-from opweld.ops.unary import GELU_CUBIC, GELU_SLOPE
+from opweld.ops.unary import GELU_CUBIC, GELU_SLOPE, sigmoid
 from opweld.tensor.dtypes import FLOATS
 
 
@@ -24,10 +24,6 @@ class FromEitherSide(UnaryBackward, abstract=True):
     """With `use_dst`, the first input is the forward op's `dst` and not its `src`."""
 
     use_dst: bool = True
-
-
-def _sigmoid(x: Field) -> Field:
-    return 1 / (1 + f.exp(-x))
 
 
 class AbsBackward(UnaryBackward):
@@ -112,7 +108,7 @@ class SigmoidBackward(FromEitherSide):
     """The gradient of Sigmoid."""
 
     def formula(self, x: Field, diff: Field) -> Field:
-        y = x if self.use_dst else _sigmoid(-abs(x))  # the slope is even, and this side is exact
+        y = x if self.use_dst else sigmoid(-abs(x))  # the slope is even, and this side is exact
         return diff * (y * (1 - y))
 
 
@@ -122,7 +118,7 @@ class SoftPlusBackward(UnaryBackward):
     beta: float = 1.0
 
     def formula(self, x: Field, diff: Field) -> Field:
-        return diff * _sigmoid(x * self.beta)
+        return diff * sigmoid(x * self.beta)
 
 
 class SqrtBackward(FromEitherSide):

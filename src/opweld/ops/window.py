@@ -94,9 +94,8 @@ class Windowed(Op, abstract=True):
         require(may_fit(0, room), f"a window of {width} does not fit {size} and its padding")
         count = room // stride + 1
         if ceil:  # a last window may overhang, as long as it starts before the input ends
-            count = maximum(
-                count, minimum(ceil_div(room, stride) + 1, ceil_div(size + before, stride))
-            )
+            starts_inside = ceil_div(size + before, stride)
+            count = maximum(count, minimum(ceil_div(room, stride) + 1, starts_inside))
         return Slide(size, taps, stride, dilation, before, after, count)
 
     def arranged(self, batch: Dim, channels: Dim, slides: Sequence[Slide]) -> Shape:
@@ -121,7 +120,6 @@ def window_arrays(src: Array, slides: Sequence[Slide], fill: float) -> Iterator[
     pads = np.array([(0, 0)] * 2 + [(s.before, s.after + s.stride) for s in slides])
     padded: Any = np.pad(src, pads, constant_values=fill)
     for taps in itertools.product(*map(range, np.array([s.taps for s in slides]))):
-        cuts = (
-            slice(tap * s.dilation, None, s.stride) for tap, s in zip(taps, slides, strict=True)
-        )
+        moves = zip(taps, slides, strict=True)
+        cuts = (slice(tap * s.dilation, None, s.stride) for tap, s in moves)
         yield taps, padded[(..., *cuts)][(..., *(slice(s.count) for s in slides))]

@@ -49,9 +49,8 @@ MOST_REPEATED = 8  # producers that a norm computes again in each of its passes
 # ---- What feeds an op ----
 
 views = repeat(having(View), at_most=3)
-decoded = having(Decoding).given(c.is_unshared) >> repeat(
-    having(View, Cast).given(c.is_unshared), at_most=3
-)
+conversions = repeat(having(View, Cast).given(c.is_unshared), at_most=3)
+decoded = having(Decoding).given(c.is_unshared) >> conversions
 operand = optional(decoded)
 prepared = anything(c.is_source) >> repeat(having(View, Encoding), at_most=4)
 weights = either(
@@ -77,9 +76,8 @@ cheap_producers = producers(
 follower = having(Pointwise).exposing(1).given(c.keeps_shape).given(c.runs_as_often)  # 1: a mask
 # Dequantisation belongs to its reader, so it comes along only if that is a post-op too.
 post_op = follower.but(Decoding)
-post_ops = subgraph(
-    follower.given(c.leaves_codes_to_products).of(rest=operand), at_most=MOST_OPS
-) >> anything(c.is_not_decoded)
+decoding_follower = follower.given(c.leaves_codes_to_products).of(rest=operand)
+post_ops = subgraph(decoding_follower, at_most=MOST_OPS) >> anything(c.is_not_decoded)
 # A result that others read too can still be prepared for the next product, as in pre-activation.
 second_result = optional(
     exposed()

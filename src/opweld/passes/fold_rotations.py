@@ -28,9 +28,8 @@ def half(which: int) -> Pattern:
 
 
 negated = either(op(Negate).of(half(1)), binary(Multiply, half(1), number(-1)))
-joined = op(Concat, axis=lambda n: n.op.axis in (-1, n.inputs[0].rank - 1)).where(
-    lambda n: len(n.inputs) == 2
-)
+along_last = op(Concat, axis=lambda n: n.op.axis in (-1, n.inputs[0].rank - 1))
+joined = along_last.where(lambda n: len(n.inputs) == 2)
 turned = binary(Multiply, joined.of(negated, half(0)), named("sin"))
 
 

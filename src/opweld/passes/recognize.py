@@ -30,11 +30,8 @@ def number(wanted: float) -> Pattern:
 
 def power(base: Pattern, exponent: int) -> Pattern:
     square = either(op(Pow, beta=2).of(base), op(Square).of(base), binary(Multiply, base, base))
-    return (
-        square
-        if exponent == 2
-        else either(op(Pow, beta=3).of(base), binary(Multiply, square, base))
-    )
+    cube = either(op(Pow, beta=3).of(base), binary(Multiply, square, base))
+    return square if exponent == 2 else cube
 
 
 def axes_of(mean: Value) -> list[int]:

@@ -5,7 +5,7 @@ After:  no two nodes apply one op to the same values, and equal constants are on
 """
 
 from collections import defaultdict, deque
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 
 import numpy as np
 
@@ -29,10 +29,11 @@ def share(graph: Graph) -> Graph:
             same.update(zip(node.outputs, first.outputs, strict=True))
     if not same:
         return graph
-    return graph.rebuilt(
-        lambda node, new: [new[v] for v in repeats[node].outputs] if node in repeats else None,
-        twins,
-    )
+
+    def earlier(node: Node, new: Mapping[Value, Value]) -> list[Value] | None:
+        return [new[value] for value in repeats[node].outputs] if node in repeats else None
+
+    return graph.rebuilt(earlier, twins)
 
 
 def _twin_constants(graph: Graph) -> dict[Value, Value]:

@@ -111,12 +111,8 @@ def multi_head(
 @lowers("_transformer_encoder_layer_fwd")
 def encoder_layer(site: Site, x: Value, width: int, heads: int, *rest: Any) -> Value:
     """What `nn.TransformerEncoderLayer` becomes in inference."""
-    mixing, (gelu, norm_first, epsilon), norms, feeding = (
-        rest[:4],
-        rest[4:7],
-        rest[7:11],
-        rest[11:15],
-    )
+    mixing, norms, feeding = rest[:4], rest[7:11], rest[11:15]
+    gelu, norm_first, epsilon = rest[4:7]
     norm = ops.LayerNorm(epsilon=epsilon, keep_stats=False)
     activation = ops.GELU() if gelu else ops.ReLU()
 

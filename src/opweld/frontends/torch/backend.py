@@ -21,9 +21,7 @@ from opweld.frontends.torch.split import Split
 
 aten = torch.ops.aten
 
-_graphs: WeakValueDictionary[int, "Compiled"] = (
-    WeakValueDictionary()
-)  # those that torch still holds
+_graphs = WeakValueDictionary[int, "Compiled"]()  # those that torch still holds
 _numbers = itertools.count()
 
 
@@ -90,17 +88,14 @@ class Compiled:
         return self._joined.forward(*args)
 
     def wildcards(self) -> list[tuple[str, str]]:
-        failures = [
-            (f"segment {n} of {self.title}", s.failure) for n, s in enumerate(self.segments)
-        ]
-        return self._refusals + [(name, why) for name, why in failures if why]
+        failed = ((n, s.failure) for n, s in enumerate(self.segments) if s.failure)
+        return self._refusals + [(f"segment {n} of {self.title}", why) for n, why in failed]
 
     def __str__(self) -> str:
         counts = Counter(self.wildcards()).items()
         lines = [self.title, *(f"Wildcard: {n} x {name}: {why}" for (name, why), n in counts)]
-        return "\n".join(
-            lines + [f"segment {n}: {s.explanation}" for n, s in enumerate(self.segments)]
-        )
+        lines += [f"segment {n}: {s.explanation}" for n, s in enumerate(self.segments)]
+        return "\n".join(lines)
 
 
 def _compile(kind: str, packs: bool, module: fx.GraphModule, inputs: Sequence[Any]) -> Compiled:

@@ -79,9 +79,8 @@ def translate(graph: fx.Graph, root: fx.GraphModule) -> Graph:
         if node not in values and node.op == "get_attr":
             values[node] = Value.of(array_of(operator.attrgetter(str(node.target))(root)))
         elif node not in values:
-            values[node] = inputs[placeholders.index(node)] = Value(
-                type_of(example(node)), node.name
-            )
+            values[node] = Value(type_of(example(node)), node.name)
+            inputs[placeholders.index(node)] = values[node]
         return values[node]
 
     with assuming("a size") as assumptions:

@@ -51,10 +51,8 @@ def _convolution(
     groups: int,
 ) -> dict[str, Any]:
     count = weights.rank - 2
-    shared = _window(count, strides, pads) | {
-        "dilations": per_axis(dilations, count),
-        "groups": groups,
-    }
+    shared = _window(count, strides, pads)
+    shared |= {"dilations": per_axis(dilations, count), "groups": groups}
     if transposed:
         return shared | {"weights_format": "IOX", "output_padding": per_axis(output_padding, count)}
     return shared | {"weights_format": "OIX"}
@@ -73,10 +71,8 @@ def convolution_backward(
 ) -> Results:
     attributes = _convolution(weights, *rest[:-1])
     if "output_padding" in attributes:
-        data, filters = (
-            ops.ConvTransposeBackwardData(**attributes),
-            ops.ConvTransposeBackwardWeights,
-        )
+        data = ops.ConvTransposeBackwardData(**attributes)
+        filters = ops.ConvTransposeBackwardWeights
     else:
         data = ops.ConvolutionBackwardData(**attributes, dst_shape=x.shape)
         filters = ops.ConvolutionBackwardWeights
@@ -108,9 +104,8 @@ def _register_pooling(count: int) -> None:
     def greatest(
         kernel: Any, strides: Any, pads: Any, dilations: Any, ceil: bool
     ) -> dict[str, Any]:
-        return _pooling(kernel, strides, pads, ceil, count) | {
-            "dilations": per_axis(dilations, count)
-        }
+        window = _pooling(kernel, strides, pads, ceil, count)
+        return window | {"dilations": per_axis(dilations, count)}
 
     def mean(
         kernel: Any, strides: Any, pads: Any, ceil: bool, padded: bool, divisor: object

@@ -86,9 +86,8 @@ def _batch_statistics(
     """The result, the mean and the variance."""
     op = ops.BatchNormForwardTraining(epsilon=epsilon, data_format="NCX")
     channels = x.shape[1:2]
-    dst, _, _, *batch = op.node(
-        [x, *_affine(None, None, channels), *_affine(gamma, beta, channels)]
-    ).outputs
+    unused_running = _affine(None, None, channels)
+    dst, _, _, *batch = op.node([x, *unused_running, *_affine(gamma, beta, channels)]).outputs
     return [dst, *batch]
 
 

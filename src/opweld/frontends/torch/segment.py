@@ -12,12 +12,12 @@ import torch
 from torch import fx
 
 from opweld.compiler.pipeline import compile_graph
-from opweld.compiler.program import REMEMBERED_SHAPES, Program
+from opweld.compiler.program import Program
 from opweld.errors import InvalidError, OpweldError
 from opweld.frontends.torch.importer import example, sizes_of, symbols_given, translate
 from opweld.frontends.torch.tensors import array_of, dim_of, symbol_values
 from opweld.frontends.torch.weights import Watch
-from opweld.runtime.schedule import Fork
+from opweld.runtime.schedule import REMEMBERED_SHAPES, Fork
 from opweld.tensor.dims import Atom, resolve
 
 
@@ -37,9 +37,8 @@ class Form:
         if tensor.shape != self.shape or tensor.dtype != self.dtype:
             return None
         if (strides := tensor.stride()) != self.strides:
-            if any(
-                n > 1 and a != b for n, a, b in zip(self.shape, strides, self.strides, strict=True)
-            ):
+            axes = zip(self.shape, strides, self.strides, strict=True)
+            if any(size > 1 and found != wanted for size, found, wanted in axes):
                 return None if 0 in self.strides else self.allocate().copy_(tensor)
         return tensor if tensor.data_ptr() else self.allocate().zero_()  # a lazy tensor of zeros
 

@@ -115,9 +115,8 @@ def with_slice(
     start = _bound(start or 0, size)
     if step > 1:
         written = _spaced(full(part.shape, True, boolean), axis % x.rank, start, step, size)
-        return ops.Select()(
-            written, _spaced(cast(part, x.dtype), axis % x.rank, start, step, size), x
-        )
+        spaced = _spaced(cast(part, x.dtype), axis % x.rank, start, step, size)
+        return ops.Select()(written, spaced, x)
     stop = start + part.shape[axis]
     return concatenate(site, [cut(x, axis, 0, start), part, cut(x, axis, stop, size - stop)], axis)
 

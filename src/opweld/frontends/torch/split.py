@@ -96,9 +96,10 @@ class Split:
         graph, stages = fx.Graph(), defaultdict[int, list[fx.Node]](list)
         for node, stage in self._stages.items():
             stages[stage].append(node)
-        crossing = {
-            s for n, at in self._stages.items() for s in self._sources[n] if self._stages[s] != at
-        }
+        reads = (
+            (source, at) for node, at in self._stages.items() for source in self._sources[node]
+        )
+        crossing = {source for source, at in reads if self._stages[source] != at}
         results: dict[fx.Node, fx.Node] = {}
 
         @cache

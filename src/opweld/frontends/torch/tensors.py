@@ -54,9 +54,8 @@ def _dim_of(expr: Any, ranges: Mapping[Any, Any]) -> Dim:
     if expr.is_Pow and isinstance(terms[1], int) and terms[1] > 0:
         return dims.product([terms[0]] * terms[1])
     if isinstance(expr, functions.Max | functions.Min):
-        return functools.reduce(
-            dims.maximum if isinstance(expr, functions.Max) else dims.minimum, terms
-        )
+        extreme = dims.maximum if isinstance(expr, functions.Max) else dims.minimum
+        return functools.reduce(extreme, terms)
     if len(terms) == 2 and dims.at_most(0, terms[1]):
         if isinstance(expr, functions.FloorDiv):
             return terms[0] // terms[1]

@@ -45,9 +45,8 @@ class Scaling:
         scales = carries = None
         strides: tuple[int, ...] = ()
         if scaled or self.beta:
-            up, down = (
-                np.float32(1) if s is None else s for s in (self.src_scales, self.dst_scales)
-            )
+            up = np.float32(1) if self.src_scales is None else self.src_scales
+            down = np.float32(1) if self.dst_scales is None else self.dst_scales
             with np.errstate(all="ignore"):
                 tables = np.broadcast_arrays(up * (1 / down), np.float32(self.beta) * (1 / down))
             require(np.isfinite(tables).all(), "dividing by dst_scales overflows f32; is one 0?")
