@@ -6,6 +6,8 @@ import zlib
 import numpy as np
 import pytest
 
+import opweld
+from opweld import fusion, ops
 from opweld.compiler.pipeline import compile_graph
 from opweld.ir.graph import Graph
 from opweld.jit.target import TARGETS, host
@@ -15,7 +17,7 @@ from opweld.runtime.arrays import address_of
 from opweld.runtime.schedule import Schedule
 from opweld.tensor.layout import Layout
 from opweld.tensor.memory import Buffer, Place
-from tests.helpers import assert_close, build, check, fenced
+from tests.helpers import assert_close, build, check, fenced, fused
 from tests.ops.cases import CASES, Dice
 
 LONG = os.environ.get("HYPOTHESIS_PROFILE") == "long"
@@ -96,3 +98,24 @@ def test_on_a_blocked_input(kind):
     steps.copy(steps.place(result), out)
     Schedule(steps.kernels, [out.buffer], host(), 2).run([address_of(got)], {})
     assert_close(got, expected)
+
+
+@fusion.define()
+def gathered():
+    return fusion.having() >> fusion.having(ops.GatherND)
+
+
+@pytest.mark.parametrize("kind", ["GroupNorm", "MaxPoolBackward", "AvgPoolBackward"])
+def test_at_coordinates_that_come_from_data(kind):
+    """These formulas divide their coordinates."""
+    case = CASES[kind](Dice(zlib.crc32(kind.encode()), 0))
+
+    def picked(*inputs):
+        whole = case.apply(*inputs)
+        whole = whole[0] if isinstance(whole, tuple | list) else whole
+        return ops.GatherND()(whole, np.argwhere(np.ones(whole.shape)))
+
+    graph, feed = build(picked, *case.arrays)
+    program = opweld.compile(graph, fusions=fusion.select(gathered))
+    assert fused(program) == [f"{kind} + GatherND"]
+    assert_close(program.run(feed)["y0"], graph.reference(feed)["y0"], 2e-5)

@@ -40,6 +40,14 @@ def test_groups_with_scales_as_inputs():
     )
 
 
+def test_groups_are_decoded_at_positions_that_come_from_a_table():
+    def resized(codes, scales):
+        decoded = ops.DynamicDequantize(qtype="per_group")(codes, scales)
+        return ops.Interpolate(mode="linear", scales=[1.5], data_format="NCX")(decoded)
+
+    check(resized, np.arange(48, dtype=np.int8).reshape(1, 4, 12), normal(1, 2, 3))
+
+
 @pytest.mark.parametrize("bad", [0, np.nan, np.inf])
 def test_a_useless_scale_is_refused_whenever_it_arrives(bad):
     with pytest.raises(OpweldError, match=r"Dequantize: scale 1 is .*finite and not 0"):

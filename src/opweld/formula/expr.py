@@ -13,7 +13,7 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 
-from opweld.formula.operators import Operators
+from opweld.formula.operators import Operators, quotient
 from opweld.tensor import dims
 from opweld.tensor.cached import cached_property
 from opweld.tensor.dims import Dim, Index, Sym, indices_of
@@ -66,6 +66,14 @@ class Expr(Operators, metaclass=_Interning):
     @classmethod
     def apply(cls, function: str, *operands: Any) -> Any:
         return _apply(function, operands)
+
+    def __floordiv__(self, size: Dim) -> Expr:
+        """With `%`, it lets a coordinate that comes from data be cut as a `Dim` is. Neither side
+        may be negative."""
+        return self if size == 1 else quotient(self, size)
+
+    def __mod__(self, size: Dim) -> Expr:
+        return self - self // size * size
 
     def astype(self, dtype: DType) -> Expr:
         """The value that storing as `dtype` and loading again would give."""

@@ -25,7 +25,7 @@ from opweld.formula.expr import (
     constant,
     walk,
 )
-from opweld.formula.operators import Operators, quotient, where
+from opweld.formula.operators import Operators, where
 from opweld.tensor.dims import Dim, Index, Shape, at_most, product, unflatten
 from opweld.tensor.dtypes import Array, DType, as_dtype, boolean, s64
 from opweld.tensor.memory import Buffer, Place
@@ -247,5 +247,4 @@ def _matching_axes(old: Shape, new: Shape) -> Iterable[tuple[slice, slice]]:
 def _digits(flat: Coordinate, extents: Shape) -> At:
     if not isinstance(flat, Expr) or len(extents) < 2:
         return unflatten(flat, extents)
-    outer = quotient(flat, extents[-1])
-    return (*_digits(outer, extents[:-1]), flat - outer * extents[-1])
+    return (*_digits(flat // extents[-1], extents[:-1]), flat % extents[-1])

@@ -5,7 +5,7 @@ from typing import Any, Literal
 from opweld.errors import require
 from opweld.formula.expr import Expr, as_expr
 from opweld.formula.field import At, Field
-from opweld.formula.operators import clip, minimum, quotient
+from opweld.formula.operators import clip, minimum
 from opweld.ir.attributes import Sizes
 from opweld.ir.graph import TensorType
 from opweld.ir.op import Op
@@ -55,6 +55,5 @@ class Pad(Op):
         if self.mode == "edge":
             return clip(as_expr(at - before), 0, size - 1)
         period = size if self.mode == "wrap" else dims.maximum(2 * size - 2, 1)
-        ahead = as_expr(at + -before % period)
-        phase = ahead - quotient(ahead, period) * period
+        phase = as_expr(at + -before % period) % period
         return phase if self.mode == "wrap" else minimum(phase, period - phase)

@@ -79,7 +79,7 @@ class AvgPoolBackward(Averaging):
             covered = TRUE
             for s, i, position in zip(slides, at[2:], window[2:], strict=True):
                 offset = i + s.before - position * s.stride
-                if not at_most(offset, (s.taps - 1) * s.dilation):
+                if isinstance(offset, Expr) or not at_most(offset, (s.taps - 1) * s.dilation):
                     covered &= as_expr(offset) <= (s.taps - 1) * s.dilation
                 if s.dilation > 1:
                     covered &= f.equal(as_expr(offset % s.dilation), 0)
