@@ -111,6 +111,17 @@ def test_products():
     check(products, randn(2, 3, 7), randn(2, 7, 5), randn(7))
 
 
+def test_what_eager_computes_exactly_is_exact():
+    def exact(codes, integers, doubles, twos, tens):
+        scaled = [torch.addmm(x, x, x, alpha=2, beta=3) for x in (integers, doubles)]
+        return codes // 3, codes // -5, *scaled, twos.log2(), tens.log10()
+
+    codes, integers = torch.arange(-128, 128, dtype=torch.int8), torch.tensor([[2**20 + 1]])
+    doubles = torch.tensor([[1 + 2**-24]], dtype=torch.float64)
+    twos, tens = 2.0 ** torch.arange(-126, 128), 10.0 ** torch.arange(11)
+    check(exact, codes, integers, doubles, twos, tens, tolerance=0)
+
+
 def test_convolutions():
     def convolved(x, w, b):
         return (

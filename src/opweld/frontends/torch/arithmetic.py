@@ -38,8 +38,8 @@ PROMOTING: dict[str, Callable[..., Value]] = {
     "sign": lambda x: ops.Select()(ops.IsNaN()(x), 0, ops.Sign()(x)),
     "trunc": lambda x: ops.Select()(ops.Less()(x, 0), ops.Ceil()(x), ops.Floor()(x)),
     "rsqrt": lambda x: ops.Reciprocal()(ops.Sqrt()(x)),
-    "log2": lambda x: ops.Log()(x) * (1 / math.log(2)),
-    "log10": lambda x: ops.Log()(x) * (1 / math.log(10)),
+    "log2": lambda x: _logarithm(x, 2),
+    "log10": lambda x: _logarithm(x, 10),
     "exp2": lambda x: ops.Power()(2, x),
     "prims::fma": lambda a, b, c: a * b + c,
     "silu": lambda x: x * ops.Sigmoid()(x),
@@ -70,6 +70,13 @@ COMPARING: dict[str, Callable[..., Value]] = {
     "isnan": ops.IsNaN(),
     "isinf": ops.IsInf(),
 }
+
+
+def _logarithm(x: Value, base: int) -> Value:
+    """Exact at whole powers of the base, since callers often floor it."""
+    near = ops.Log()(x) * (1 / math.log(base))
+    whole = ops.Round()(near)
+    return ops.Select()(ops.Equal()(ops.Power()(base, whole), x), whole, near)
 
 
 def _promoting(function: Callable[..., Value]) -> Callable[..., Value]:
@@ -127,7 +134,9 @@ def divide(site: Site, a: Operand, b: Operand, mode: str | None = "floor") -> Va
     if mode != "floor":
         return PROMOTING["trunc"](a / b) if mode and site.dtype.is_float else a / b
     decline_unless(site.dtype.is_integer, "it floors a quotient of floats")
-    return (a - ops.Remainder()(a, b)) / b
+    truncated = a / b  # one too high where flooring would leave another remainder
+    exact = ops.Equal()(ops.Remainder()(a, b), ops.Remainder(truncated=True)(a, b))
+    return ops.Select()(exact, truncated, truncated - 1)
 
 
 @lowers("pow.Tensor_Scalar")

@@ -14,7 +14,6 @@ from opweld.frontends.torch.site import (
     reshaped,
 )
 from opweld.ir.graph import Value
-from opweld.tensor.dtypes import f32
 
 
 @lowers("mm bmm mv dot")
@@ -27,8 +26,8 @@ def biased_product(site: Site, bias: Value, a: Value, b: Value, beta: float, alp
     """A `beta` of 0 ignores even NaN."""
     if alpha == beta == 1:
         return ops.MatMul()(a, b, bias)
-    scaled = ops.MatMul()(a, b, dtype=f32) * cast(alpha, f32)
-    return scaled if beta == 0 else scaled + cast(bias, f32) * cast(beta, f32)
+    scaled = ops.MatMul()(a, b, dtype=site.dtype.wide) * site.operand(alpha)
+    return scaled if beta == 0 else scaled + site.operand(bias) * site.operand(beta)
 
 
 def _window(count: int, strides: Sequence[int], pads: Sequence[int]) -> dict[str, Any]:
