@@ -26,6 +26,19 @@ def test_remainders(dtype):
         np.testing.assert_array_equal(run(ops.Remainder(truncated=True), a, b), np.fmod(a, b))
 
 
+def test_infinite_powers():
+    x = np.float32([1, -1, 2, -2, 0.5, 0])
+    for beta in (np.inf, -np.inf):
+        with np.errstate(all="ignore"):
+            np.testing.assert_array_equal(run(ops.Pow(beta=beta), x), x**beta)
+
+
+def test_means_and_norms_of_integers_keep_their_digits():
+    assert run(ops.ReduceMean(axes=[0]), np.int64([2**40 + 1] * 19)) == 2**40 + 1
+    assert run(ops.ReduceMean(axes=[0]), np.int32([2**31 - 1] * 19)) == 2**31 - 1
+    assert run(ops.ReduceL2(axes=[0]), np.int32([3, 4]) * (2**23 + 1)) == 5 * (2**23 + 1)
+
+
 def test_integer_powers():
     a, b = np.array([3, -2, 0, 0, -1, 5]), np.array([39, 63, 0, 64, -3, -1])
     assert run(ops.Power(), a, b).tolist() == [3**39, -(2**63), 1, 0, -1, 0]

@@ -67,6 +67,13 @@ RULES = [
     ("Elu", {"inputs": "2", "alpha": 1}, {"alpha": ...}, "alpha is required"),
     ("Elu", {"inputs": "2", "alpha": 1}, {"beta": 1}, "no attribute 'beta'; it has alpha"),
     ("Elu", {"inputs": "2", "alpha": 1}, {"alpha": "1"}, "alpha is '1'; it must be a number"),
+    ("Elu", {"inputs": "2", "alpha": 1}, {"alpha": 10**400}, "it must be a number"),
+    (
+        "Interpolate",
+        {"inputs": "1 2 1", "mode": "linear", "scales": [2]},
+        {"scales": [1e39]},
+        "below",
+    ),
     ("GELU", {"inputs": "2", "mode": "gelu_tanh"}, {"mode": "tanh"}, "one of 'gelu_erf'"),
     ("SoftPlus", {"inputs": "2", "beta": -1}, {"beta": 0}, "beta is 0"),
     ("SoftMax", {"inputs": "2 3", "axis": -2}, {"axis": -3}, r"not an axis of \[2, 3\]"),

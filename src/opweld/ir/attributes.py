@@ -31,7 +31,7 @@ class Attribute:
         """The value in its plain Python form."""
         try:
             return _coerce(value, self.annotation)
-        except TypeError:
+        except (TypeError, OverflowError):
             wanted = describe(self.annotation)
             raise InvalidError(f"attribute {self.name} is {value!r}; it must be {wanted}") from None
 

@@ -23,6 +23,8 @@ from opweld.tensor.dims import Dim, Shape, ceil_div, estimate, maximum, minimum
 from opweld.tensor.dtypes import FLOATS, Array, DType, f32, s32, s64
 from opweld.tensor.shapes import may_fit, show
 
+HUGE_SCALE = 2.0**63  # no size is this large, and times any size it is still finite in f32
+
 
 @dataclass(frozen=True)
 class Stretch:
@@ -60,8 +62,10 @@ class Resampling(PerChannel, abstract=True):
     scales: Floats | None = None
 
     def check_attributes(self) -> None:
-        positive = all(0 < scale < np.inf for scale in self.scales or ())
-        require(positive, f"scales is {show(self.scales or ())}; each must be positive and finite")
+        usable = all(0 < scale < HUGE_SCALE for scale in self.scales or ())
+        require(
+            usable, f"scales is {show(self.scales or ())}; each must be positive and below 2^63"
+        )
 
     def check_types(self, inputs: Sequence[DType], outputs: Sequence[DType]) -> None:
         sized = bool(self.sizes) or len(inputs) == len(self.ports.inputs)

@@ -13,7 +13,7 @@ from opweld.ir.graph import TensorType
 from opweld.ir.op import Op
 from opweld.ir.ports import Ports
 from opweld.tensor.dims import Shape
-from opweld.tensor.dtypes import NUMBERS, Array, DType, s32, s64
+from opweld.tensor.dtypes import NUMBERS, Array, DType, f64, s32, s64
 from opweld.tensor.shapes import show
 
 
@@ -79,7 +79,7 @@ class ReduceMean(Reduction):
     """The mean."""
 
     def reduce(self, src: Field, axes: Ints) -> Field:
-        return src.mean(axes)
+        return _real(src).mean(axes)
 
     def reduce_reference(self, src: Array, axes: Ints) -> Any:
         return src.sum(axes) / np.prod([src.shape[axis] for axis in axes])
@@ -99,10 +99,11 @@ class ReduceL2(Reduction):
     """The square root of the sum of the squares."""
 
     def reduce(self, src: Field, axes: Ints) -> Field:
+        src = _real(src)
         return sqrt((src * src).sum(axes))
 
     def reduce_reference(self, src: Array, axes: Ints) -> Any:
-        return np.sqrt(np.square(src).sum(axes))
+        return np.sqrt(np.square(src, dtype=np.float64).sum(axes))
 
 
 class ReduceMax(Reduction):
@@ -123,3 +124,8 @@ class ReduceMin(Reduction):
 
     def reduce_reference(self, src: Array, axes: Ints) -> Any:
         return src.min(axes, initial=np.inf if src.dtype.kind == "f" else np.iinfo(src.dtype).max)
+
+
+def _real(src: Field) -> Field:
+    """Integers are taken in f64: f32 would lose their last digits, and their own type overflow."""
+    return src if src.dtype.is_float else src.astype(f64)

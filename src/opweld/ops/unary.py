@@ -135,6 +135,8 @@ class Pow(Unary):
         size = abs(self.beta)
         if size == 0:
             return full(x.shape, 1.0)
+        if size == math.inf:
+            return f.power(x, self.beta)
         if size == 0.5:
             power = f.sqrt(x)
         elif size in range(1, 5):
