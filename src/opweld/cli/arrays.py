@@ -27,11 +27,11 @@ _DAMAGE = (
     *(SyntaxError, tokenize.TokenError, zipfile.BadZipFile, zlib.error),
 )
 
-Sizes = tuple[int, ...]
+Extents = tuple[int, ...]
 
 
 def gather_inputs(
-    types: Mapping[Key, TensorType], files: Sequence[str], shapes: Mapping[str, Sizes], seed: int
+    types: Mapping[Key, TensorType], files: Sequence[str], shapes: Mapping[str, Extents], seed: int
 ) -> dict[Key, Array]:
     """`files` are `name=file.npy` or `file.npz`. Of two arrays for an input, the later counts."""
     named = {str(key): tensor for key, tensor in types.items()}
@@ -58,7 +58,9 @@ def save_outputs(path: Path, outputs: Mapping[Key, Array]) -> None:
                 np.save(member, _widened(array), allow_pickle=False)
 
 
-def _completed(shapes: Mapping[str, Sizes], types: Mapping[str, TensorType]) -> dict[str, Sizes]:
+def _completed(
+    shapes: Mapping[str, Extents], types: Mapping[str, TensorType]
+) -> dict[str, Extents]:
     """A shape for every input. A named size that one input is given holds for the others too."""
     sizes: dict[Atom, int] = {}
     for name, shape in shapes.items():
@@ -68,19 +70,18 @@ def _completed(shapes: Mapping[str, Sizes], types: Mapping[str, TensorType]) -> 
         for axis, dim in enumerate(tensor.shape):
             for symbol in (atom for atom in atoms_of(dim) if isinstance(atom, Symbol)):
                 sizes.setdefault(symbol, OTHER_SIZE if axis else FIRST_SIZE)
-    size = sizes.__getitem__
-    return {name: tuple(resolve(d, size) for d in t.shape) for name, t in types.items()} | {
-        **shapes
-    }
+    found = {}
+    for name, tensor in types.items():
+        found[name] = tuple(resolve(dim, sizes.__getitem__) for dim in tensor.shape)
+    return {**found, **shapes}
 
 
-def _random(name: str, shape: Sizes, dtype: DType, rng: np.random.Generator) -> Array:
+def _random(name: str, shape: Extents, dtype: DType, rng: np.random.Generator) -> Array:
     """Integers are 0 or 1, which are valid as token ids, token types and masks alike."""
     nbytes = math.prod(shape) * (DRAWN_BYTES + dtype.numpy.itemsize)
     culprit = f"input {name!r} of shape {list(shape)}"
-    require(
-        nbytes <= memory_limit(), f"{culprit} does not fit in memory: it needs {nbytes:,} bytes"
-    )
+    if nbytes > memory_limit():
+        raise InvalidError(f"{culprit} does not fit in memory: it needs {nbytes:,} bytes")
     try:
         values = rng.standard_normal(shape) if dtype.is_float else rng.integers(0, 2, shape)
     except (MemoryError, ValueError) as error:

@@ -148,9 +148,10 @@ def _details(entry: Entry) -> list[tuple[str, Sequence[str]]]:
 def _row(number: int, entry: Entry) -> Row:
     ops = [f"{kind} {name}".rstrip() for kind, name in zip(entry.ops, entry.names, strict=True)]
     runs = ((kind, len(list(run))) for kind, run in groupby(entry.ops))
+    terms = (kind if n == 1 else f"{kind} \N{MULTIPLICATION SIGN}{n}" for kind, n in runs)
     return Row(
         key=number,
-        title=" + ".join(kind if n == 1 else f"{n} {kind}" for kind, n in runs) or entry.title,
+        title=" + ".join(terms) or entry.title,
         role="step" if entry.kernels else "free",
         reads=_keys(entry.reads),
         number=str(number),

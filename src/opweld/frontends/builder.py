@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -58,7 +58,7 @@ class Graph:
     def input(self, name: str, shape: Sequence[int | str], dtype: object = "f32") -> Value:
         """A size given as a string is chosen by each run. Equal strings mean equal sizes."""
         self._check_open(mixed=bool(self._ops))
-        require(name not in self._inputs, f"there already is an input {name!r}")
+        _check_name(name, self._inputs, "input")
         listed = isinstance(shape, Iterable) and not isinstance(shape, str)
         require(listed, f"input {name!r} has the shape {shape!r}; use a tuple of sizes")
         sizes: list[Dim] = []
@@ -71,7 +71,7 @@ class Graph:
 
     def output(self, name: str, value: Value | Array) -> None:
         self._check_open(mixed=bool(self._ops))
-        require(name not in self._outputs, f"there already is an output {name!r}")
+        _check_name(name, self._outputs, "output")
         (self._outputs[name],) = as_values([value])
 
     def add_op(
@@ -191,3 +191,9 @@ class Graph:
 
     def _compared(self) -> object:
         return self.ops, self.fpmath_mode, self.fpmath_on_integers
+
+
+def _check_name(name: object, taken: Mapping[Key, Value], noun: str) -> None:
+    usable = isinstance(name, Hashable) and not isinstance(name, Value)
+    require(usable, f"the name of an {noun} comes first, and a {type(name).__name__} is not one")
+    require(name not in taken, f"there already is an {noun} {name!r}")

@@ -89,7 +89,8 @@ for (const kind of ["mouseover", "focusin"]) {
   flow.addEventListener(kind, (event) => light(event.target.closest("li")));
 }
 document.addEventListener("keydown", onKey);
-document.addEventListener("click", (event) => reveal(event.target.closest("a")?.hash));
+// Following a link takes the focus away, so the row gets it afterwards.
+document.addEventListener("click", (event) => setTimeout(reveal, 0, event.target.closest("a")?.hash));
 addEventListener("hashchange", () => reveal(location.hash));
 addEventListener("load", () => reveal(location.hash));
 document.querySelector(".controls").hidden = false;
