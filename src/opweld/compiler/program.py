@@ -87,6 +87,9 @@ class Program:
     def __repr__(self) -> str:
         return f"<opweld.Program {self.inputs} -> {self.outputs}>"
 
+    def _repr_html_(self) -> str:
+        return self.explanation._repr_html_()
+
     def _prepare(
         self, shapes: tuple[tuple[int, ...], ...]
     ) -> tuple[Sizes, list[Form], dict[Key, Form]]:
