@@ -5,16 +5,16 @@ layouts.
 """
 
 import numbers
-import threading
 
 from opweld.errors import InvalidError, require
 from opweld.tensor.layout import Layout
+from opweld.tensor.locks import new_lock
 
 BACKEND_BITS = 4
 BACKENDS = {1: "cpu"}  # none is 0, so that a zeroed field is never a valid id
 _CPU = 1
 
-_lock = threading.Lock()
+_lock = new_lock()
 _ids: dict[Layout, int] = {}
 _layouts: dict[int, Layout] = {}
 

@@ -10,8 +10,11 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from itertools import zip_longest
 
-from opweld.errors import require
+from opweld.errors import InvalidError
 from opweld.tensor.dims import Atom, Dim, Shape, Symbol, at_most, atoms_of, substitute, terms_of
+
+HIGHEST_RANK = 32  # half of NumPy's limit, since some ops split every axis in two
+MOST_BYTES = 1 << 47  # all that a process can address; it keeps every offset far inside 64 bits
 
 
 @dataclass(frozen=True)
@@ -81,7 +84,7 @@ def broadcast(*shapes: Shape) -> Shape:
     for sizes in zip_longest(*map(reversed, shapes), fillvalue=1):
         real = sorted((size for size in sizes if size != 1), key=_complexity) or [1]
         if not all(may_equal(size, real[0]) for size in real[1:]):
-            require(False, f"shapes {' and '.join(map(show, shapes))} do not broadcast")
+            raise InvalidError(f"shapes {' and '.join(map(show, shapes))} do not broadcast")
         result.append(real[0])
     return tuple(reversed(result))
 

@@ -83,7 +83,7 @@ def test_data_outside_the_folder_is_refused(tmp_path):
 
 @pytest.mark.parametrize("offset", [4, 10**12, -1])
 def test_an_offset_outside_the_data_is_refused(tmp_path, offset):
-    refused(saved(tmp_path, offset=offset), "tensor 'w': it ends at byte")
+    refused(saved(tmp_path, offset=offset), "tensor 'w': (it ends at byte|its offset is '-1')")
 
 
 def test_missing_files(tmp_path):

@@ -24,7 +24,9 @@ class Attended:
 
 def split_heads(x: Value, heads: Dim) -> Value:
     """From [batch, length, heads * size]."""
-    require(x.rank == 3 and heads != 0, f"{show(x.shape)} cannot be split into {heads} heads")
+    require(
+        x.rank == 3 and may_fit(1, heads), f"{show(x.shape)} cannot be split into {heads} heads"
+    )
     batch, length, width = x.shape
     return x.reshape(batch, length, heads, width // heads).transpose(0, 2, 1, 3)
 
@@ -39,7 +41,9 @@ def share_heads(x: Value, heads: Dim) -> Value:
     batch, own, length, size = x.shape
     if own in (heads, 1):
         return x
-    require(may_equal(heads % own, 0), f"{heads} query heads cannot share {own} key heads")
+    require(
+        own != 0 and may_equal(heads % own, 0), f"{heads} query heads cannot share {own} key heads"
+    )
     repeated = ops.Expand(shape=(batch, own, heads // own, length, size))(unsqueeze(x, 2))
     return repeated.reshape(batch, heads, length, size)
 
@@ -69,11 +73,14 @@ def attend(
     shapes = ", ".join(show(x.shape) for x in (query, key, value))
     require(query.rank == key.rank == value.rank == 4, f"{shapes} must each have 4 axes")
     heads, size = query.shape[1], query.shape[3]
+    require(size != 0 or scale is not None, "heads of size 0 have no default scale")
     scaled = ops.MatMul(transpose_b=True)(query, share_heads(key, heads), dtype=f32)
-    if scale is None and not isinstance(size, int):
-        scaled = scaled / ops.Sqrt()(number(size, f32))
+    if scale is not None:
+        scaled = scaled * scale
+    elif isinstance(size, int):
+        scaled = scaled * (1 / math.sqrt(size))
     else:
-        scaled = scaled * (1 / math.sqrt(size) if scale is None else scale)  # type: ignore[arg-type]
+        scaled = scaled / ops.Sqrt()(number(size, f32))
     capped = masked = ops.Tanh()(scaled / cap) * cap if cap else scaled
     for mask in masks:
         fits = may_stretch(mask.shape, scaled.shape)

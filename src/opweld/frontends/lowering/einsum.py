@@ -97,7 +97,5 @@ def _parse(equation: str, operands: Sequence[Value]) -> tuple[list[str], str]:
         output = "..." + "".join(sorted(x for x in left if x.isalpha() and left.count(x) == 1))
     output = output.replace("...", dots)
     known = all(output.count(x) == 1 and x in "".join(inputs) for x in output)
-    require(
-        known, f"in {equation!r}, each label of the result must be an operand's, and occur once"
-    )
+    require(known, f"in {equation!r}, each label of the result must be an operand's, and only once")
     return inputs, output

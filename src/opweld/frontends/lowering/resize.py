@@ -8,6 +8,7 @@ import math
 from typing import Literal, TypeAlias
 
 from opweld import ops
+from opweld.errors import InvalidError
 from opweld.frontends.lowering.tensors import cast, iota, number
 from opweld.ir.graph import Value
 from opweld.tensor.dims import Dim
@@ -44,7 +45,7 @@ def source_positions(
             start, end = region
             spread = start * (old - 1) + x * (end - start) * (old - 1) / (new - 1)
             return ops.Select()(several, spread, 0.5 * (start + end) * (old - 1))
-    raise ValueError(f"there is no coordinate transformation {transform!r}")
+    raise InvalidError(f"there is no coordinate transformation {transform!r}")
 
 
 def nearest(x: Value, axis: int, positions: Value, rounding: Rounding) -> Value:

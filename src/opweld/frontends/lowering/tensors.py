@@ -1,12 +1,13 @@
 """Making, cutting and rearranging tensors."""
 
 from collections.abc import Sequence
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
 
 from opweld import ops
-from opweld.errors import require
+from opweld.errors import InvalidError, require
 from opweld.ir.graph import Value
 from opweld.tensor.dims import Dim, at_most
 from opweld.tensor.dtypes import DType, s64
@@ -30,7 +31,11 @@ def widened(x: Value) -> Value:
 def number(value: Dim | float, dtype: DType = s64) -> Value:
     """A scalar, which may be a symbolic size."""
     if isinstance(value, int | float):
-        return Value.of(np.array(value, dtype.numpy))
+        with np.errstate(over="ignore"):  # a float beyond the type's range is an infinity
+            try:
+                return Value.of(np.array(value, dtype.numpy))
+            except (OverflowError, ValueError, TypeError):
+                raise InvalidError(f"{value} does not fit {dtype}") from None
     return cast(ops.Sizes(values=[value])().reshape(), dtype)
 
 
@@ -73,7 +78,8 @@ def flip(x: Value, axis: int) -> Value:
 def split(x: Value, axis: int, sizes: Sequence[Dim]) -> list[Value]:
     whole = x.shape[axis_of(axis, x.rank)]
     require(may_equal(sum(sizes), whole), f"parts of {show(sizes)} do not add up to {whole}")
-    return [narrow(x, axis, sum(sizes[:i]), size) for i, size in enumerate(sizes)]
+    starts = accumulate(sizes, initial=0)
+    return [narrow(x, axis, start, size) for start, size in zip(starts, sizes, strict=False)]
 
 
 def tile(x: Value, repeats: Sequence[Dim]) -> Value:

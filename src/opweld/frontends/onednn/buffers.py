@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from opweld.errors import InvalidError, UnsupportedError, blaming, require
+from opweld.frontends.bounds import too_large
 from opweld.ir.signature import as_array
 from opweld.jit.target import host
 from opweld.kernels.reorder import plan_reorder
@@ -18,7 +19,7 @@ from opweld.tensor.dtypes import Array
 from opweld.tensor.layout import Layout
 from opweld.tensor.logical import LogicalTensor
 from opweld.tensor.memory import Buffer, Place
-from opweld.tensor.shapes import show
+from opweld.tensor.shapes import MOST_BYTES, show
 
 
 def is_flat(tensor: LogicalTensor) -> bool:
@@ -36,8 +37,10 @@ class Port:
             layout = tensor.layout
             if layout.extras != () or layout.dtype.bits < 8:
                 raise UnsupportedError(f"a partition cannot use the layout {layout}")
-            self._plain = Layout(layout.shape, layout.dtype)
-            sides = (self._plain, layout) if written else (layout, self._plain)
+            if tensor.nbytes > MOST_BYTES:
+                raise too_large(f"'{tensor}'", tensor.nbytes)
+            plain = Layout(layout.shape, layout.dtype)
+            sides = (plain, layout) if written else (layout, plain)
             src, dst = (Place(Buffer("external"), side) for side in sides)
             kernel = plan_reorder(src, dst, host())
             self._reorder = Schedule([kernel], [src.buffer, dst.buffer], host(), threads)

@@ -1,7 +1,6 @@
 """What compiled partitions share: their programs, and programs with packed constants."""
 
 import numbers
-import threading
 import time
 from collections import OrderedDict
 from collections.abc import Hashable
@@ -9,6 +8,7 @@ from dataclasses import dataclass
 from typing import Generic, TypeVar
 
 from opweld.errors import require
+from opweld.tensor.locks import new_lock
 
 T = TypeVar("T")
 
@@ -30,7 +30,7 @@ class Cache(Generic[T]):
     def __init__(self, capacity: int, patience: float = 0) -> None:
         self._capacity, self._patience, self._size = capacity, patience, 0
         self._entries: OrderedDict[Hashable, _Entry[T]] = OrderedDict()
-        self._lock = threading.Lock()
+        self._lock = new_lock()
 
     @property
     def size(self) -> int:

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 
 from opweld.compiler.specialize import Underspecified
 from opweld.errors import InvalidError, UnsupportedError, blaming, require
+from opweld.frontends.bounds import check_bounds, check_size, too_large
 from opweld.frontends.onednn.buffers import is_flat
 from opweld.frontends.onednn.listing import Listing
 from opweld.frontends.onednn.operation import Operation, attribute_inputs, check_output, type_of
@@ -12,6 +13,7 @@ from opweld.ir.signature import as_array
 from opweld.tensor.dims import Shape
 from opweld.tensor.layout import Layout
 from opweld.tensor.logical import LogicalTensor
+from opweld.tensor.shapes import MOST_BYTES
 
 
 def import_listing(
@@ -19,9 +21,14 @@ def import_listing(
 ) -> Graph:
     """The graph to compile, keyed by tensor id. `constants` are looked at, but not bound."""
     values = {id: _input(listing.tensors[id], constants, shapes or {}) for id in listing.inputs}
+    for id, value in values.items():
+        with blaming(f"input {id}"):
+            check_size(value.type)
     for operation in listing.ops:
         if operation.kind != "End":
             node = infer_node(operation, listing, values, constants)
+            with blaming(operation):
+                check_bounds(node)
             values.update(zip((t.id for t in operation.outputs), node.outputs, strict=True))
     inputs: dict[Key, Value] = {id: values[id] for id in listing.inputs}
     outputs: dict[Key, Value] = {id: values[id] for id in listing.outputs}
@@ -98,6 +105,8 @@ def _layout(tensor: LogicalTensor, found: TensorType, written: bool) -> Layout |
     if not tensor.is_concrete:
         return None
     layout = tensor.layout
+    if tensor.nbytes > MOST_BYTES:
+        raise too_large(f"'{tensor}'", tensor.nbytes)
     if written and layout.may_overlap_itself:
         raise InvalidError(f"an output's elements cannot share memory, as those of '{tensor}' do")
     return None if is_flat(tensor) else layout
@@ -110,7 +119,6 @@ def _completed(tensor: LogicalTensor, found: TensorType) -> LogicalTensor:
     strides = Layout.dense(found.shape, found.dtype, order).strides
     triples = zip(found.shape, stated, strides, strict=True)
     if any(size not in (0, 1) and given not in (None, step) for size, given, step in triples):
-        raise InvalidError(
-            f"the unknown strides of '{tensor}' cannot be worked out; state them all"
-        )
+        fix = "state them all"
+        raise InvalidError(f"the unknown strides of '{tensor}' cannot be worked out; {fix}")
     return tensor.replace(strides=strides)

@@ -11,11 +11,12 @@ import numpy as np
 from opweld import ops
 from opweld.frontends.lowering.tensors import cast, cumulative, number, widened
 from opweld.frontends.onnx.files import element_type
-from opweld.frontends.onnx.site import Site, Symbolic, Tensor, converts, of_sizes
-from opweld.ir.graph import KINDS, Value
+from opweld.frontends.onnx.site import Site, Symbolic, Tensor, converts, is_short, of_sizes
+from opweld.ir.graph import KINDS, TensorType, Value
 from opweld.tensor import dims
 from opweld.tensor.dims import Dim, at_most
 from opweld.tensor.dtypes import DType, boolean, f32, u8
+from opweld.tensor.shapes import broadcast
 
 _SAME = """Abs Acos Acosh Add And Asin Asinh Atan Atanh Ceil Cos Cosh Equal Erf Exp Expm1 Floor
 HardSwish IsNaN Less Log Log1p Mish Not Or Reciprocal Round Sigmoid Sign Sin Sinh Sqrt Tan Tanh Xor
@@ -50,7 +51,7 @@ _ON_SIZES: dict[str, Callable[..., Any]] = {
     "Abs": lambda a: dims.maximum(a, -a),
     "Max": lambda *sizes: reduce(dims.maximum, sizes),
     "Min": lambda *sizes: reduce(dims.minimum, sizes),
-    "Div": lambda a, b: a // b if at_most(0, a) and at_most(0, b) else None,  # as Div truncates
+    "Div": lambda a, b: a // b if at_most(0, a) and at_most(0, b) and b != 0 else None,  # truncates
     "Mod": lambda a, b: a % b if at_most(0, a) and at_most(1, b) else None,
     "Where": lambda condition, a, b: a if condition else b,
 }
@@ -69,10 +70,13 @@ def on_sizes(site: Site) -> Tensor | None:
     if rule is None or not site.is_symbolic:
         return None
     count = len(site.inputs)
+    shape = broadcast(*(site.tensor(index).type.shape for index in range(count)))
+    dtype = boolean if site.op_type in _TESTS else site.tensor(count - 1).type.dtype
+    if not is_short(TensorType(dtype, shape)):
+        return None
     items = np.array(np.frompyfunc(rule, count, 1)(*map(site.known, range(count))), object)
     if any(item is None for item in items.flat):
         return None
-    dtype = boolean if site.op_type in _TESTS else site.tensor(count - 1).type.dtype
     return of_sizes(items, dtype)
 
 
@@ -127,16 +131,15 @@ def power(site: Site) -> Value:
 def clip(site: Site) -> Value:
     x = site[0]
     if site.opset < 11:
-        return ops.Clamp(min=site.attribute("min", -math.inf), max=site.attribute("max", math.inf))(
-            x
-        )
+        low, high = site.attribute("min", -math.inf), site.attribute("max", math.inf)
+        return ops.Clamp(min=low, max=high)(x)
     above = ops.Maximum()(x, site[1]) if site.has(1) else x
     return ops.Minimum()(above, site[2]) if site.has(2) else above
 
 
 @converts("Gelu")
 def gelu(site: Site) -> Value:
-    mode = {"none": "gelu_erf", "tanh": "gelu_tanh"}[site.attribute("approximate", "none")]
+    mode = site.choice("approximate", {"none": "gelu_erf", "tanh": "gelu_tanh"}, "none")
     return ops.GELU(mode=mode)(site[0])
 
 
@@ -204,8 +207,8 @@ def reduction(site: Site) -> Tensor:
     axes, keep = site.ints(1, "axes", []), site.flag("keepdims", True)
     if not axes and not site.flag("noop_with_empty_axes"):
         axes = list(range(site.tensor(0).type.rank))
-    if site.op_type == "ReduceProd" and site.is_symbolic:
-        return of_sizes(site.known(0).prod(tuple(axes), keepdims=keep), site.tensor(0).type.dtype)
+    if site.op_type == "ReduceProd" and isinstance(sizes := site.tensor(0), Symbolic):
+        return of_sizes(sizes.items.prod(tuple(axes), keepdims=keep), sizes.dtype)
     x = site[0]
     if site.op_type in _REDUCTIONS:
         return cast(_REDUCTIONS[site.op_type](widened(x), axes=axes, keep_dims=keep), x.dtype)
@@ -224,12 +227,12 @@ def arg_extreme(site: Site) -> Value:
 
 @converts("TopK")
 def top_k(site: Site) -> tuple[Value, ...]:
-    (k,) = site.sizes(1) if site.has(1) else [site.attribute("k")]
+    k = site.size(1) if site.has(1) else site.attribute("k")
     op = ops.TopK(k=k, axis=site.attribute("axis", -1), largest=site.flag("largest", True))
     return op.node([site[0]]).outputs
 
 
 @converts("CumSum", "CumProd")
 def running(site: Site) -> Value:
-    (axis,), fold = site.ints(1), "add" if site.op_type == "CumSum" else "multiply"
+    axis, fold = site.number(1), "add" if site.op_type == "CumSum" else "multiply"
     return cumulative(site[0], axis, fold, site.flag("exclusive"), site.flag("reverse"))

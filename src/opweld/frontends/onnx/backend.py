@@ -1,18 +1,17 @@
 """The interface of `onnx.backend`."""
 
 from collections.abc import Mapping, Sequence
-from functools import partial
 from typing import Any
 
 import numpy as np
 import onnx
 from onnx.backend import base
 
-from opweld.compiler.pipeline import compile_graph
 from opweld.compiler.program import Program
-from opweld.compiler.specialize import compile_template
+from opweld.compiler.recipe import Options, Recipe
 from opweld.errors import require
 from opweld.frontends.onnx.model import Model
+from opweld.partition.registry import chosen
 
 
 class Prepared(base.BackendRep):
@@ -40,8 +39,8 @@ class Backend(base.Backend):
     def prepare(cls, model: onnx.ModelProto, device: str = "CPU", **options: Any) -> Prepared:
         """`threads` is the one option."""
         require(cls.supports_device(device), f"the device is {device!r}; opweld runs on the CPU")
-        build = partial(compile_graph, threads=options.get("threads"))
-        return Prepared(compile_template(Model(model), {}, build))
+        recipe = Recipe.of(Model(model), {}, Options(options.get("threads"), chosen(None)))
+        return Prepared(recipe.compile())
 
     @classmethod
     def run_node(

@@ -2,7 +2,7 @@
 
 from opweld import ops
 from opweld.errors import require
-from opweld.frontends.lowering.tensors import flip, pick, unsqueeze
+from opweld.frontends.lowering.tensors import axis_of, flip, pick, unsqueeze
 from opweld.frontends.onnx.site import Site, Tensor, as_value, converts
 from opweld.ir.graph import Value
 from opweld.tensor.shapes import may_equal
@@ -12,31 +12,31 @@ LONGEST_SCAN = 256  # each step adds its own kernels, so compiling a longer one 
 
 @converts("If")
 def branch(site: Site) -> list[Tensor]:
-    (condition,) = site.known(0).flat
-    return site.inline(site.attribute("then_branch" if condition else "else_branch"), [])
+    graph = site.attribute("then_branch" if site.number(0) else "else_branch")
+    return site.inline(graph, [], 1)
 
 
 @converts("Scan")
 def scan(site: Site) -> list[Tensor]:
     if site.opset < 9:
         site.refuse("its form before opset 9 is not supported")
-    count = site.attribute("num_scan_inputs")
-    states: list[Tensor] = [*site.values[:-count]]
+    count, values = site.count("num_scan_inputs"), site.values
+    require(count <= len(values), f"num_scan_inputs is {count}, but it has {len(values)} inputs")
+    states: list[Tensor] = [*values[:-count]]
     sources = [
-        flip(x, axis) if backward else x
-        for x, (axis, backward) in zip(
-            site.values[-count:], _ways(site, "input", count), strict=True
-        )
+        (flip(x, axis) if backward else x, axis_of(axis, x.rank))
+        for x, (axis, backward) in zip(values[-count:], _ways(site, "input", count), strict=True)
     ]
-    axes = [axis for axis, _ in _ways(site, "input", count)]
-    length, *others = (x.shape[axis] for x, axis in zip(sources, axes, strict=True))
+    length, *others = (x.shape[axis] for x, axis in sources)
     require(all(may_equal(length, n) for n in others), "the scanned inputs differ in length")
-    if not 0 < (steps := site.fixed(length)) <= LONGEST_SCAN:
-        site.refuse(f"it has {steps} steps; only from 1 to {LONGEST_SCAN} are supported")
+    steps = site.fixed(length)
+    if not 0 < (total := steps * site.repeats) <= LONGEST_SCAN:
+        site.refuse(f"it has {total} steps; only from 1 to {LONGEST_SCAN} are supported")
     made: list[list[Value]] = []
     for step in range(steps):
-        slices = [pick(x, axis, step) for x, axis in zip(sources, axes, strict=True)]
-        results = site.inline(site.attribute("body"), [*states, *slices])
+        slices = [pick(x, axis, step) for x, axis in sources]
+        results = site.inline(site.attribute("body"), [*states, *slices], steps)
+        require(len(results) >= len(states), f"its body must give all {len(states)} states")
         states = results[: len(states)]
         made.append([as_value(result) for result in results[len(states) :]])
     columns = zip(zip(*made, strict=True), _ways(site, "output", len(made[0])), strict=True)
@@ -48,5 +48,8 @@ def scan(site: Site) -> list[Tensor]:
 
 def _ways(site: Site, side: str, count: int) -> list[tuple[int, int]]:
     """The axis of each scanned tensor, and whether it runs backward."""
-    lists = (site.attribute(f"scan_{side}_{name}", [0] * count) for name in ("axes", "directions"))
-    return list(zip(*lists, strict=True))
+    axes = site.attribute(f"scan_{side}_axes", [0] * count)
+    directions = site.attribute(f"scan_{side}_directions", [0] * count)
+    rule = f"scan_{side}_axes and scan_{side}_directions need {count} entries each"
+    require(len(axes) == len(directions) == count, rule)
+    return list(zip(axes, directions, strict=True))

@@ -1,6 +1,8 @@
 """Read a model's file and its tensors."""
 
 import math
+import re
+import stat
 from collections import defaultdict
 from collections.abc import Mapping
 from pathlib import Path
@@ -11,9 +13,11 @@ import onnx
 from google.protobuf.message import DecodeError
 
 from opweld.errors import InvalidError, UnsupportedError, blaming, require
-from opweld.ir.graph import Value
+from opweld.frontends.bounds import check_size
+from opweld.ir.graph import TensorType, Value
 from opweld.tensor.dtypes import Array, DType, as_dtype
 from opweld.tensor.mapped import MappedFile
+from opweld.tensor.shapes import HIGHEST_RANK
 
 _GLANCE = 256  # bytes: enough to tell almost any two weights apart without reading them
 
@@ -34,9 +38,15 @@ def read_model(source: Path | bytes) -> onnx.ModelProto:
     except OSError as error:
         raise InvalidError(f"cannot read it: {error.strerror}") from None
     except DecodeError:
-        raise InvalidError(
-            "it is truncated or not an ONNX model; fetch or export it again"
-        ) from None
+        fix = "fetch or export it again"
+        raise InvalidError(f"it is truncated or not an ONNX model; {fix}") from None
+
+
+def check_text(*strings: str | bytes) -> None:
+    """Protobuf hands over a string that is not UTF-8 as bytes."""
+    for string in strings:
+        if isinstance(string, bytes):
+            raise InvalidError(f"it is damaged: {string!r} is not UTF-8; fetch or export it again")
 
 
 def element_type(code: int) -> DType:
@@ -71,39 +81,37 @@ class Tensors:
         with blaming(f"tensor {tensor.name!r}"):
             dtype = element_type(tensor.data_type)
             require(min(tensor.dims, default=0) >= 0, f"its shape is {list(tensor.dims)}")
-            try:
-                if tensor.data_location == onnx.TensorProto.EXTERNAL:
-                    array = self._external(tensor, dtype)
-                else:
-                    array = onnx.numpy_helper.to_array(tensor)
-            except (ValueError, OverflowError) as error:
-                problem = (
-                    str(error)
-                    if isinstance(error, InvalidError)
-                    else f"its data is damaged ({error})"
-                )
-                raise InvalidError(problem) from None
+            if 0 in tensor.dims or len(tensor.dims) > HIGHEST_RANK:  # no data bounds these
+                check_size(TensorType(dtype, tuple(tensor.dims)))
+            if tensor.data_location == onnx.TensorProto.EXTERNAL:
+                array = self._external(tensor, dtype)
+            else:
+                array = _decoded(tensor)
         array.flags.writeable = False
         return array
 
     def _external(self, tensor: onnx.TensorProto, dtype: DType) -> Array:
         where = {entry.key: entry.value for entry in tensor.external_data}
-        location, offset = where.get("location", ""), int(where.get("offset", 0))
+        location, start = where.get("location", ""), where.get("offset", "0")
+        require(
+            re.fullmatch("[0-9]{1,19}", start), f"its offset is {start!r}, not a count of bytes"
+        )
+        offset = int(start)
         data, count = self._file(location), math.prod(tensor.dims)
         end = offset + -(-count * dtype.bits // 8)
-        fits = 0 <= offset <= end <= len(data)
+        fits = end <= len(data)
         require(fits, f"it ends at byte {end} of {location!r}, which is truncated at {len(data)}")
         if dtype.bits < 8:
-            packed = onnx.TensorProto(
-                dims=tensor.dims, data_type=tensor.data_type, raw_data=data[offset:end]
-            )
-            return onnx.numpy_helper.to_array(packed)
+            packed = onnx.TensorProto(dims=tensor.dims, data_type=tensor.data_type)
+            packed.raw_data = data[offset:end]
+            return _decoded(packed)
         return np.frombuffer(data, dtype.numpy, count, offset).reshape(tensor.dims)
 
     def _located(self, location: str) -> Path:
         """A hub's cache links the model and its data alike into one store, which also counts."""
         require(self._model, f"its data is in {location!r}; compile the model from its path")
         assert self._model
+        require("\0" not in location, f"{location!r} cannot be the name of a file")
         path = self._model.parent / location
         homes = self._model.parent.resolve(), self._model.resolve().parent
         plain = not Path(location).is_absolute() and ".." not in Path(location).parts
@@ -113,15 +121,26 @@ class Tensors:
 
     def _file(self, location: str) -> MappedFile | bytes:
         if location not in self.files:
-            path = self._located(location)
             try:
-                with path.open("rb") as file:
-                    self.files[location] = MappedFile(file) if path.stat().st_size else b""
-            except OSError as error:
-                raise InvalidError(
-                    f"cannot read its data file {path.name!r}: {error.strerror}"
-                ) from None
+                self.files[location] = _mapped(self._located(location))
+            except (OSError, RuntimeError) as error:  # older Pythons raise the last for a link loop
+                why = getattr(error, "strerror", error)
+                raise InvalidError(f"cannot read its data file {location!r}: {why}") from None
         return self.files[location]
+
+
+def _mapped(path: Path) -> MappedFile | bytes:
+    status = path.stat()  # first, since opening a pipe would wait for a writer
+    require(stat.S_ISREG(status.st_mode), f"its data file {path.name!r} is not a regular file")
+    with path.open("rb") as file:
+        return MappedFile(file) if status.st_size else b""
+
+
+def _decoded(tensor: onnx.TensorProto) -> Array:
+    try:
+        return onnx.numpy_helper.to_array(tensor)
+    except (ValueError, OverflowError) as error:
+        raise InvalidError(f"its data is damaged ({error})") from None
 
 
 def shared_values(arrays: dict[str, Array]) -> dict[str, Value]:
@@ -133,7 +152,8 @@ def shared_values(arrays: dict[str, Array]) -> dict[str, Value]:
         peers = alike[array.dtype, array.shape, raw[:_GLANCE].tobytes()]
         twins = (peer for peer in peers if _same_bytes(arrays[peer.name], array))
         values[name] = next(twins, None) or Value.of(array, name)
-        peers += [values[name]] * (values[name].name == name)
+        if values[name].name == name:
+            peers.append(values[name])
     return values
 
 

@@ -6,11 +6,17 @@ from typing import Any, TypeAlias
 
 import onnx
 
-from opweld.errors import UnsupportedError, require
+from opweld.errors import InvalidError, UnsupportedError, require
+from opweld.frontends.onnx.files import check_text
+from opweld.frontends.onnx.schemas import schema_of
 from opweld.frontends.onnx.site import CONVERTERS
 from opweld.ir.graph import TensorType
 
+_Key: TypeAlias = tuple[str, str, str]  # a function's domain, name and overload
 Opsets: TypeAlias = dict[str, int]  # by domain; the standard's is ""
+
+DEEPEST_NESTING = 32  # of functions and subgraphs; real models nest a few levels
+MOST_NODES = 250_000  # once functions are inlined; the largest real models have a tenth as many
 
 
 def opsets_of(proto: onnx.ModelProto | onnx.FunctionProto) -> Opsets:
@@ -44,7 +50,7 @@ class Functions:
                     version, node.SerializeToString(), list(map(_type_proto, types))
                 )
             except (RuntimeError, onnx.shape_inference.InferenceError) as error:
-                raise ValueError(str(error)) from None
+                raise InvalidError(str(error)) from None
         else:
             version = _nearest(schema.function_opset_versions, opset)
             text = schema.get_function_with_opset_version(version)
@@ -57,6 +63,7 @@ class Functions:
         found, seen, pending = Counter[str](), set(), [(node, opsets) for node in nodes]
         while pending:
             node, versions = pending.pop()
+            check_text(node.domain, node.op_type)
             pending += [(inner, versions) for a in node.attribute for inner in a.g.node]
             if function := self._local.get(_key(node)):
                 if _key(node) not in seen:
@@ -66,23 +73,52 @@ class Functions:
                 found[full_name(node)] += 1
         return found
 
+    def check_inlining(self, nodes: Iterable[onnx.NodeProto]) -> None:
+        """Refuse recursion, and functions that multiply into more nodes than can be compiled."""
+        sizes: dict[_Key, int] = {}
+
+        def size(node: onnx.NodeProto, callers: tuple[_Key, ...], depth: int) -> int:
+            check_depth(depth)
+            inner = sum(size(n, callers, depth + 1) for a in node.attribute for n in a.g.node)
+            if (key := _key(node)) not in self._local:
+                return 1 + inner
+            if key in callers:
+                cycle = " calls ".join(name for _, name, _ in (*callers[callers.index(key) :], key))
+                raise InvalidError(f"functions call each other without end: {cycle}")
+            if key not in sizes:
+                body = self._local[key].node
+                sizes[key] = 1 + sum(size(n, (*callers, key), depth + 1) for n in body)
+            return sizes[key] * (1 + inner)  # any of its nodes may run a graph that it is given
+
+        if self._local and (total := sum(size(node, (), 0) for node in nodes)) > MOST_NODES:
+            raise UnsupportedError(
+                f"its functions come to {total:,} nodes; the most is {MOST_NODES:,}"
+            )
+
+
+def check_depth(depth: int) -> None:
+    if depth > DEEPEST_NESTING:
+        raise UnsupportedError(f"functions and subgraphs nest more than {DEEPEST_NESTING} deep")
+
+
+def schema_for(node: onnx.NodeProto, opsets: Opsets) -> Any:
+    domain = _domain(node.domain)
+    return schema_of(node.op_type, domain, opsets.get(domain, 0))
+
 
 def _domain(name: str) -> str:
     return "" if name == "ai.onnx" else name
 
 
-def _key(node: onnx.NodeProto) -> tuple[str, str, str]:
+def _key(node: onnx.NodeProto) -> _Key:
     return node.domain, node.op_type, node.overload
 
 
 def _standard(node: onnx.NodeProto, opsets: Opsets) -> Any:
     """The op's schema, if that defines it by a function."""
-    domain = _domain(node.domain)
-    try:
-        schema: Any = onnx.defs.get_schema(node.op_type, opsets.get(domain, 0), domain)
-    except (onnx.defs.SchemaError, TypeError):
-        return None
-    return schema if schema.has_function or schema.has_context_dependent_function else None
+    schema = schema_for(node, opsets)
+    defined = schema and (schema.has_function or schema.has_context_dependent_function)
+    return schema if defined else None
 
 
 def _nearest(versions: Sequence[int], opset: int) -> int:

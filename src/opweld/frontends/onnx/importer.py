@@ -4,23 +4,31 @@ Functions and subgraphs are inlined, so what comes out is one flat graph.
 """
 
 from collections import ChainMap
-from collections.abc import Iterable, Mapping, MutableMapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import zip_longest
 from typing import Any
 
 import onnx
 
 from opweld.errors import InvalidError, OpweldError, UnsupportedError, blaming, require
-from opweld.frontends.onnx.files import Tensors
-from opweld.frontends.onnx.functions import Functions, Opsets, full_name, opsets_of
-from opweld.frontends.onnx.site import CONVERTERS, Site, Symbolic, Tensor
-from opweld.ir.graph import Value
+from opweld.frontends.bounds import check_bounds, check_growth
+from opweld.frontends.onnx.files import Tensors, check_text
+from opweld.frontends.onnx.functions import (
+    Functions,
+    Opsets,
+    check_depth,
+    full_name,
+    opsets_of,
+    schema_for,
+)
+from opweld.frontends.onnx.schemas import check_node
+from opweld.frontends.onnx.site import CONVERTERS, Site, Symbolic, Tensor, check_simple
+from opweld.ir.graph import Node, Value
 from opweld.passes.fold_constants import folded
 from opweld.tensor.shapes import assuming
 
-DEEPEST_CALL = 32  # ONNX forbids recursion, and real models nest a few levels
-
-# What a converter's careless use of a malformed node raises.
+# What a converter raises on a node that breaks a rule which nothing checks.
 _MALFORMED = (TypeError, ValueError, IndexError, KeyError, AttributeError, ArithmeticError)
 
 
@@ -31,12 +39,14 @@ class Importer:
     tensors: Tensors
     functions: Functions
     opsets: Opsets
-    known: MutableMapping[str, Tensor | str | None]
+    known: ChainMap[str, Tensor | str | None]
     arguments: Mapping[str, onnx.AttributeProto] = field(default_factory=dict)
     depth: int = 0
+    repeats: int = 1  # how often the scans around it convert this scope
 
     def run(self, nodes: Iterable[onnx.NodeProto]) -> None:
         for node in nodes:
+            check_text(node.name, *node.output, *(attribute.name for attribute in node.attribute))
             self._convert(self._bound(node))
 
     def find(self, name: str) -> Tensor:
@@ -54,9 +64,9 @@ class Importer:
         """The node with the caller's attributes in place of references to them."""
         if not any(attribute.ref_attr_name for attribute in node.attribute):
             return node
-        bound = onnx.helper.make_node(
-            node.op_type, node.input, node.output, node.name, None, node.domain, node.overload
-        )
+        bound = onnx.NodeProto()
+        bound.CopyFrom(node)
+        del bound.attribute[:]
         for attribute in node.attribute:
             reference = attribute.ref_attr_name
             if given := self.arguments.get(reference) if reference else attribute:
@@ -70,59 +80,88 @@ class Importer:
             inputs = [None if self._is_omitted(name) else self.find(name) for name in node.input]
             try:
                 results = self._results(node, inputs)
+                settled = _settled(results[: len(node.output)], node.name, node.output)
             except OpweldError:
                 raise
             except _MALFORMED as error:
-                raise InvalidError(f"its inputs or attributes are malformed ({error!r})") from error
-            done: dict[Value, Value] = {}
-            for position, name in enumerate(node.output):
-                result = results[position] if position < len(results) else None
+                types = ", ".join(str(tensor and tensor.type) for tensor in inputs)
+                raise InvalidError(
+                    f"its attributes or its inputs ({types}) are malformed: {error}"
+                ) from error
+            for name, result in zip_longest(node.output, settled):
                 if isinstance(result, Value):
-                    result = _settled(result, node.name or name, done)
-                self.known[name] = result or f"{label}: its output {name!r} is not supported"
+                    check_growth(result, [tensor.type for tensor in inputs if tensor])
+                self._define(name, result or f"{label}: its output {name!r} is not supported")
+
+    def _define(self, name: str, meaning: Tensor | str) -> None:
+        if name and name in self.known.maps[0]:
+            raise InvalidError(f"tensor {name!r} already exists; each needs a name of its own")
+        self.known[name] = meaning
 
     def _results(self, node: onnx.NodeProto, inputs: list[Tensor | None]) -> Sequence[Any]:
-        if self.functions.is_local(node) or full_name(node) not in CONVERTERS:
+        if self.functions.is_local(node):
+            return self._call(node, inputs)
+        check_node(node, schema_for(node, self.opsets), [t and t.type for t in inputs])
+        if full_name(node) not in CONVERTERS:
             return self._call(node, inputs)
         attributes = {a.name: self._attribute(a) for a in node.attribute}
-        opset = self.opsets[""]
-        site = Site(node.op_type, opset, inputs, attributes, len(node.output), self._inline)
+        opset, count = self.opsets[""], len(node.output)
+        site = Site(node.op_type, opset, inputs, attributes, count, self._inline, self.repeats)
         made = CONVERTERS[full_name(node)](site)
         return [made] if isinstance(made, Value | Symbolic) else made
 
     def _call(self, node: onnx.NodeProto, inputs: list[Tensor | None]) -> list[Any]:
-        require(self.depth < DEEPEST_CALL, "functions call each other without end")
-        types = [None if tensor is None else tensor.type for tensor in inputs]
-        body, defaults = self.functions.body(node, self.opsets, types)
-        known: dict[str, Any] = dict.fromkeys(body.input) | dict(
-            zip(body.input, inputs, strict=False)
+        body, defaults = self.functions.body(node, self.opsets, [t and t.type for t in inputs])
+        if self.functions.is_local(node) and len(inputs) > len(body.input):
+            raise InvalidError(f"it has {len(inputs)} inputs; the function takes {len(body.input)}")
+        inner = self._nested(
+            known=ChainMap(dict(zip_longest(body.input, inputs))),
+            opsets=self.opsets | opsets_of(body),
+            arguments=defaults | {attribute.name: attribute for attribute in node.attribute},
         )
-        arguments = defaults | {attribute.name: attribute for attribute in node.attribute}
-        opsets = self.opsets | opsets_of(body)
-        inner = replace(self, opsets=opsets, known=known, arguments=arguments, depth=self.depth + 1)
         inner.run(body.node)
-        return [inner.find(name) if name in known else None for name in body.output]
+        return [inner.find(name) if name in inner.known else None for name in body.output]
 
-    def _inline(self, graph: onnx.GraphProto, inputs: Sequence[Tensor]) -> list[Tensor]:
+    def _inline(self, graph: onnx.GraphProto, inputs: Sequence[Tensor], times: int) -> list[Tensor]:
+        names = [info.name for info in graph.input]
+        require(len(names) == len(inputs), f"its subgraph takes {names}, not {len(inputs)} inputs")
         own: dict[str, Any] = {t.name: Value.of(self.tensors.array(t)) for t in graph.initializer}
-        own.update(zip((info.name for info in graph.input), inputs, strict=True))
-        inner = replace(self, known=ChainMap(own, self.known))
+        own.update(zip(names, inputs, strict=True))
+        inner = self._nested(known=self.known.new_child(own), repeats=self.repeats * times)
         inner.run(graph.node)
         return [inner.find(output.name) for output in graph.output]
+
+    def _nested(self, **changes: Any) -> "Importer":
+        check_depth(self.depth + 1)
+        return replace(self, depth=self.depth + 1, **changes)
 
     def _attribute(self, attribute: onnx.AttributeProto) -> Any:
         value = onnx.helper.get_attribute_value(attribute)
         if isinstance(value, onnx.TensorProto):
             return self.tensors.array(value)
         if attribute.type == attribute.STRINGS:
-            return [text.decode() for text in value]
-        return value.decode() if isinstance(value, bytes) else value
+            return [text.decode(errors="replace") for text in value]
+        return value.decode(errors="replace") if isinstance(value, bytes) else value
 
 
-def _settled(value: Value, name: str, done: dict[Value, Value]) -> Value:
-    """Name the nodes that a converter made, and fold those that read only constants."""
-    if (node := value.producer) and not node.name:
-        node.name = name or node.op.kind
-        node.inputs = tuple(_settled(operand, name, done) for operand in node.inputs)
-        done.update(zip(node.outputs, folded(node, list(node.inputs)) or (), strict=False))
-    return done.get(value, value)
+def _settled(results: Sequence[Any], node_name: str, names: Sequence[str]) -> list[Any]:
+    """Name and check the nodes that a converter made, and fold those that read only constants."""
+    done: dict[Value, Value] = {}
+    for result, name in zip(results, names, strict=False):
+        for node in _claimed(result, node_name or name) if isinstance(result, Value) else ():
+            check_simple(size for value in node.outputs for size in value.shape)
+            check_bounds(node)
+            node.inputs = tuple(done.get(operand, operand) for operand in node.inputs)
+            done.update(zip(node.outputs, folded(node, list(node.inputs)) or (), strict=False))
+    return [done.get(result, result) if isinstance(result, Value) else result for result in results]
+
+
+def _claimed(value: Value, name: str) -> list[Node]:
+    """Give this name to the nameless nodes behind a value, and list them, producers first."""
+    nodes, pending = [], [value]
+    while pending:
+        if (node := pending.pop().producer) and not node.name:
+            node.name = name or node.op.kind
+            nodes.append(node)
+            pending += node.inputs
+    return sorted(nodes, key=lambda node: node.serial)

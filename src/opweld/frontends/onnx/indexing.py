@@ -42,7 +42,7 @@ def gather_elements(site: Site) -> Value:
 
 @converts("GatherND")
 def gather_nd(site: Site) -> Value:
-    site.fixed(site[1].shape[-1])
+    site.fixed(site.at_least(1, 1).shape[-1])
     return ops.GatherND(batch_axes=site.attribute("batch_dims", 0))(site[0], site[1])
 
 
@@ -59,25 +59,27 @@ def scatter_elements(site: Site) -> Value:
 
 @converts("ScatterND")
 def scatter_nd(site: Site) -> Value:
-    site.fixed(site[1].shape[-1])
+    site.fixed(site.at_least(1, 1).shape[-1])
     return ops.ScatterND(reduction=_fold(site))(*site.values)
 
 
 @converts("TensorScatter")
 def tensor_scatter(site: Site) -> Value:
-    cache, update = site[0], site[1]
+    cache, update = site[0], site.ranked(1, site[0].rank)
     axis = axis_of(site.attribute("axis", -2), cache.rank)
     positions = iota(update.shape[axis], cache.rank - axis - 1)
     if site.has(2):
         positions = positions + site[2].reshape(-1, *[1] * (cache.rank - 1))
-    if site.attribute("mode", "linear") == "circular":
+    if site.word("mode", ("linear", "circular"), "linear") == "circular":
         positions = ops.Remainder()(positions, number(cache.shape[axis]))
     return ops.ScatterElements(axis=axis)(cache, ops.Expand(shape=update.shape)(positions), update)
 
 
 @converts("ReverseSequence")
 def reverse_sequence(site: Site) -> Value:
-    x, time, batch = site[0], site.attribute("time_axis", 0), site.attribute("batch_axis", 1)
+    time, batch = site.attribute("time_axis", 0), site.attribute("batch_axis", 1)
+    require({time, batch} == {0, 1}, f"its axes are {time} and {batch}; they must be 0 and 1")
+    x = site.at_least(0, 2)
     lengths = site[1].reshape(-1, *[1] * (x.rank - batch - 1))
     step = iota(x.shape[time], x.rank - time - 1)
     source = ops.Select()(ops.Less()(step, lengths), lengths - 1 - step, step)
@@ -86,8 +88,10 @@ def reverse_sequence(site: Site) -> Value:
 
 @converts("OneHot")
 def one_hot(site: Site) -> Value:
-    indices, (depth,) = cast(site[0], s64), site.sizes(1)
-    depth = int(depth) if isinstance(depth, float) else depth
+    indices, depth = cast(site[0], s64), site.size(1)
+    if isinstance(depth, float):
+        require(0 < depth < 2**63, f"depth is {depth}; it must be a count")
+        depth = int(depth)
     axis = axis_of(site.attribute("axis", -1), indices.rank + 1)
     if site.opset >= 11:
         indices = ops.Select()(ops.Less()(indices, 0), indices + number(depth), indices)
@@ -102,6 +106,6 @@ def trilu(site: Site) -> Value:
 
 @converts("EyeLike")
 def eye_like(site: Site) -> Value:
-    (rows, columns), code = site[0].shape, site.attribute("dtype", None)
+    (rows, columns), code = site.ranked(0, 2).shape, site.attribute("dtype", None)
     eye = ops.Equal()(iota(rows, 1) + site.attribute("k", 0), iota(columns))
     return cast(eye, site[0].dtype if code is None else element_type(code))

@@ -8,6 +8,7 @@ from opweld.frontends.lowering.einsum import einsum
 from opweld.frontends.lowering.tensors import cast, full, pad, widened
 from opweld.frontends.onnx.site import Site, converts
 from opweld.ir.graph import Value
+from opweld.ir.op import Op
 from opweld.tensor.dims import Dim, product
 from opweld.tensor.dtypes import boolean
 from opweld.tensor.shapes import may_stretch, show
@@ -15,7 +16,7 @@ from opweld.tensor.shapes import may_stretch, show
 
 def window(site: Site) -> dict[str, Any]:
     """The attributes that convolution and pooling share."""
-    space = site[0].rank - 2
+    space = site.at_least(0, 3).rank - 2
     pads, auto_pad = site.attribute("pads", [0] * 2 * space), site.attribute("auto_pad", "NOTSET")
     return {
         "strides": site.attribute("strides", [1] * space),
@@ -29,21 +30,28 @@ def window(site: Site) -> dict[str, Any]:
 
 @converts("Conv")
 def conv(site: Site) -> Value:
-    groups = site.attribute("group", 1)
-    return ops.Convolution(**window(site), groups=groups, weights_format="OIX")(*site.values[:3])
+    return convolution(site)(*site.values)
+
+
+def convolution(site: Site) -> Op:
+    return ops.Convolution(**window(site), groups=site.count("group", 1), weights_format="OIX")
 
 
 @converts("ConvTranspose")
 def conv_transpose(site: Site) -> Value:
     """Where the output's size is stated, the pads follow from it. Negative ones add zeros."""
-    x, weights, shared = site[0], site[1], window(site)
+    x, weights, shared = site[0], site.ranked(1, site[0].rank), window(site)
     extra = site.attribute("output_padding", [0] * (x.rank - 2))
-    sizes, strides, mode = x.shape[2:], shared["strides"], shared["auto_pad"]
+    sizes, mode = x.shape[2:], shared["auto_pad"]
+    strides, dilations = shared["strides"], shared["dilations"]
     wanted = site.attribute("output_shape", [])[-len(sizes) :]
+    for name, entries in ("strides", strides), ("dilations", dilations), ("output_padding", extra):
+        require(len(entries) == len(sizes), f"{name} is {entries}; it needs {len(sizes)} entries")
     if not wanted and mode.startswith("same"):
         wanted = [size * stride for size, stride in zip(sizes, strides, strict=True)]
     if wanted:
-        axes = zip(sizes, strides, weights.shape[2:], shared["dilations"], extra, strict=True)
+        require(len(wanted) == len(sizes), f"output_shape {wanted} needs {len(sizes)} entries")
+        axes = zip(sizes, strides, weights.shape[2:], dilations, extra, strict=True)
         whole = [s * (n - 1) + (k - 1) * d + 1 + more for n, s, k, d, more in axes]
         totals = [site.fixed(have - want) for have, want in zip(whole, wanted, strict=True)]
         extra = [more + max(-total, 0) for more, total in zip(extra, totals, strict=True)]
@@ -73,7 +81,8 @@ def average_pool(site: Site) -> Value:
 @converts("LpPool")
 def lp_pool(site: Site) -> Value:
     """The mean of a window times its size, once padding has made every window whole."""
-    x, p, op = site[0], site.attribute("p", 2), ops.AvgPool(**_pooling(site), exclude_pad=False)
+    x, p, op = site[0], site.count("p", 2), ops.AvgPool(**_pooling(site), exclude_pad=False)
+    op.infer([widened(x).type])  # checks the window
     slides = op.geometry(x.shape)  # type: ignore[attr-defined]
     before: list[Dim] = [0, 0, *(slide.before for slide in slides)]
     after: list[Dim] = [0, 0, *(slide.reach - slide.size - slide.before for slide in slides)]
@@ -91,10 +100,9 @@ def global_pool(site: Site) -> Value:
 
 @converts("GlobalLpPool")
 def global_lp_pool(site: Site) -> Value:
-    x, p = site[0], site.attribute("p", 2)
-    total = ops.ReduceSum(axes=range(2, x.rank), keep_dims=True)(
-        ops.Pow(beta=p)(ops.Abs()(widened(x)))
-    )
+    x, p = site[0], site.count("p", 2)
+    powers = ops.Pow(beta=p)(ops.Abs()(widened(x)))
+    total = ops.ReduceSum(axes=range(2, x.rank), keep_dims=True)(powers)
     return cast(ops.Pow(beta=1 / p)(total), x.dtype)
 
 
@@ -105,10 +113,9 @@ def matrix_product(site: Site) -> Value:
 
 @converts("Gemm")
 def gemm(site: Site) -> Value:
-    require(site[1].rank == 2, f"B is {show(site[1].shape)}; it must be a matrix")
     flips = {"transpose_a": site.flag("transA"), "transpose_b": site.flag("transB")}
     alpha, beta = site.attribute("alpha", 1.0), site.attribute("beta", 1.0)
-    result = ops.MatMul(**flips)(site[0], site[1])
+    result = ops.MatMul(**flips)(site[0], site.ranked(1, 2))
     result = result if alpha == 1 else result * alpha
     if not site.has(2) or beta == 0:
         return result

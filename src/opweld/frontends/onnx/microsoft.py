@@ -11,6 +11,8 @@ from opweld.ir.graph import Value
 from opweld.tensor.dtypes import s32
 
 _EPSILON = 1e-12  # the default of every normalisation here
+_ACTIVATIONS = {"Clip", "Elu", "Gelu", "HardSigmoid", "HardSwish", "LeakyRelu", "Relu", "Selu"}
+_ACTIVATIONS |= {"Sigmoid", "Softplus", "Tanh"}
 
 
 def _plus(x: Value, bias: Value | None) -> Value:
@@ -31,7 +33,8 @@ def quick_gelu(site: Site) -> Value:
 
 @converts("com.microsoft.BiasSplitGelu")
 def bias_split_gelu(site: Site) -> Value:
-    left, right = split(site[0] + site[1], -1, [site[0].shape[-1] // 2] * 2)
+    x = site.at_least(0, 1)
+    left, right = split(x + site[1], -1, [x.shape[-1] // 2] * 2)
     return left * ops.GELU()(right)
 
 
@@ -51,7 +54,7 @@ def skip_normalization(site: Site) -> list[Value | None]:
 
 @converts("com.microsoft.EmbedLayerNormalization")
 def embed_layer_normalization(site: Site) -> list[Value]:
-    look_up, (batch, length) = ops.Gather(), site[0].shape
+    look_up, (batch, length) = ops.Gather(), site.ranked(0, 2).shape
     total = look_up(site[2], site[0]) + look_up(site[3], site.optional(8) or iota(length))
     total = total + look_up(site[4], site[1]) if site.has(1) else total
     result = layer_norm(total, -1, site.attribute("epsilon", _EPSILON), site[5], site[6])
@@ -64,7 +67,7 @@ def embed_layer_normalization(site: Site) -> list[Value]:
 def fused_matmul(site: Site) -> Value:
     a, b = (
         x.transpose(*range(1, x.rank - 1), 0, -1) if site.flag(f"transBatch{name}") else x
-        for x, name in zip(site.values, "AB", strict=True)
+        for x, name in zip((site[0], site[1]), "AB", strict=True)
     )
     product = ops.MatMul(transpose_a=site.flag("transA"), transpose_b=site.flag("transB"))(a, b)
     alpha = site.attribute("alpha", 1.0)
@@ -93,10 +96,9 @@ def _activated(site: Site, x: Value, parameters: dict[str, float]) -> Value:
     """By the standard op of that name, in an opset where its parameters are attributes."""
     if not (name := site.attribute("activation", "")):
         return x
-    if name not in CONVERTERS:
+    if name not in _ACTIVATIONS:
         site.refuse(f"the activation {name} is not supported")
-    result = CONVERTERS[name](
-        replace(site, op_type=name, opset=10, inputs=[x], attributes=parameters)
-    )
+    alone = replace(site, op_type=name, opset=10, inputs=[x], attributes=parameters)
+    result = CONVERTERS[name](alone)
     assert isinstance(result, Value)
     return result

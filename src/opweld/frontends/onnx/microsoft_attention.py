@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 
 from opweld import ops
+from opweld.errors import require
 from opweld.frontends.lowering import attention as a
 from opweld.frontends.lowering.tensors import (
     cast,
@@ -27,11 +28,12 @@ _MASKING = ("num_heads", "scale", "mask_filter_value", "unidirectional")
 def attention(site: Site) -> list[Value]:
     """Each of the three projections is a product of its own, so nothing has to be split."""
     _limit(site, 6, (*_MASKING, "qkv_hidden_sizes"))
-    widths = site.attribute("qkv_hidden_sizes", [site[1].shape[1] // 3] * 3)
+    widths = site.attribute("qkv_hidden_sizes", [site.ranked(1, 2).shape[1] // 3] * 3)
+    require(len(widths) == 3, f"qkv_hidden_sizes is {widths}; it needs 3 entries")
     parts = [site[0] @ weights for weights in split(site[1], 1, widths)]
     if site.has(2):
         parts = [x + bias for x, bias in zip(parts, split(site[2], 0, widths), strict=True)]
-    query, key, value = (a.split_heads(x, site.attribute("num_heads")) for x in parts)
+    query, key, value = (a.split_heads(x, site.count("num_heads")) for x in parts)
     if site.has(4):
         key, value = (_after(pick(site[4], 0, n), x) for n, x in enumerate((key, value)))
     result = _attended(site, query, key, value, site.optional(3), site.optional(5))
@@ -45,12 +47,13 @@ def multi_head_attention(site: Site) -> list[Value]:
     _limit(site, 8, _MASKING)
     if not site.has(2):
         site.refuse("packed queries, keys and values are not supported")
-    parts, start = [site[0], site[1], site[2]], 0
+    parts, start = [site.ranked(index, 3, 4) for index in range(3)], 0
     for n, x in enumerate(parts):
         if x.rank == 3:  # otherwise it is a cache, which has its bias and its heads already
             width = site.fixed(x.shape[2])
-            x, start = x + narrow(site[3], 0, start, width) if site.has(3) else x, start + width
-            parts[n] = a.split_heads(x, site.attribute("num_heads"))
+            x = x + narrow(site[3], 0, start, width) if site.has(3) else x
+            start += width
+            parts[n] = a.split_heads(x, site.count("num_heads"))
     query, key, value = parts
     if site.has(6):
         key, value = _after(site[6], key), _after(site[7], value)
@@ -63,7 +66,7 @@ def _attended(
     (batch, _, queries, _), keys = query.shape, key.shape[2]
     masks = [] if bias is None else [bias]
     if mask is not None:
-        if mask.rank > 3 or (mask.rank == 1 and not may_equal(mask.shape[0], batch)):
+        if not 1 <= mask.rank <= 3 or (mask.rank == 1 and not may_equal(mask.shape[0], batch)):
             site.refuse(f"a mask of {mask.type} is not supported")
         if mask.rank == 1:
             counts = ops.Less()(iota(keys), cast(mask, s64).reshape(batch, 1, 1, 1))
@@ -83,12 +86,13 @@ def group_query_attention(site: Site) -> list[Value]:
     """Each row of the batch has its own length, and appends to its cache from there."""
     known = ("num_heads", "kv_num_heads", "scale", "softcap", "local_window_size", "causal")
     _limit(site, 11, (*known, "do_rotary", "rotary_interleaved"))
-    heads = [site.attribute("num_heads"), *[site.attribute("kv_num_heads")] * 2]
+    heads = [site.count("num_heads"), *[site.count("kv_num_heads")] * 2]
     if site.has(1):
-        query, key, value = map(a.split_heads, site.values, heads)
+        query, key, value = map(a.split_heads, (site[0], site[1], site[2]), heads)
     else:
         query, key, value = split(a.split_heads(site[0], sum(heads)), 1, heads)
-    length, (total,) = query.shape[2], site.sizes(6)
+    require(site[6].dtype.is_integer, f"the total length is {site[6].type}; it must be an integer")
+    length, total = query.shape[2], site.size(6)
     filled = cast(site[5], s64).reshape(-1, 1, 1, 1) + 1
     first = ops.Maximum()(filled - number(length), 0)  # a padded prompt is shorter than `length`
     positions = first + iota(length, 1)
@@ -97,12 +101,12 @@ def group_query_attention(site: Site) -> list[Value]:
         cos, sin = (unsqueeze(ops.Gather()(site[table], ids), 1) for table in (7, 8))
         query, key = (a.rotate(x, cos, sin, site.flag("rotary_interleaved")) for x in (query, key))
     if site.has(3):
-        key, value = (
-            _written(site[3], key, positions, total),
-            _written(site[4], value, positions, total),
-        )
+        key = _written(site.ranked(3, 4), key, positions, total)
+        value = _written(site.ranked(4, 4), value, positions, total)
     keys, window = key.shape[2], site.attribute("local_window_size", -1)
-    masks = [ops.Less()(iota(keys), filled), *[site[10] for _ in range(site.has(10))]]
+    masks = [ops.Less()(iota(keys), filled)]
+    if site.has(10):
+        masks.append(site[10])
     if site.flag("causal", True):
         masks.append(a.band(length, keys, first, window - 1 if window > 0 else None))
     elif window > 0:
@@ -119,7 +123,8 @@ def _written(cache: Value, new: Value, positions: Value, total: Dim) -> Value:
 @converts("com.microsoft.RotaryEmbedding")
 def rotary_embedding(site: Site) -> Value:
     _limit(site, 4, ("interleaved", "num_heads", "rotary_embedding_dim", "scale"))
-    x, ids, half = site[0], site[1], site[2].shape[1]
+    x, ids, half = site.ranked(0, 3, 4), site[1], site.ranked(2, 2).shape[1]
+    require(half != 0, f"the cosines are {site[2].type}; each position needs at least one")
     count = site.attribute("num_heads", 0) or x.shape[-1] // (2 * half)
     heads = a.split_heads(x, count) if x.rank == 3 else x
     if ids.rank < 2:  # only the first position is given

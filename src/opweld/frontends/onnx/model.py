@@ -1,5 +1,6 @@
 """An ONNX model, which can be imported for any shapes or for particular ones."""
 
+from collections import ChainMap
 from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext, suppress
 from pathlib import Path
@@ -9,7 +10,15 @@ import onnx
 
 from opweld.compiler.specialize import MOST_DECIDING_ELEMENTS, Underspecified
 from opweld.errors import InvalidError, UnsupportedError, blaming, require
-from opweld.frontends.onnx.files import Bundle, Tensors, element_type, read_model, shared_values
+from opweld.frontends.bounds import check_size
+from opweld.frontends.onnx.files import (
+    Bundle,
+    Tensors,
+    check_text,
+    element_type,
+    read_model,
+    shared_values,
+)
 from opweld.frontends.onnx.functions import Functions, opsets_of
 from opweld.frontends.onnx.importer import Importer
 from opweld.frontends.onnx.site import Undecided, as_value
@@ -129,7 +138,8 @@ class Model:
         require(whole, "it is truncated or not an ONNX model: it lacks outputs or an opset")
         newest = onnx.defs.onnx_opset_version()
         self._opsets = {"": newest} | opsets_of(proto)
-        if missing := Functions(proto.functions).missing(proto.graph.node, self._opsets):
+        functions = Functions(proto.functions)
+        if missing := functions.missing(proto.graph.node, self._opsets):
             listed = ", ".join(f"{name} ({count})" for name, count in sorted(missing.items()))
             raise UnsupportedError(f"it uses ops that opweld does not support: {listed}")
         if not OLDEST_OPSET <= self._opsets[""] <= newest:
@@ -137,12 +147,17 @@ class Model:
             raise UnsupportedError(f"its opset is {self._opsets['']}; {wanted}")
         if proto.graph.sparse_initializer:
             raise UnsupportedError("sparse initializers are not supported")
+        functions.check_inlining(proto.graph.node)
+        names = [info.name for info in proto.graph.input]
+        check_text(*names, *(info.name for info in proto.graph.output))
+        if len(set(names)) < len(names):
+            raise InvalidError(f"it has two inputs named {max(names, key=names.count)!r}")
 
     def _imported(self, types: Mapping[Key, TensorType], values: Mapping[Key, Array]) -> Graph:
         inputs = {key: Value(t, str(key)) for key, t in types.items() if key not in values}
         known: dict[Any, Any] = {key: Value.of(array, str(key)) for key, array in values.items()}
         known.update(inputs | self._weights)
-        importer = Importer(self._tensors, self._functions, self._opsets, known)
+        importer = Importer(self._tensors, self._functions, self._opsets, ChainMap(known))
         try:
             with assuming("the model") as assumptions:
                 importer.run(self._nodes)
@@ -171,13 +186,16 @@ def _declared(info: onnx.ValueInfoProto, role: str) -> TensorType:
         tensor = info.type.tensor_type
         if not tensor.HasField("shape"):
             raise UnsupportedError("only tensors of a stated rank are supported")
+        check_text(*(dim.dim_param for dim in tensor.shape.dim))
         shape: list[Dim] = [
             dim.dim_value
             if dim.HasField("dim_value") and dim.dim_value >= 0
             else Symbol(dim.dim_param.strip("?") or f"{info.name}[{axis}]")
             for axis, dim in enumerate(tensor.shape.dim)
         ]
-        return TensorType(element_type(tensor.elem_type), tuple(shape))
+        declared = TensorType(element_type(tensor.elem_type), tuple(shape))
+        check_size(declared)
+        return declared
 
 
 def _stamp(path: Path) -> object:

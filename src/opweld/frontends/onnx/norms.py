@@ -1,13 +1,11 @@
 """ONNX's normalisations, softmax among them."""
 
 from opweld import ops
-from opweld.errors import require
 from opweld.frontends.lowering.tensors import axis_of, cast, iota, number, unsqueeze, widened
 from opweld.frontends.onnx.site import Site, converts
 from opweld.ir.graph import Value
 from opweld.tensor.dims import product
 from opweld.tensor.dtypes import f32
-from opweld.tensor.shapes import show
 
 
 @converts("Softmax", "LogSoftmax", "Hardmax")
@@ -67,10 +65,9 @@ def batch_normalization(site: Site) -> list[Value]:
 
 @converts("InstanceNormalization", "GroupNormalization")
 def group_normalization(site: Site) -> Value:
-    x = site[0]
-    require(x.rank > 1, f"the input is {show(x.shape)}; it needs a batch and channels")
+    x = site.at_least(0, 2)
     channels, grouped = x.shape[1], site.op_type == "GroupNormalization"
-    groups = site.attribute("num_groups") if grouped else site.fixed(channels)
+    groups = site.count("num_groups") if grouped else site.fixed(channels)
     affine = [cast(site[index], f32) for index in (1, 2)]
     if grouped and site.opset < 21:  # these had one parameter for each group
         spread = ops.Expand(shape=(groups, channels // groups))
@@ -82,7 +79,7 @@ def group_normalization(site: Site) -> Value:
 
 @converts("LpNormalization")
 def lp_normalization(site: Site) -> Value:
-    x, kind = widened(site[0]), {1: ops.ReduceL1, 2: ops.ReduceL2}[site.attribute("p", 2)]
+    x, kind = widened(site[0]), site.choice("p", {1: ops.ReduceL1, 2: ops.ReduceL2}, 2)
     norm = kind(axes=[site.attribute("axis", -1)], keep_dims=True)(x)
     return cast(ops.Select()(ops.Equal()(norm, 0), number(0, x.dtype), x / norm), site[0].dtype)
 
@@ -90,7 +87,7 @@ def lp_normalization(site: Site) -> Value:
 @converts("LRN")
 def local_response_normalization(site: Site) -> Value:
     """The mean over neighbouring channels is a pooling, with the channels as a spatial axis."""
-    x, size = widened(site[0]), site.attribute("size")
+    x, size = widened(site.at_least(0, 2)), site.count("size")
     squares = (x * x).reshape(x.shape[0], 1, x.shape[1], product(x.shape[2:]))
     mean = ops.AvgPool(
         kernel=(size, 1),

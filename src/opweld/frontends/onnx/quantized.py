@@ -3,19 +3,30 @@
 The kernels find the integers again, so these forms and QDQ models run as the same code.
 """
 
+from collections.abc import Callable
+
 import numpy as np
 
 from opweld import ops
-from opweld.errors import UnsupportedError, require
+from opweld.errors import require
+from opweld.frontends.lowering.tensors import axis_of, iota, narrow
 from opweld.frontends.onnx.files import element_type
-from opweld.frontends.onnx.layers import window
-from opweld.frontends.onnx.site import Site, axis_of, converts
+from opweld.frontends.onnx.layers import convolution
+from opweld.frontends.onnx.site import Site, converts
 from opweld.ir.graph import Value
+from opweld.ir.op import Op
 from opweld.ops.quantization import check_scales
-from opweld.tensor.dims import ceil_div, estimate
-from opweld.tensor.dtypes import FLOATS, DType, f32, s32, u4, u8
+from opweld.tensor.dims import Dim, ceil_div
+from opweld.tensor.dtypes import FLOATS, Array, DType, convert, f32, s32, u4, u8
+from opweld.tensor.shapes import may_equal
 
 ONE = np.ones(1, np.float32)
+
+
+def _stored(constant: Array) -> Array:
+    """As f32, without the repeats of a broadcast, which may be of any size."""
+    once = tuple(slice(None if stride else 1) for stride in constant.strides)
+    return convert(constant[once], f32)
 
 
 def _zero_point(site: Site, index: int) -> list[Value]:
@@ -23,38 +34,36 @@ def _zero_point(site: Site, index: int) -> list[Value]:
     if not site.has(index):
         return []
     zero = site[index]
-    if zero.constant is not None and not zero.constant.astype(np.float32).any():
+    if zero.constant is not None and not _stored(zero.constant).any():
         return []
     return [ops.Cast()(zero, dtype=s32) if zero.dtype.is_float else zero]
 
 
-def _scaled(kind: str, x: Value, scale: Value, zero: list[Value], axis: int, dtype: DType) -> Value:
+def _scaled(
+    kind: Callable[..., Op], x: Value, scale: Value, zero: list[Value], axis: int, dtype: DType
+) -> Value:
     """With one scale for the tensor, one along `axis`, or any that broadcast against `x`."""
     if scale.type.size == 1 and zero and zero[0].type.size != 1:
         scale = ops.Expand(shape=zero[0].shape)(scale.reshape())
-    if scale.type.size == 1 or scale.rank == 1:
-        op = getattr(ops, kind)(
-            qtype="per_tensor" if scale.type.size == 1 else "per_channel", axis=axis
-        )
+    if scale.type.size == 1:
+        op = kind(qtype="per_tensor", axis=axis)
+    elif scale.rank == 1:
+        op = kind(qtype="per_channel", axis=axis)
     else:
-        op, shape = (
-            getattr(ops, kind)(qtype="per_group"),
-            (1,) * (x.rank - scale.rank) + scale.shape,
-        )
+        op, shape = kind(qtype="per_group"), (1,) * (x.rank - scale.rank) + scale.shape
         scale, zero = scale.reshape(*shape), [ops.Expand(shape=shape)(z) for z in zero]
-    result: Value = op(x, scale, *zero, dtype=dtype)
-    return result
+    return op(x, scale, *zero, dtype=dtype)
 
 
 def _quantize(x: Value, scale: Value, zero: list[Value], axis: int, dtype: DType) -> Value:
     if scale.constant is not None:
-        check_scales(scale.constant.astype(np.float32))
+        check_scales(_stored(scale.constant))
     x = x if x.dtype in FLOATS else ops.Cast()(x, dtype=f32)
-    return _scaled("DynamicQuantize", x, scale, zero, axis, dtype)
+    return _scaled(ops.DynamicQuantize, x, scale, zero, axis, dtype)
 
 
 def _dequantize(x: Value, scale: Value, zero: list[Value], axis: int, dtype: DType = f32) -> Value:
-    return _scaled("DynamicDequantize", x, scale, zero, axis, dtype)
+    return _scaled(ops.DynamicDequantize, x, scale, zero, axis, dtype)
 
 
 def _parameters(site: Site) -> tuple[Value, list[Value], int]:
@@ -63,10 +72,11 @@ def _parameters(site: Site) -> tuple[Value, list[Value], int]:
     axis, block = site.attribute("axis", 1), site.attribute("block_size", 0)
     if block:
         axis = axis_of(axis, x.rank)
-        size, count = x.shape[axis], parameters[0].shape[axis]
-        require(ceil_div(size, block) == count, f"{count} blocks of {block} do not cover {size}")
+        size, count = x.shape[axis], site.ranked(1, x.rank).shape[axis]
+        covered = block > 0 and may_equal(ceil_div(size, block), count)
+        require(covered, f"{count} blocks of {block} do not cover {size}")
         if size != count * block or x.rank == 1:
-            owners = np.arange(estimate(size)) // block
+            owners = iota(size) / block
             parameters = [ops.Gather(axis=axis)(values, owners) for values in parameters]
     return parameters[0], parameters[1:], axis
 
@@ -76,16 +86,15 @@ def quantize_linear(site: Site) -> Value:
     stated = site.attribute("output_dtype", 0)
     dtype = site[2].dtype if site.has(2) else element_type(stated) if stated else u8
     if dtype.is_float and not site.attribute("saturate", 1):
-        raise UnsupportedError("quantising to 8-bit floats always saturates")
+        site.refuse("quantising to 8-bit floats always saturates")
     return _quantize(site[0], *_parameters(site), dtype)
 
 
 @converts("DequantizeLinear", "com.microsoft.DequantizeLinear")
 def dequantize_linear(site: Site) -> Value:
     stated = site.attribute("output_dtype", 0)
-    return _dequantize(
-        site[0], *_parameters(site), element_type(stated) if stated else site[1].dtype
-    )
+    dtype = element_type(stated) if stated else site[1].dtype
+    return _dequantize(site[0], *_parameters(site), dtype)
 
 
 @converts("DynamicQuantizeLinear")
@@ -98,18 +107,13 @@ def dynamic_quantize_linear(site: Site) -> list[Value]:
     return [ops.DynamicQuantize()(x, scale, zero, dtype=u8), scale, zero]
 
 
-def _convolve(site: Site, src: Value, weights: Value, *bias: Value) -> Value:
-    groups = site.attribute("group", 1)
-    return ops.Convolution(**window(site), groups=groups, weights_format="OIX")(src, weights, *bias)
-
-
 @converts("MatMulInteger", "ConvInteger")
 def integer_product(site: Site) -> Value:
     axes = (-2, -1) if site.op_type == "MatMulInteger" else (1, 0)
     a, b = (
         _dequantize(site[i], Value.of(ONE), _zero_point(site, i + 2), axes[i], s32) for i in (0, 1)
     )
-    return a @ b if site.op_type == "MatMulInteger" else _convolve(site, a, b)
+    return a @ b if site.op_type == "MatMulInteger" else convolution(site)(a, b)
 
 
 @converts("QLinearMatMul")
@@ -124,30 +128,27 @@ def qlinear_conv(site: Site) -> Value:
     src = _dequantize(site[0], site[1], _zero_point(site, 2), 1)
     weights = _dequantize(site[3], site[4], _zero_point(site, 5), 0)
     bias = [_dequantize(site[8], site[1] * site[4], [], 0)] if site.has(8) else []
-    result = _convolve(site, src, weights, *bias)
+    result = convolution(site)(src, weights, *bias)
     return _quantize(result, site[6], _zero_point(site, 7), 1, site[7].dtype)
 
 
 @converts("com.microsoft.MatMulNBits")
 def matmul_n_bits(site: Site) -> Value:
     """Each row of B is a column of the weights, in blocks that are padded to their full size."""
-    depth, columns = site.attribute("K"), site.attribute("N")
-    bits, block = site.attribute("bits", 4), site.attribute("block_size")
+    depth, columns = site.count("K"), site.count("N")
+    bits, block = site.attribute("bits", 4), site.count("block_size")
     if bits not in (4, 8) or site.has(4) or (site.has(3) and site[3].dtype is not u8):
-        raise UnsupportedError(
-            "only 4 or 8 bits, with packed zero points and no g_idx, are supported"
-        )
-    blocks, x = -(-depth // block), site[0]
+        site.refuse("only 4 or 8 bits, with packed zero points and no g_idx, are supported")
+    blocks, x = ceil_div(depth, block), site[0]
     codes = _unpacked(site[1], columns, blocks * block, bits)
     middle = Value.of(np.full((), 1 << bits - 1, np.uint8))
     zero = _unpacked(site[3], columns, blocks, bits) if site.has(3) else middle
     weights = _dequantize(codes, site[2].reshape(columns, blocks), [zero], 1, x.dtype)
-    if depth % block:
-        weights = ops.Slice(starts=(0, 0), shape=(columns, depth), steps=(1, 1))(weights)
-    return ops.MatMul(transpose_b=True)(x, weights, *([site[5]] if site.has(5) else []))
+    bias = [site[5]] if site.has(5) else []
+    return ops.MatMul(transpose_b=True)(x, narrow(weights, 1, 0, depth), *bias)
 
 
-def _unpacked(packed: Value, rows: int, count: int, bits: int) -> Value:
+def _unpacked(packed: Value, rows: int, count: Dim, bits: int) -> Value:
     """The first `count` codes of each row. The low half of a byte comes first."""
     codes = packed.reshape(rows, -1)
     if bits == 4:

@@ -4,6 +4,7 @@ import itertools
 import math
 from fractions import Fraction
 from functools import reduce
+from typing import get_args
 
 import numpy as np
 
@@ -19,18 +20,21 @@ from opweld.tensor.shapes import show
 
 # A scale such as 2 or 0.25 multiplies a symbolic size exactly. Others round, so need the number.
 _SIMPLE_DENOMINATOR = 64
+_POLICIES = {"stretch": None, "not_larger": min, "not_smaller": max}
+_TAPS = {"nearest": [0], "linear": [0, 1], "cubic": [-1, 0, 1, 2]}
+_MODES = {mode: mode for mode in _TAPS} | {"bilinear": "linear", "bicubic": "cubic"}
+_MOST_TAPS = 64  # cubic in three dimensions; each is a gather of its own
 
 
 @converts("Resize", "Upsample")
 def resize_(site: Site) -> Value:
     x = site[0]
     axes = [axis_of(axis, x.rank) for axis in site.attribute("axes", range(x.rank))]
-    old = site.opset < 11
-    transform = site.attribute(
-        "coordinate_transformation_mode", "asymmetric" if old else "half_pixel"
-    )
+    usual = "asymmetric" if site.opset < 11 else "half_pixel"
+    transform = site.attribute("coordinate_transformation_mode", usual)
     crops = transform == "tf_crop_and_resize"
     roi = site.sizes(1) if crops else [0.0] * len(axes) + [1.0] * len(axes)
+    require(len(roi) == 2 * len(axes), f"roi is {show(roi)}; it needs two numbers for each axis")
     targets = _targets(site, [x.shape[axis] for axis in axes])
     for i, (axis, (count, scale)) in enumerate(zip(axes, targets, strict=True)):
         size, region = x.shape[axis], (roi[i], roi[i + len(axes)])
@@ -39,22 +43,26 @@ def resize_(site: Site) -> Value:
         positions = resize.source_positions(transform, size, count, scale, region)  # type: ignore[arg-type]
         x = _resampled(site, x, axis, positions, scale)
         if crops:
-            inside = ops.And()(
-                ops.LessEqual()(0, positions), ops.LessEqual()(positions, number(size - 1, f64))
-            ).reshape(count, *[1] * (x.rank - axis - 1))
-            x = ops.Select()(inside, x, number(site.attribute("extrapolation_value", 0), x.dtype))
+            last = number(size - 1, f64)
+            inside = ops.And()(ops.LessEqual()(0, positions), ops.LessEqual()(positions, last))
+            outside = number(site.attribute("extrapolation_value", 0.0), x.dtype)
+            x = ops.Select()(inside.reshape(count, *[1] * (x.rank - axis - 1)), x, outside)
     return x
 
 
 def _targets(site: Site, sizes: list[Dim]) -> list[tuple[Dim, float | None]]:
     """Each axis's new size, and its scale unless that is the ratio of the sizes."""
     if site.has(3) and site.tensor(3).type.size != 0:
-        counts, policy = site.sizes(3), site.attribute("keep_aspect_ratio_policy", "stretch")
+        counts, policy = (
+            site.sizes(3),
+            site.choice("keep_aspect_ratio_policy", _POLICIES, "stretch"),
+        )
         require(len(counts) == len(sizes), f"sizes {show(counts)} do not suit {show(sizes)}")
-        if policy == "stretch":
+        if policy is None:
             return [(count, None) for count in counts]
+        require(sizes and 0 not in sizes, f"{show(sizes)} has no aspect ratio to keep")
         ratios = [site.fixed(new) / site.fixed(old) for new, old in zip(counts, sizes, strict=True)]
-        ratio = {"not_larger": min, "not_smaller": max}[policy](ratios)
+        ratio = policy(ratios)
         return [(int(ratio * site.fixed(size) + 0.5), ratio) for size in sizes]
     scales = [float(s) for s in site.ints(1 if site.opset < 11 else 2, "scales")]
     valid = len(scales) == len(sizes) and all(0 < scale < math.inf for scale in scales)
@@ -70,18 +78,15 @@ def _scaled(site: Site, size: Dim, scale: float) -> Dim:
 
 
 def _resampled(site: Site, x: Value, axis: int, positions: Value, scale: float | None) -> Value:
-    mode = site.attribute("mode", "nearest")
+    mode = site.choice("mode", _MODES, "nearest")
     if mode == "nearest":
         older = "ceil" if scale is not None and scale < 1 else "floor"
-        rounding = site.attribute(
-            "nearest_mode", older if site.opset < 11 else "round_prefer_floor"
-        )
+        usual = older if site.opset < 11 else "round_prefer_floor"
+        rounding = site.word("nearest_mode", get_args(resize.Rounding), usual)
         return resize.nearest(x, axis, positions, rounding)
-    cubic = {"linear": None, "bilinear": None, "cubic": site.attribute("cubic_coeff_a", -0.75)}[
-        mode
-    ]
+    cubic = site.attribute("cubic_coeff_a", -0.75) if mode == "cubic" else None
     stretch = 1.0
-    if site.flag("antialias"):
+    if site.flag("antialias") and 0 not in (positions.shape[0], x.shape[axis]):
         scale = scale or site.fixed(positions.shape[0]) / site.fixed(x.shape[axis])
         stretch = max(1 / scale, 1.0)
     return resize.interpolate(x, axis, positions, cubic, stretch, site.flag("exclude_outside"))
@@ -90,12 +95,14 @@ def _resampled(site: Site, x: Value, axis: int, positions: Value, scale: float |
 @converts("GridSample")
 def grid_sample(site: Site) -> Value:
     """A weighted sum of gathers from the flattened image, one for each combination of taps."""
-    x, grid = site[0], cast(site[1], f32)
+    x, grid = site.at_least(0, 3), cast(site[1], f32)
     (batch, channels, *space), points = x.shape, grid.shape[1:-1]
     fits = grid.rank == x.rank and site.fixed(grid.shape[-1]) == len(space)
     require(fits, f"the grid is {show(grid.shape)}; it does not suit {show(x.shape)}")
     rows = grid.reshape(grid.shape[0], 1, product(points), len(space))
     axes = [_taps(site, pick(rows, -1, len(space) - 1 - a), n) for a, n in enumerate(space)]
+    if (count := math.prod(map(len, axes))) > _MOST_TAPS:
+        site.refuse(f"each point has {count} taps; the most is {_MOST_TAPS}")
     flat, terms = x.reshape(batch, channels, product(space)), []
     for taps in itertools.product(*axes):
         steps = (index * number(product(space[a + 1 :])) for a, (index, _) in enumerate(taps))
@@ -107,7 +114,8 @@ def grid_sample(site: Site) -> Value:
 
 def _taps(site: Site, unit: Value, size: Dim) -> list[tuple[Value, Value]]:
     """The indices and weights along one axis, for positions that run from -1 to 1."""
-    mode, padding = site.attribute("mode", "linear"), site.attribute("padding_mode", "zeros")
+    mode = site.choice("mode", _MODES, "linear")
+    padding = site.word("padding_mode", ("zeros", "border", "reflection"), "zeros")
     last, margin = number(size - 1, f32), 0.0 if site.flag("align_corners") else 0.5
     span = last + 2 * margin
 
@@ -118,12 +126,11 @@ def _taps(site: Site, unit: Value, size: Dim) -> list[tuple[Value, Value]]:
         return ops.Minimum()(ops.Maximum()(x, 0), last)
 
     position = (unit + 1) * 0.5 * span - margin
-    offsets = {"nearest": [0], "linear": [0, 1], "cubic": [-1, 0, 1, 2]}[mode.removeprefix("bi")]
     start, taps = (ops.Round if mode == "nearest" else ops.Floor)()(position), []
-    for offset in offsets:
+    for offset in _TAPS[mode]:
         tap = start + offset
         distance = ops.Abs()(tap - position)
-        weight = resize.cubic_weights(distance, -0.75) if "cubic" in mode else 1 - distance
+        weight = resize.cubic_weights(distance, -0.75) if mode == "cubic" else 1 - distance
         weight = number(1, f32) if mode == "nearest" else weight
         if padding == "zeros":
             weight = ops.Select()(ops.Equal()(inside(tap), tap), weight, number(0, f32))

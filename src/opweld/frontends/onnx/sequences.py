@@ -23,19 +23,20 @@ from opweld.tensor.dims import Dim, maximum
 from opweld.tensor.dtypes import boolean, f32, s64
 
 _ACTIVATIONS = {"RNN": ["Tanh"], "GRU": ["Sigmoid", "Tanh"], "LSTM": ["Sigmoid", "Tanh", "Tanh"]}
+_DIRECTIONS = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}  # backward?
 
 
 @converts("Attention")
 def attention(site: Site) -> list[Value]:
-    query, key, value = site[0], site[1], site[2]
+    query, key, value = (site.ranked(index, 3, 4) for index in range(3))
     if query.rank == 3:
-        query = a.split_heads(query, site.attribute("q_num_heads"))
-        key, value = (a.split_heads(x, site.attribute("kv_num_heads")) for x in (key, value))
-    offset = number(site[4].shape[2] if site.has(4) else 0)
+        query = a.split_heads(query, site.count("q_num_heads"))
+        key, value = (a.split_heads(x, site.count("kv_num_heads")) for x in (key, value))
+    offset = number(site.ranked(4, 4).shape[2] if site.has(4) else 0)
     if site.has(4):
         key, value = ops.Concat(axis=2)(site[4], key), ops.Concat(axis=2)(site[5], value)
     queries, keys = query.shape[2], key.shape[2]
-    masks = [_lengthened(site[3], keys)] if site.has(3) else []
+    masks = [_lengthened(site.at_least(3, 1), keys)] if site.has(3) else []
     if site.has(6):
         filled = site[6].reshape(-1, 1, 1, 1)
         masks.append(ops.Less()(iota(keys), filled))
@@ -48,7 +49,7 @@ def attention(site: Site) -> list[Value]:
     scale, cap = site.attribute("scale", None), site.attribute("softcap", 0.0)
     done = a.attend(query, key, value, masks, scale, cap)
     result = a.merge_heads(done.result) if site[0].rank == 3 else done.result
-    shown = done.stages[site.attribute("qk_matmul_output_mode", 0)]
+    shown = site.choice("qk_matmul_output_mode", dict(enumerate(done.stages)), 0)
     return [cast(result, query.dtype), key, value, cast(shown, query.dtype)]
 
 
@@ -64,7 +65,7 @@ def _lengthened(mask: Value, keys: Dim) -> Value:
 
 @converts("RotaryEmbedding")
 def rotary_embedding(site: Site) -> Value:
-    x, angles = site[0], [site[1], site[2]]
+    x, angles = site.ranked(0, 3, 4), [site[1], site[2]]
     heads = a.split_heads(x, site.attribute("num_heads", 0)) if x.rank == 3 else x
     if site.has(3):
         angles = [ops.Gather()(table, site[3]) for table in angles]
@@ -77,12 +78,11 @@ def rotary_embedding(site: Site) -> Value:
 @converts(*_ACTIVATIONS)
 def recurrent(site: Site) -> list[Value]:
     """Outputs, last hidden states and last cell states, each with an axis of directions."""
-    direction, batch_first = site.attribute("direction", "forward"), site.flag("layout")
-    backward = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}[direction]
+    backward, batch_first = site.choice("direction", _DIRECTIONS, "forward"), site.flag("layout")
     if site.flag("input_forget"):
         site.refuse("coupled input and forget gates are not supported")
-    x = cast(site[0].transpose(1, 0, 2) if batch_first else site[0], f32)
-    require(x.rank == 3, f"X is {site[0].type}; it needs 3 axes")
+    x = site.ranked(0, 3)
+    x = cast(x.transpose(1, 0, 2) if batch_first else x, f32)
     runs = [_one_direction(site, x, index, reverse) for index, reverse in enumerate(backward)]
     outputs, *states = (
         ops.Concat(axis=-3)(*(unsqueeze(part, -3) for part in parts))
@@ -94,7 +94,8 @@ def recurrent(site: Site) -> list[Value]:
 
 
 def _one_direction(site: Site, x: Value, direction: int, reverse: bool) -> list[Value]:
-    (time, batch, _), units = x.shape, site[2].shape[-1]
+    (time, batch, _), units = x.shape, site.ranked(2, 3).shape[-1]
+    require(units != 0, f"R is {site[2].type}; it needs at least one hidden unit")
     gates = site[2].shape[1] // units
 
     def given(index: int, *shape: Dim, axis: int = 0) -> Value:
@@ -108,7 +109,7 @@ def _one_direction(site: Site, x: Value, direction: int, reverse: bool) -> list[
     if site.op_type == "LSTM":
         inputs, extra = inputs + pick(bias, 0, 1), pad(given(7, 3, units), [0, 0], [1, 0])
     slots = (5, 6) if site.op_type == "LSTM" else (5,)
-    initial = [given(slot, 1, batch, units, axis=site.attribute("layout", 0)) for slot in slots]
+    initial = [given(slot, 1, batch, units, axis=int(site.flag("layout"))) for slot in slots]
     lengths = cast(site[4], s64) if site.has(4) else full([batch], time, s64)
     active = ops.Less()(iota(time, 1), lengths)
 

@@ -6,9 +6,19 @@ import numpy as np
 
 from opweld import ops
 from opweld.errors import require
+from opweld.frontends.bounds import check_size
 from opweld.frontends.lowering import tensors as lowering
 from opweld.frontends.lowering.tensors import axis_of
-from opweld.frontends.onnx.site import Site, Symbolic, Tensor, as_value, converts, of_sizes
+from opweld.frontends.onnx.site import (
+    Site,
+    Symbolic,
+    Tensor,
+    are_sizes,
+    as_value,
+    converts,
+    is_short,
+    of_sizes,
+)
 from opweld.ir.graph import Value
 from opweld.ir.op import Op
 from opweld.tensor.dims import (
@@ -28,12 +38,12 @@ ENDLESS = 2**31 - 1  # exporters write this, or more, for "to the end"
 
 def moved(op: Op, *tensors: Tensor) -> Tensor:
     """Apply an op that only moves elements, to sizes as well as to values."""
-    if all(isinstance(t, Symbolic) or t.constant is not None for t in tensors):
-        if any(isinstance(t, Symbolic) for t in tensors):
-            (result,) = op.infer([t.type for t in tensors])
-            if all(isinstance(size, int) for size in result.shape):
-                arrays = [t.items if isinstance(t, Symbolic) else t.constant for t in tensors]
-                return of_sizes(op.reference(*arrays), result.dtype)
+    if are_sizes(tensors):
+        (result,) = op.infer([t.type for t in tensors])
+        if is_short(result):
+            check_size(result)
+            arrays = [t.items if isinstance(t, Symbolic) else t.constant for t in tensors]
+            return of_sizes(op.reference(*arrays), result.dtype)
     return op(*map(as_value, tensors))
 
 
@@ -43,10 +53,12 @@ def reshaped(tensor: Tensor, shape: Shape | list[Dim]) -> Tensor:
 
 @converts("Constant")
 def constant(site: Site) -> Value:
+    require(len(site.attributes) == 1, f"it has {len(site.attributes)} values; it needs one")
     ((name, value),) = site.attributes.items()
     if name not in ("value", "value_int", "value_ints", "value_float", "value_floats"):
         site.refuse(f"a constant given as {name} is not supported")
-    return Value.of(np.asarray(value, np.float32 if "float" in name else None))
+    dtype = None if name == "value" else np.float32 if "float" in name else np.int64
+    return Value.of(np.asarray(value, dtype))
 
 
 @converts("Identity")
@@ -56,9 +68,8 @@ def identity(site: Site) -> Tensor:
 
 @converts("Shape")
 def shape(site: Site) -> Tensor:
-    return of_sizes(
-        site.tensor(0).type.shape[site.attribute("start", 0) : site.attribute("end", None)]
-    )
+    start, end = site.attribute("start", 0), site.attribute("end", None)
+    return of_sizes(site.tensor(0).type.shape[start:end])
 
 
 @converts("Size")
@@ -69,11 +80,14 @@ def element_count(site: Site) -> Tensor:
 @converts("Range")
 def range_(site: Site) -> Value:
     """Only the count has to be known, so a start that is a size stays symbolic."""
-    (start,), (limit,), (delta,) = site.sizes(0), site.sizes(1), site.ints(2)
-    dtype = site.tensor(0).type.dtype
+    start, limit, delta = site.size(0), site.size(1), site.number(2)
+    dtype, *others = (site.tensor(index).type.dtype for index in range(3))
+    require(others == [dtype] * 2, f"start is {dtype}; limit and delta must be too")
     require(delta != 0, "delta cannot be 0")
     if dtype.is_float:
-        count: Dim = max(math.ceil((limit - start) / delta), 0)  # type: ignore[operator]
+        steps = (site.fixed(limit) - site.fixed(start)) / delta
+        require(math.isfinite(steps), f"steps of {delta} never lead from {start} to {limit}")
+        count: Dim = max(math.ceil(steps), 0)
     else:
         count = _steps(start, limit, delta)
     first, step = (lowering.number(value, dtype.wide) for value in (start, delta))
@@ -84,8 +98,9 @@ def range_(site: Site) -> Value:
 
 @converts("ConstantOfShape")
 def constant_of_shape(site: Site) -> Value:
-    fill = site.attribute("value", np.zeros(1, np.float32)).reshape(())
-    return ops.Expand(shape=site.sizes(0))(fill)
+    fill = site.attribute("value", np.zeros(1, np.float32))
+    require(fill.size == 1, f"value is {show(fill.shape)}; it must be one number")
+    return ops.Expand(shape=site.sizes(0))(fill.reshape(()))
 
 
 @converts("Reshape")
@@ -133,9 +148,8 @@ def expand(site: Site) -> Tensor:
 
 @converts("Concat")
 def concat(site: Site) -> Tensor:
-    return moved(
-        ops.Concat(axis=site.attribute("axis")), *map(site.tensor, range(len(site.inputs)))
-    )
+    parts = map(site.tensor, range(len(site.inputs)))
+    return moved(ops.Concat(axis=site.attribute("axis")), *parts)
 
 
 @converts("Split")
@@ -145,7 +159,9 @@ def split(site: Site) -> list[Tensor]:
     whole = tensor.type.shape[axis]
     share = ceil_div(whole, parts)
     sizes = site.sizes(1, "split", None) or [share] * (parts - 1) + [whole - share * (parts - 1)]
+    require(len(sizes) == parts, f"it has {parts} outputs, but split is {show(sizes)}")
     if isinstance(tensor, Symbolic):
+        lowering.split(as_value(tensor), axis, sizes)  # checks them
         ends = np.cumsum([site.fixed(size) for size in sizes])[:-1]
         return [of_sizes(part, tensor.dtype) for part in np.split(tensor.items, ends, axis)]
     return list(lowering.split(tensor, axis, sizes))
@@ -165,14 +181,14 @@ def pad(site: Site) -> Value:
     after = before.copy()
     for axis, first, last in zip(axes, amounts, amounts[len(axes) :], strict=False):
         before[axis_of(axis, x.rank)], after[axis] = first, last
-    value = site.optional(2) or lowering.number(site.attribute("value", 0), x.dtype)
+    value = site.optional(2) or lowering.number(site.attribute("value", 0.0), x.dtype)
     return lowering.pad(x, before, after, site.attribute("mode", "constant"), value)
 
 
 @converts("DepthToSpace", "SpaceToDepth")
 def exchange_depth_and_space(site: Site) -> Value:
-    (n, c, h, w), b = site[0].shape, site.attribute("blocksize")
-    blocks_first = {"DCR": True, "CRD": False}[site.attribute("mode", "DCR")]
+    (n, c, h, w), b = site.ranked(0, 4).shape, site.count("blocksize")
+    blocks_first = site.choice("mode", {"DCR": True, "CRD": False}, "DCR")
     if site.op_type == "SpaceToDepth":
         order = (0, 3, 5, 1, 2, 4) if blocks_first else (0, 1, 3, 5, 2, 4)
         blocks = site[0].reshape(n, c, h // b, b, w // b, b).transpose(*order)
@@ -188,12 +204,15 @@ def exchange_depth_and_space(site: Site) -> Value:
 @converts("Slice")
 def slice_(site: Site) -> Tensor:
     sizes = site.tensor(0).type.shape
+    require(sizes, "a scalar has no axis to slice")
     firsts, lasts = site.sizes(1, "starts"), site.sizes(2, "ends")
     axes = site.ints(3, "axes", list(range(len(firsts))))
+    strides = site.ints(4, default=[1] * len(axes))
+    lists = ", ".join(map(show, (firsts, lasts, axes, strides)))
+    alike = len(firsts) == len(lasts) == len(axes) == len(strides)
+    require(alike, f"starts, ends, axes and steps are {lists}; they must be equally long")
     ranges: list[tuple[Dim, Dim, int]] = [(0, size, 1) for size in sizes]
-    for axis, first, last, step in zip(
-        axes, firsts, lasts, site.ints(4, default=[1] * len(axes)), strict=True
-    ):
+    for axis, first, last, step in zip(axes, firsts, lasts, strides, strict=True):
         require(step != 0, "a step cannot be 0")
         size = sizes[axis_of(axis, len(sizes))]
         low, high = (0, size) if step > 0 else (-1, size - 1)

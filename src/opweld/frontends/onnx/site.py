@@ -2,18 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NoReturn, TypeAlias, TypeVar
 
 import numpy as np
 
 from opweld.errors import InvalidError, UnsupportedError, require
-from opweld.frontends.lowering.tensors import axis_of as axis_of
 from opweld.ir.graph import TensorType, Value
 from opweld.ops.creation import Sizes as SizesOp
-from opweld.tensor.dims import Dim, Sym
-from opweld.tensor.dtypes import Array, DType, s64
+from opweld.tensor.dims import Dim, Sym, terms_of
+from opweld.tensor.dtypes import Array, DType, convert, s64
+from opweld.tensor.shapes import may_equal
+
+MOST_KNOWN = (
+    1 << 16
+)  # elements; shapes, axes and splits are far shorter, and each is an object here
+MOST_TERMS, LONGEST_KEY = 32, 8192  # of a symbolic size; real models stay far below both
 
 
 @dataclass(frozen=True)
@@ -40,6 +45,7 @@ class Undecided(UnsupportedError):
 Tensor: TypeAlias = Value | Symbolic
 Converter: TypeAlias = Callable[["Site"], Tensor | Sequence[Tensor | None]]
 C = TypeVar("C", bound=Converter)
+T = TypeVar("T")
 
 CONVERTERS: dict[str, Converter] = {}
 _ABSENT: Any = object()
@@ -53,11 +59,34 @@ def converts(*op_types: str) -> Callable[[C], C]:
     return register
 
 
+def check_simple(sizes: Iterable[object]) -> None:
+    """Each op can square the length of a symbolic size. Plain numbers will do in its place."""
+    for size in sizes:
+        if isinstance(size, Sym) and (len(size.terms) > MOST_TERMS or len(size.key) > LONGEST_KEY):
+            raise Undecided("a size is too involved to stay symbolic")
+
+
 def of_sizes(items: Any, dtype: DType = s64) -> Tensor:
     array = np.array(items, dtype=object)
+    check_simple(array.flat)
+    numbers = (n for item in array.flat for n in terms_of(item).values())
+    if not all(-(2**63) <= n < 2**63 for n in numbers):
+        raise Undecided("its arithmetic on sizes overflows 64 bits")
     if any(isinstance(item, Sym) for item in array.flat):
         return Symbolic(array, dtype)
-    return Value.of(array.astype(dtype.numpy))
+    return Value.of(convert(array.astype(np.int64), dtype))
+
+
+def is_short(tensor: TensorType) -> bool:
+    """Whether it can be worked on as sizes."""
+    return isinstance(tensor.size, int) and tensor.size <= MOST_KNOWN
+
+
+def are_sizes(tensors: Sequence[Tensor]) -> bool:
+    """Whether this is shape arithmetic: some are symbolic, and the rest short constants."""
+    values = [tensor for tensor in tensors if isinstance(tensor, Value)]
+    known = (v.constant is not None and not v.dtype.is_float and is_short(v.type) for v in values)
+    return len(values) < len(tensors) and all(known)
 
 
 def as_value(tensor: Tensor) -> Value:
@@ -73,7 +102,9 @@ class Site:
     inputs: Sequence[Tensor | None]
     attributes: dict[str, Any]
     output_count: int
-    inline: Callable[[Any, Sequence[Tensor]], list[Tensor]]  # converts a subgraph on these inputs
+    # Converts a subgraph on these inputs, as one of that many times.
+    inline: Callable[[Any, Sequence[Tensor], int], list[Tensor]]
+    repeats: int  # how often the scans around it convert this node
 
     def has(self, index: int) -> bool:
         return index < len(self.inputs) and self.inputs[index] is not None
@@ -86,6 +117,18 @@ class Site:
 
     def __getitem__(self, index: int) -> Value:
         return as_value(self.tensor(index))
+
+    def ranked(self, index: int, *ranks: int) -> Value:
+        """An input that must have one of these ranks."""
+        if (found := self[index]).rank not in ranks:
+            wanted = " or ".join(map(str, ranks))
+            raise InvalidError(f"input {index} is {found.type}; its rank must be {wanted}")
+        return found
+
+    def at_least(self, index: int, rank: int) -> Value:
+        if (found := self[index]).rank < rank:
+            raise InvalidError(f"input {index} is {found.type}; its rank must be {rank} or more")
+        return found
 
     def optional(self, index: int) -> Value | None:
         return self[index] if self.has(index) else None
@@ -101,6 +144,22 @@ class Site:
 
     def flag(self, name: str, default: bool = False) -> bool:
         return bool(self.attribute(name, default))
+
+    def count(self, name: str, default: Any = _ABSENT) -> int:
+        value: int = self.attribute(name, default)
+        require(value > 0, f"attribute {name} is {value}; it must be positive")
+        return value
+
+    def choice(self, name: str, options: Mapping[Any, T], default: Any = _ABSENT) -> T:
+        """What the attribute's value stands for."""
+        if (value := self.attribute(name, default)) not in options:
+            listed = ", ".join(map(repr, options))
+            raise InvalidError(f"attribute {name} is {value!r}; it must be one of {listed}")
+        return options[value]
+
+    def word(self, name: str, words: Iterable[str], default: Any = _ABSENT) -> Any:
+        """An attribute that must be one of these."""
+        return self.choice(name, {word: word for word in words}, default)
 
     def refuse(self, why: str) -> NoReturn:
         raise UnsupportedError(why)
@@ -118,14 +177,13 @@ class Site:
             return tensor.items
         if tensor.constant is None:
             raise Undecided(f"input {index} must be known while compiling", tensor)
+        require(is_short(tensor.type), f"input {index} is {tensor.type}, far too long for this op")
         return tensor.constant.astype(tensor.dtype.wide.numpy).astype(object)
 
     def sizes(self, index: int, attribute: str = "", default: Any = _ABSENT) -> list[Dim]:
         """A list that newer opsets take as an input and older ones as an attribute."""
-        if self.has(index) or not attribute:
-            return (
-                list(self.known(index).flat) if self.has(index) or default is _ABSENT else default
-            )
+        if self.has(index) or (not attribute and default is _ABSENT):
+            return list(self.known(index).flat)
         found: list[Dim] = self.attribute(attribute, default)
         return found
 
@@ -135,9 +193,18 @@ class Site:
             raise Undecided(f"input {index} must be known while compiling")
         return found
 
+    def size(self, index: int, default: Any = _ABSENT) -> Dim:
+        """An input that holds one number."""
+        if not self.has(index) and default is not _ABSENT:
+            found: Dim = default
+            return found
+        tensor = self.tensor(index).type
+        require(may_equal(tensor.size, 1), f"input {index} is {tensor}; it must be one number")
+        return self.sizes(index)[0]
+
+    def number(self, index: int, default: Any = _ABSENT) -> int:
+        return self.fixed(self.size(index, default))
+
     @property
     def is_symbolic(self) -> bool:
-        """Whether this is shape arithmetic: some inputs are symbolic, and the rest constant."""
-        given = [tensor for tensor in self.inputs if tensor is not None]
-        known = all(isinstance(tensor, Symbolic) or tensor.constant is not None for tensor in given)
-        return known and any(isinstance(tensor, Symbolic) for tensor in given)
+        return are_sizes([tensor for tensor in self.inputs if tensor is not None])

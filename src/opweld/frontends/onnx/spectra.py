@@ -14,20 +14,21 @@ LONGEST = 4096  # the matrix grows with the square of the length, and is 256 MB 
 
 @converts("DFT")
 def dft(site: Site) -> Value:
-    x, inverse, onesided = site[0], site.flag("inverse"), site.flag("onesided")
-    (axis,) = site.ints(2, default=[site.attribute("axis", -2 if site.opset >= 20 else 1)])
-    axis = axis_of(axis, x.rank)
+    x, inverse, onesided = site.at_least(0, 2), site.flag("inverse"), site.flag("onesided")
+    axis = axis_of(site.number(2, site.attribute("axis", -2 if site.opset >= 20 else 1)), x.rank)
+    require(axis < x.rank - 1, "its axis cannot be the last, which holds each number's parts")
     order = [*(a for a in range(x.rank - 1) if a != axis), axis, x.rank - 1]
     given = site.fixed(x.shape[axis])
-    (length,) = site.ints(1, default=[2 * (given - 1) if inverse and onesided else given])
+    length = site.number(1, 2 * (given - 1) if inverse and onesided else given)
     result = _transformed(site, x.transpose(*order), length, inverse, onesided)
     return result.transpose(*map(order.index, range(x.rank)))
 
 
 @converts("STFT")
 def stft(site: Site) -> Value:
-    x, (step,) = site[0] if site[0].rank == 3 else unsqueeze(site[0], 2), site.ints(1)
-    (length,) = site.ints(3) if site.has(3) else [site.fixed(site[2].shape[0])]
+    x = site[0] if site.ranked(0, 2, 3).rank == 3 else unsqueeze(site[0], 2)
+    step = site.number(1)
+    length = site.number(3) if site.has(3) else site.fixed(site.ranked(2, 1).shape[0])
     require(step > 0 and may_fit(length, x.shape[1]), f"no frame of {length} fits {x.type}")
     starts = iota((x.shape[1] - length) // step + 1, 1) * step
     frames = ops.Gather(axis=1)(x, starts + iota(length))
@@ -40,6 +41,7 @@ def _transformed(site: Site, x: Value, length: int, inverse: bool, onesided: boo
     if not 0 < length <= LONGEST:
         site.refuse(f"its length is {length}; only transforms up to {LONGEST} long are supported")
     half, parts = length // 2 + 1, site.fixed(x.shape[-1])
+    require(parts in (1, 2), f"the last axis is {parts} long; a number has 1 or 2 parts")
     samples = min(site.fixed(x.shape[-2]), half if inverse and onesided else length)
     bins = half if onesided and not inverse else length
     turns = np.outer(np.arange(samples), np.arange(bins)) % length / length
@@ -49,5 +51,6 @@ def _transformed(site: Site, x: Value, length: int, inverse: bool, onesided: boo
     rows = np.stack([roots, 1j * roots][:parts], 1)
     matrix = np.stack([rows.real, rows.imag][: 1 if inverse and onesided else 2], -1)
     flat = narrow(x, -2, 0, samples).reshape(*x.shape[:-2], samples * parts)
-    product = flat @ matrix.reshape(samples * parts, -1).astype(x.dtype.numpy)
+    columns = matrix.reshape(samples * parts, bins * matrix.shape[-1])
+    product = flat @ columns.astype(x.dtype.numpy)
     return product.reshape(*x.shape[:-2], *matrix.shape[2:])

@@ -1,0 +1,64 @@
+"""Refuse tensors that are out of all proportion, before anything tries to hold or plan them.
+
+A few bytes of a file can describe any size. Memory itself is not the bound on most tensors, since
+a fused one, such as the scores of attention, is never stored.
+"""
+
+import math
+
+from opweld.errors import UnsupportedError
+from opweld.ir.graph import Node, TensorType, Value
+from opweld.ops.pooling import Pooling
+from opweld.runtime.limits import memory_limit
+from opweld.tensor.dims import estimate, resolve
+from opweld.tensor.shapes import HIGHEST_RANK, MOST_BYTES, may_fit
+
+MOST_TAPS = 1 << 16  # of a pooling window that is larger than its whole image
+
+
+def check_size(tensor: TensorType) -> None:
+    """An unknown size counts as 1. So does an empty axis, as the others still have strides."""
+    if tensor.rank > HIGHEST_RANK:
+        raise UnsupportedError(f"a tensor has {tensor.rank} axes; the most is {HIGHEST_RANK}")
+    if (needed := _least_bytes(tensor)) > MOST_BYTES:
+        raise too_large(tensor, needed)
+
+
+def check_bounds(node: Node) -> None:
+    """Padding costs no memory, so it can give a small image a window that would take for ever."""
+    for value in node.outputs:
+        check_size(value.type)
+    if isinstance(node.op, Pooling) and (taps := math.prod(node.op.kernel)) > MOST_TAPS:
+        image = max((value.type.size for value in (*node.inputs, *node.outputs)), key=estimate)
+        if not may_fit(taps, image):
+            raise UnsupportedError(f"its window has {taps:,} taps, and lies mostly in padding")
+
+
+def check_growth(value: Value, operands: list[TensorType]) -> None:
+    """What grows out of constants alone is computed while compiling, so it must fit in memory."""
+    size = value.type.size
+    if isinstance(size, int) and size > sum(map(_least_bytes, operands)):
+        needed = size * value.dtype.numpy.itemsize
+        if needed > memory_limit() and not _reads_an_input(value):
+            raise too_large(value.type, needed)
+
+
+def _least_bytes(tensor: TensorType) -> int:
+    sizes = (abs(resolve(size, lambda _: 1)) or 1 for size in tensor.shape)
+    return math.prod(sizes) * tensor.dtype.numpy.itemsize
+
+
+def too_large(tensor: object, needed: int) -> UnsupportedError:
+    return UnsupportedError(f"{tensor} needs {needed:,} bytes, more than there is memory")
+
+
+def _reads_an_input(value: Value) -> bool:
+    seen, pending = {value}, [value]
+    while pending:
+        value = pending.pop()
+        if value.producer:
+            pending += set(value.producer.inputs) - seen
+            seen.update(value.producer.inputs)
+        elif value.constant is None:
+            return True
+    return False
