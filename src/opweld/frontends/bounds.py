@@ -5,6 +5,7 @@ a fused one, such as the scores of attention, is never stored.
 """
 
 import math
+from collections.abc import Iterable
 
 from opweld.errors import UnsupportedError
 from opweld.ir.graph import Node, TensorType, Value
@@ -14,6 +15,7 @@ from opweld.tensor.dims import estimate, resolve
 from opweld.tensor.shapes import HIGHEST_RANK, MOST_BYTES, may_fit
 
 MOST_TAPS = 1 << 16  # of a pooling window that is larger than its whole image
+_MOST_WIDENING = 8  # by a cast; a mapped table may be larger than memory, and be cast and looked up
 
 
 def check_size(tensor: TensorType) -> None:
@@ -34,12 +36,12 @@ def check_bounds(node: Node) -> None:
             raise UnsupportedError(f"its window has {taps:,} taps, and lies mostly in padding")
 
 
-def check_growth(value: Value, operands: list[TensorType]) -> None:
-    """What grows out of constants alone is computed while compiling, so it must fit in memory."""
-    size = value.type.size
-    if isinstance(size, int) and size > sum(map(_least_bytes, operands)):
-        needed = size * value.dtype.numpy.itemsize
-        if needed > memory_limit() and not _reads_an_input(value):
+def check_growth(value: Value, operands: Iterable[TensorType], repeats: bool) -> None:
+    """A result must fit in memory if it merely `repeats` an operand, or if it grows out of
+    constants, since compiling computes it."""
+    needed = _least_bytes(value.type)
+    if needed > memory_limit() and needed > _MOST_WIDENING * sum(map(_least_bytes, operands)):
+        if repeats or not _reads_an_input(value):
             raise too_large(value.type, needed)
 
 

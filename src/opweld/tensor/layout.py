@@ -7,17 +7,21 @@ axis, the rest is padding, and padding is always zero.
 
 from __future__ import annotations
 
+import numbers
 import operator
 from collections.abc import Hashable, Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass
+from itertools import islice
 from string import ascii_lowercase
 from typing import Any, NamedTuple
 
 from opweld.errors import InvalidError, require
 from opweld.tensor.dims import Dim, Shape, Sym, ceil_div, estimate, product, unflatten
 from opweld.tensor.dtypes import DType, as_dtype
-from opweld.tensor.shapes import show
+from opweld.tensor.shapes import brief, show
 from opweld.tensor.tags import parse_tag, spell_tag
+
+MOST_AXES = 128  # twice NumPy's limit, since kernels split axes
 
 
 class Factor(NamedTuple):
@@ -77,7 +81,9 @@ class Layout:
         try:
             hash(extras)
         except TypeError:
-            raise InvalidError(f"extras is {extras!r}; it must be hashable, like a tuple") from None
+            raise InvalidError(
+                f"extras is {brief(extras)}; it must be hashable, like a tuple"
+            ) from None
         merged = tuple(map(_merged, factors))
         vars(self).update(shape=tuple(shape), dtype=dtype, factors=merged)
         vars(self).update(offset=offset, extras=extras)
@@ -193,7 +199,8 @@ class Layout:
 
     def restrided(self, shape: Sequence[Dim], strides: Sequence[Dim], shift: Dim = 0) -> Layout:
         """Another view of the same buffer."""
-        return Layout(shape, self.dtype, strides=strides, offset=self.offset + shift)
+        factors = ([Factor(*pair)] for pair in zip(shape, strides, strict=True))
+        return Layout.of_factors(shape, self.dtype, factors, self.offset + shift)
 
     def transposed(self, order: Sequence[int]) -> Layout:
         shape, factors = [self.shape[a] for a in order], [self.factors[a] for a in order]
@@ -247,19 +254,25 @@ class Layout:
 
 
 def _number(name: str, value: Any) -> Dim:
-    try:
-        return value if isinstance(value, Sym) else operator.index(value)
-    except TypeError:
-        raise InvalidError(f"{name} is {value!r}; it must be a whole number") from None
+    if not isinstance(value, Sym | numbers.Integral):
+        raise InvalidError(f"{name} is {brief(value)}; it must be a whole number")
+    return _numbers(name, [value])[0]
 
 
 def _numbers(name: str, values: Any) -> Shape:
     try:
-        if isinstance(values, tuple | list) or not isinstance(values, str | bytes | Set | Mapping):
-            return tuple(x if isinstance(x, Sym) else operator.index(x) for x in values)
+        if not isinstance(values, tuple | list) and isinstance(values, str | bytes | Set | Mapping):
+            raise TypeError
+        first = islice(values, MOST_AXES + 1)
+        found = tuple(x if isinstance(x, Sym) else operator.index(x) for x in first)
     except TypeError:
-        pass
-    raise InvalidError(f"{name} is {values!r}; it must be a sequence of whole numbers")
+        rule = "it must be a sequence of whole numbers"
+        raise InvalidError(f"{name} is {brief(values)}; {rule}") from None
+    if len(found) > MOST_AXES:
+        raise InvalidError(f"{name} has more than {MOST_AXES} entries")
+    if any(isinstance(n, int) and n.bit_length() > 63 for n in found):
+        raise InvalidError(f"{name} has a number beyond 64 bits")
+    return found
 
 
 def _packed(

@@ -6,9 +6,10 @@ layouts.
 
 import numbers
 
-from opweld.errors import InvalidError, require
+from opweld.errors import InvalidError
 from opweld.tensor.layout import Layout
 from opweld.tensor.locks import new_lock
+from opweld.tensor.shapes import brief
 
 BACKEND_BITS = 4
 BACKENDS = {1: "cpu"}  # none is 0, so that a zeroed field is never a valid id
@@ -21,8 +22,10 @@ _layouts: dict[int, Layout] = {}
 
 def layout_id(layout: Layout) -> int:
     """The id of this layout and of every layout equal to it."""
-    require(isinstance(layout, Layout), f"only a Layout has a layout id, not {layout!r}")
-    require(isinstance(layout.nbytes, int), f"{layout} has unknown sizes, and so no layout id")
+    if not isinstance(layout, Layout):
+        raise InvalidError(f"only a Layout has a layout id, not {brief(layout)}")
+    if not isinstance(layout.nbytes, int):
+        raise InvalidError(f"{layout} has unknown sizes, and so no layout id")
     with _lock:
         found = _ids.setdefault(layout, len(_ids) << BACKEND_BITS | _CPU)
         _layouts.setdefault(found, layout)
@@ -32,9 +35,8 @@ def layout_id(layout: Layout) -> int:
 def layout_of(id: int) -> Layout:
     """The layout that an id stands for."""
     if not isinstance(id, numbers.Integral) or id not in _layouts:
-        raise InvalidError(
-            f"no layout has the id {id!r}; an id is valid only in the process that made it"
-        )
+        rule = "an id is valid only in the process that made it"
+        raise InvalidError(f"no layout has the id {brief(id)}; {rule}")
     return _layouts[id]
 
 

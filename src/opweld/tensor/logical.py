@@ -10,15 +10,17 @@ import builtins
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import islice
 from typing import Any, TypeAlias
 
 import numpy as np
 
-from opweld.errors import InvalidError, blaming, require
+from opweld.errors import InvalidError, blaming
 from opweld.tensor import layout_ids
 from opweld.tensor.dims import estimate
 from opweld.tensor.dtypes import DType, as_dtype, f32, s32, s64
 from opweld.tensor.layout import Layout
+from opweld.tensor.shapes import brief
 
 Partial: TypeAlias = tuple[int | None, ...]
 
@@ -58,7 +60,8 @@ class LogicalTensor:
         fields = vars(self)
         fields.update(id=as_id(id, "tensor"), strides=None, layout_id=None, property=property)
         with blaming(f"tensor {id}"):
-            fields["dtype"] = None if dtype is None or dtype == "undef" else as_dtype(dtype)
+            unknown = dtype is None or (isinstance(dtype, str) and dtype == "undef")
+            fields["dtype"] = None if unknown else as_dtype(dtype)
             fields["shape"] = _partial(shape, "shape")
             fields["layout_type"] = layout if isinstance(layout, str) else "opaque"
             _check_choice("layout", self.layout_type, LAYOUT_TYPES)
@@ -69,23 +72,20 @@ class LogicalTensor:
                 raise InvalidError(f"it has strides, so its layout cannot be {self.layout_type}")
             if self.layout_type == "opaque":
                 self._adopt(layout)
-            if property == "host_scalar":
-                valid = self.shape == () and self.dtype in HOST_SCALARS
-                require(
-                    valid, f"it is {self.type}; a host scalar has rank 0 and is s32, s64 or f32"
-                )
+            if property == "host_scalar" and (self.shape != () or self.dtype not in HOST_SCALARS):
+                rule = "a host scalar has rank 0 and is s32, s64 or f32"
+                raise InvalidError(f"it is {self.type}; {rule}")
 
     def _adopt(self, layout: str | int | Layout) -> None:
         if isinstance(layout, str):
             raise InvalidError("an opaque tensor takes a Layout or a layout id as its layout")
         id = layout_ids.layout_id(layout) if isinstance(layout, Layout) else layout
         real = layout_ids.layout_of(id)
-        fits = self.dtype in (None, real.dtype) and self.admits(real.shape)
-        require(fits, f"it is {self.type}, but its layout is {real}")
+        if self.dtype not in (None, real.dtype) or not self.admits(real.shape):
+            raise InvalidError(f"it is {self.type}, but its layout is {real}")
         steps = [real.offset, *(factor.stride for axis in real.factors for factor in axis)]
-        require(
-            min(map(estimate, steps)) >= 0, f"its layout {real} has a negative stride or offset"
-        )
+        if min(map(estimate, steps)) < 0:
+            raise InvalidError(f"its layout {real} has a negative stride or offset")
         vars(self).update(layout_id=int(id), dtype=real.dtype, shape=real.shape)
 
     @builtins.property
@@ -186,7 +186,7 @@ class LogicalTensor:
 
 def as_id(id: Any, noun: str) -> int:
     if not _is_integer(id) or not 0 <= int(id) < 2**64:
-        raise InvalidError(f"{noun} id {id!r} must be an integer from 0 to 2**64 - 1")
+        raise InvalidError(f"{noun} id {brief(id)} must be an integer from 0 to 2**64 - 1")
     return int(id)
 
 
@@ -195,22 +195,23 @@ def _is_integer(value: object) -> bool:
 
 
 def _check_choice(name: str, value: object, choices: tuple[str, ...]) -> None:
-    if value not in choices:
-        raise InvalidError(f"{name} is {value!r}; it must be one of {', '.join(choices)}")
+    if not isinstance(value, str) or value not in choices:
+        raise InvalidError(f"{name} is {brief(value)}; it must be one of {', '.join(choices)}")
 
 
 def _partial(given: Any, name: str) -> Partial | None:
     if given is None:
         return None
     try:
-        entries = [None if n is None or n in (-1, UNKNOWN) else n for n in given]
+        first = islice(given, MAX_RANK + 1)
+        entries = [None if n is None or n in (-1, UNKNOWN) else n for n in first]
     except (TypeError, ValueError):
-        raise InvalidError(f"{name} is {given!r}; it must be a list of integers") from None
+        raise InvalidError(f"{name} is {brief(given)}; it must be a list of integers") from None
     if len(entries) > MAX_RANK:
-        raise InvalidError(f"{name} has {len(entries)} entries; the highest rank is {MAX_RANK}")
+        raise InvalidError(f"{name} has too many entries; the highest rank is {MAX_RANK}")
     for n in entries:
         if n is not None and not (_is_integer(n) and 0 <= int(n) < 2**63):
-            raise InvalidError(f"{name} has {n!r}; use an integer from 0 up, or -1 if unknown")
+            raise InvalidError(f"{name} has {brief(n)}; use an integer from 0 up, or -1 if unknown")
     return tuple(None if n is None else int(n) for n in entries)
 
 

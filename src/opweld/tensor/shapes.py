@@ -4,6 +4,7 @@ A rule that cannot be decided while compiling becomes an `Assumption`, which the
 against the real sizes before it runs.
 """
 
+import reprlib
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -95,6 +96,14 @@ def _complexity(size: Dim) -> int:
 
 def show(shape: Sequence[object]) -> str:
     return f"[{', '.join(map(str, shape))}]"
+
+
+def brief(argument: object) -> str:
+    """A caller's argument for a message, however long it is."""
+    try:
+        return reprlib.repr(argument)
+    except ValueError:
+        return "a number with thousands of digits"
 
 
 def solved(assumptions: Iterable[Assumption]) -> dict[Atom, Dim]:

@@ -11,16 +11,20 @@ from string import ascii_lowercase
 from typing import NoReturn
 
 from opweld.errors import InvalidError, require
+from opweld.tensor.shapes import brief
 
 # Activations, weights, recurrent states and weights, and a plain vector.
 _ALPHABETS = ("tncdhw", "goidhw", "ldigonc", "x")
 _BLOCK = re.compile(r"([0-9]*)(.?)", re.DOTALL)
 _MOST_DIGITS = 18  # what a 64-bit size holds
+_LONGEST = 256  # characters; oneDNN's longest tags have about 20
 
 
 def parse_tag(tag: str, rank: int) -> tuple[list[int], list[tuple[int, int]]]:
     """The order of the axes, and the inner blocks as (size, axis)."""
-    require(isinstance(tag, str), f"{tag!r} is not a format tag such as 'acdb' or 'nChw8c'")
+    if not isinstance(tag, str):
+        raise InvalidError(f"{brief(tag)} is not a format tag such as 'acdb' or 'nChw8c'")
+    require(len(tag) <= _LONGEST, f"a format tag has {len(tag)} characters; the most is {_LONGEST}")
     outer = re.split("[0-9]", tag)[0]
     axes = _axes(tag, outer, rank)
     blocks: list[tuple[int, int]] = []

@@ -35,8 +35,9 @@ def _blocks():
     quantize, dequantize = ops.Quantize(scales=[0.5]), ops.Dequantize(scales=[0.5])
     yield lambda q, k, v: ops.SoftMax(axis=-1)(scores(q, k)) @ v, [x] * 3
     yield lambda a, b: dequantize(quantize(a, dtype="u8")) @ b + a, [x, normal(4, 4)]
-    for kind in ops.Convolution, ops.ConvTranspose:
-        yield lambda a, w, op=kind(**window): ops.ReLU()(op(a, w)), [image, normal(3, 3, 4, 4)]
+    filters = [image, normal(3, 3, 4, 4)]
+    yield lambda a, w: ops.ReLU()(ops.Convolution(**window)(a, w)), filters
+    yield lambda a, w: ops.ReLU()(ops.ConvTranspose(**window)(a, w)), filters
 
 
 def mutant(rng):

@@ -11,7 +11,7 @@ from opweld.ir.graph import Value
 from opweld.tensor.dims import Dim, product
 from opweld.tensor.shapes import broadcast, may_equal, show
 
-_TERM = r"[a-zA-Z]*(\.\.\.)?[a-zA-Z]*"
+_TERM = r"[a-zA-Z]*(\.\.\.[a-zA-Z]*)?"
 
 
 @dataclass(frozen=True)

@@ -93,9 +93,8 @@ class Tensors:
     def _external(self, tensor: onnx.TensorProto, dtype: DType) -> Array:
         where = {entry.key: entry.value for entry in tensor.external_data}
         location, start = where.get("location", ""), where.get("offset", "0")
-        require(
-            re.fullmatch("[0-9]{1,19}", start), f"its offset is {start!r}, not a count of bytes"
-        )
+        check_text(location, start)
+        require(re.fullmatch("[0-9]{1,19}", start), f"its offset is {start!r}, not a byte count")
         offset = int(start)
         data, count = self._file(location), math.prod(tensor.dims)
         end = offset + -(-count * dtype.bits // 8)

@@ -24,9 +24,11 @@ from opweld.frontends.onnx.functions import (
 )
 from opweld.frontends.onnx.schemas import check_node
 from opweld.frontends.onnx.site import CONVERTERS, Site, Symbolic, Tensor, check_simple
-from opweld.ir.graph import Node, Value
+from opweld.ir.graph import Node, TensorType, Value
 from opweld.passes.fold_constants import folded
 from opweld.tensor.shapes import assuming
+
+_REPEATING = ("Expand", "Tile")
 
 # What a converter raises on a node that breaks a rule which nothing checks.
 _MALFORMED = (TypeError, ValueError, IndexError, KeyError, AttributeError, ArithmeticError)
@@ -79,18 +81,18 @@ class Importer:
         with blaming(label), assuming(label):
             inputs = [None if self._is_omitted(name) else self.find(name) for name in node.input]
             try:
-                results = self._results(node, inputs)
-                settled = _settled(results[: len(node.output)], node.name, node.output)
+                results = self._results(node, inputs)[: len(node.output)]
+                for value in (result for result in results if isinstance(result, Value)):
+                    check_growth(value, filter(None, _types(inputs)), node.op_type in _REPEATING)
+                results = _settled(results, node.name, node.output)
             except OpweldError:
                 raise
             except _MALFORMED as error:
-                types = ", ".join(str(tensor and tensor.type) for tensor in inputs)
+                types = ", ".join(map(str, _types(inputs)))
                 raise InvalidError(
                     f"its attributes or its inputs ({types}) are malformed: {error}"
                 ) from error
-            for name, result in zip_longest(node.output, settled):
-                if isinstance(result, Value):
-                    check_growth(result, [tensor.type for tensor in inputs if tensor])
+            for name, result in zip_longest(node.output, results):
                 self._define(name, result or f"{label}: its output {name!r} is not supported")
 
     def _define(self, name: str, meaning: Tensor | str) -> None:
@@ -101,7 +103,7 @@ class Importer:
     def _results(self, node: onnx.NodeProto, inputs: list[Tensor | None]) -> Sequence[Any]:
         if self.functions.is_local(node):
             return self._call(node, inputs)
-        check_node(node, schema_for(node, self.opsets), [t and t.type for t in inputs])
+        check_node(node, schema_for(node, self.opsets), _types(inputs))
         if full_name(node) not in CONVERTERS:
             return self._call(node, inputs)
         attributes = {a.name: self._attribute(a) for a in node.attribute}
@@ -111,7 +113,7 @@ class Importer:
         return [made] if isinstance(made, Value | Symbolic) else made
 
     def _call(self, node: onnx.NodeProto, inputs: list[Tensor | None]) -> list[Any]:
-        body, defaults = self.functions.body(node, self.opsets, [t and t.type for t in inputs])
+        body, defaults = self.functions.body(node, self.opsets, _types(inputs))
         if self.functions.is_local(node) and len(inputs) > len(body.input):
             raise InvalidError(f"it has {len(inputs)} inputs; the function takes {len(body.input)}")
         inner = self._nested(
@@ -142,6 +144,10 @@ class Importer:
         if attribute.type == attribute.STRINGS:
             return [text.decode(errors="replace") for text in value]
         return value.decode(errors="replace") if isinstance(value, bytes) else value
+
+
+def _types(inputs: Sequence[Tensor | None]) -> list[TensorType | None]:
+    return [tensor.type if tensor else None for tensor in inputs]
 
 
 def _settled(results: Sequence[Any], node_name: str, names: Sequence[str]) -> list[Any]:

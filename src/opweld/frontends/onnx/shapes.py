@@ -40,8 +40,8 @@ def moved(op: Op, *tensors: Tensor) -> Tensor:
     """Apply an op that only moves elements, to sizes as well as to values."""
     if are_sizes(tensors):
         (result,) = op.infer([t.type for t in tensors])
+        check_size(result)
         if is_short(result):
-            check_size(result)
             arrays = [t.items if isinstance(t, Symbolic) else t.constant for t in tensors]
             return of_sizes(op.reference(*arrays), result.dtype)
     return op(*map(as_value, tensors))
@@ -208,7 +208,7 @@ def slice_(site: Site) -> Tensor:
     firsts, lasts = site.sizes(1, "starts"), site.sizes(2, "ends")
     axes = site.ints(3, "axes", list(range(len(firsts))))
     strides = site.ints(4, default=[1] * len(axes))
-    lists = ", ".join(map(show, (firsts, lasts, axes, strides)))
+    lists = f"{show(firsts)}, {show(lasts)}, {axes} and {strides}"
     alike = len(firsts) == len(lasts) == len(axes) == len(strides)
     require(alike, f"starts, ends, axes and steps are {lists}; they must be equally long")
     ranges: list[tuple[Dim, Dim, int]] = [(0, size, 1) for size in sizes]

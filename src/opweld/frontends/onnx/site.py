@@ -15,9 +15,8 @@ from opweld.tensor.dims import Dim, Sym, terms_of
 from opweld.tensor.dtypes import Array, DType, convert, s64
 from opweld.tensor.shapes import may_equal
 
-MOST_KNOWN = (
-    1 << 16
-)  # elements; shapes, axes and splits are far shorter, and each is an object here
+MOST_KNOWN = 1 << 16  # elements of an input that decides a shape, such as the parts of a Split
+MOST_SIZES = 256  # elements of a `Symbolic`; each becomes code of its own if a kernel reads it
 MOST_TERMS, LONGEST_KEY = 32, 8192  # of a symbolic size; real models stay far below both
 
 
@@ -79,7 +78,7 @@ def of_sizes(items: Any, dtype: DType = s64) -> Tensor:
 
 def is_short(tensor: TensorType) -> bool:
     """Whether it can be worked on as sizes."""
-    return isinstance(tensor.size, int) and tensor.size <= MOST_KNOWN
+    return isinstance(tensor.size, int) and tensor.size <= MOST_SIZES
 
 
 def are_sizes(tensors: Sequence[Tensor]) -> bool:
@@ -177,7 +176,7 @@ class Site:
             return tensor.items
         if tensor.constant is None:
             raise Undecided(f"input {index} must be known while compiling", tensor)
-        require(is_short(tensor.type), f"input {index} is {tensor.type}, far too long for this op")
+        require(tensor.constant.size <= MOST_KNOWN, f"input {index} is {tensor.type}, far too long")
         return tensor.constant.astype(tensor.dtype.wide.numpy).astype(object)
 
     def sizes(self, index: int, attribute: str = "", default: Any = _ABSENT) -> list[Dim]:

@@ -1,0 +1,153 @@
+"""Each kind of malformed or enormous model gets a message of its own."""
+
+import os
+
+import numpy as np
+import onnx
+import pytest
+
+import opweld
+from tests.frontends.onnx.writing import agree, model
+from tests.helpers import normal
+
+INPUTS = "(float[1, 2, 4, 4] x, float[2] v, float[n] free, float[m] other)"
+
+
+def written(nodes, functions="", **weights):
+    return model(f"{INPUTS} => (y) {{ {nodes} }} {functions}", **weights)
+
+
+def function(name, nodes):
+    imports = '<domain: "local", opset_import: ["" : 18, "local" : 1]>'
+    return f"{imports} {name} (a) => (b) {{ {nodes} }}"
+
+
+def refused(source, message):
+    with pytest.raises(opweld.OpweldError, match=message):
+        opweld.compile(source)
+
+
+@pytest.mark.parametrize(
+    ("nodes", "message"),
+    [
+        ("y = Relu (x, x)", "Relu 'y': the number of its inputs is 2; it must be at most 1"),
+        ("y = Max ()", "the number of its inputs is 0; it must be at least 1"),
+        ("y, z = Relu (x)", "the number of its outputs is 2"),
+        ('y = Conv (x, "", v)', r"input 1 \(W\) is missing"),
+        ("y = Softmax <axes = 1> (x)", "no attribute 'axes'; it has axis"),
+        ("y = Softmax <axis = 1, axis = 2> (x)", "attribute axis is given twice"),
+        ("y = Flatten <axis = [1]> (x)", "attribute axis is of type INTS, not INT"),
+        ('y = com.microsoft.QuickGelu <alpha = "a"> (x)', "alpha is of type STRING, not FLOAT"),
+        ("y = Reshape (x, v)", r"input 1 \(shape\) is f32\[2\]; it must hold integers"),
+        ("y = LpNormalization <p = 3> (x)", "attribute p is 3; it must be one of 1, 2"),
+        ("y = SpaceToDepth <blocksize = 0> (x)", "blocksize is 0; it must be positive"),
+        ("y = EyeLike (v)", r"input 0 is f32\[2\]; its rank must be 2"),
+        ("y = CumSum (x, pair)", r"input 1 is s64\[2\]; it must be one number"),
+        ("y = Slice (x, pair, pair, one)", "they must be equally long"),
+        ("y, z, w = Split (v, pair)", r"it has 3 outputs, but split is \[1, 1\]"),
+        ("y = Range (zero, nan, nan)", "never lead from 0.0 to nan"),
+        ("y = Constant ()", "it has 0 values; it needs one"),
+        ('y = GridSample <padding_mode = "wrap"> (x, grid)', "padding_mode is 'wrap'"),
+        ('y = com.microsoft.FusedGemm <activation = "Shape"> (m2, m2)', "Shape is not supported"),
+        ("y = Relu (x)  y = Neg (x)", "tensor 'y' already exists"),
+        ("y = Relu (z)  z = Relu (y)", "tensor 'z' is read before anything produces it"),
+        ("y = Scan <num_scan_inputs = 1, body = g () => (x) {}> (v)", r"subgraph takes \[\]"),
+        (f'y = Einsum <equation = "{"abcdefgh," * 40}1"> (v)', "does not suit the operands"),
+    ],
+)
+def test_a_malformed_node(nodes, message):
+    floats = {"zero": np.float32(0), "nan": np.float32("nan"), "m2": normal(2, 2)}
+    refused(written(nodes, pair=[1, 1], one=[1], grid=normal(1, 1, 1, 2), **floats), message)
+
+
+@pytest.mark.parametrize(
+    ("nodes", "numbers", "needed"),
+    [
+        ("y = ConstantOfShape (s)", [2**20] * 2, 2**42),
+        ("y = ConstantOfShape (s)", [2**40] * 2, 2**82),
+        ("y = ConstantOfShape (s)", [0, 2**62, 2**62], 2**126),
+        ("c = ConstantOfShape (s)  y = ReduceSum (c)", [2**40], 2**42),
+        ("e = Expand (v, s)  y = ReduceSum (e)", [2**40, 2], 2**43),
+        ("h = Shape (free)  y = Expand (h, s)", [2**40], 2**43),
+        ("y = Tile (v, s)", [2**62], 2**65),
+        ("y = Tile (pair, s)", [2**40], 2**44),
+        ("y = Range (zero, s, one)", 2**63 - 1, 2**66 - 8),
+        ("y = Pad (v, s)", [2**63 - 1] * 2, 2**66),
+    ],
+)
+def test_a_tensor_too_large_for_memory_is_refused_with_its_size(nodes, numbers, needed):
+    made = written(nodes, s=numbers, pair=[1, 1], zero=0, one=1)
+    refused(made, f"needs {needed:,} bytes, more than there is memory")
+
+
+def test_scores_larger_than_memory_compile_since_they_are_never_stored():
+    shape = "float[1, 16, 1000000, 8]"
+    nodes = "t = Transpose <perm = [0, 1, 3, 2]> (k)  s = MatMul (q, t)  w = Softmax (s)"
+    made = model(f"({shape} q, {shape} k) => (y) {{ {nodes}  y = MatMul (w, k) }}")
+    assert opweld.compile(made).outputs["y"].shape == (1, 16, 1000000, 8)
+
+
+def test_an_input_beyond_any_memory_or_rank():
+    refused(model(f"(float[{2**62}, 2] x) => (y) {{ y = Relu (x) }}"), f"'x': .* {2**65:,} bytes")
+    refused(model(f"(float[{'n, ' * 69}n] x) => (y) {{ y = Relu (x) }}"), "'x': .* 70 axes")
+
+
+def test_a_window_that_would_take_for_ever():
+    pool = f"y = MaxPool <kernel_shape = [{2**20}, {2**20}], pads = {[2**19] * 4}> (x)"
+    refused(written(pool), "lies mostly in padding")
+
+
+def test_functions_that_recur_or_multiply():
+    circle = function("A", "b = local.B (a)") + function("B", "b = local.A (a)")
+    refused(written("y = local.A (x)", circle), "without end: A calls B calls A")
+    twice = (
+        function(f"F{n}", f"t = local.F{n + 1} (a)  b = local.F{n + 1} (t)") for n in range(30)
+    )
+    many = "".join(twice) + function("F30", "b = Relu (a)")
+    refused(written("y = local.F0 (x)", many), "come to 3,221,225,471 nodes")
+
+
+def test_nested_scans_count_together():
+    inner = "b = Scan <num_scan_inputs = 1, body = h (c) => (d) { d = Relu (c) }> (a)"
+    outer = f"y = Scan <num_scan_inputs = 1, body = g (a) => (b) {{ {inner} }}> (x)"
+    refused(model(f"(float[200, 200] x) => (y) {{ {outer} }}"), "it has 40000 steps")
+
+
+def test_sizes_that_grow_too_involved_are_compiled_as_numbers():
+    squares = " ".join(f"t{n + 1} = Mul (t{n}, t{n})" for n in range(40))
+    nodes = f"a = Shape (x)  b = Shape (z)  t0 = Sub (a, b)  {squares}"
+    made = model(f"(float[n] x, float[m] z) => (t40) {{ {nodes} }}")
+    assert opweld.compile(made).run({"x": normal(2), "z": normal(3)})["t40"].tolist() == [1]
+
+
+def test_a_step_as_large_as_can_be():
+    made = model("(float[3, 4] x) => (y) { y = Slice (x, a, b, a, b) }", a=[0], b=[2**63 - 1])
+    np.testing.assert_array_equal(
+        opweld.compile(made).run({"x": normal(3, 4)})["y"], normal(3, 4)[:1]
+    )
+
+
+def test_blocks_of_scales_along_a_free_size():
+    nodes = "y = DequantizeLinear <axis = 0, block_size = 4> (x, s)"
+    made = model(f"(int8[n] x) => (y) {{ {nodes} }}", 21, s=np.float32([1, 2, 3]))
+    agree(made, *({"x": np.arange(n, dtype=np.int8)} for n in (9, 12)))
+
+
+def test_a_name_that_is_not_text():
+    data = written("y = Softmax <axis = 1> (x)").SerializeToString()
+    refused(data.replace(b"axis", b"ax\xffs"), "is not UTF-8")
+
+
+@pytest.mark.parametrize(
+    ("location", "message"),
+    [("pipe", "not a regular file"), ("loop", "cannot read"), ("a\0b", "cannot be the name")],
+)
+def test_external_data_that_is_no_file(tmp_path, location, message):
+    os.mkfifo(tmp_path / "pipe")
+    (tmp_path / "loop").symlink_to("loop")
+    made = written("y = Relu (w)")
+    tensor = made.graph.initializer.add(name="w", dims=[2], data_type=onnx.TensorProto.FLOAT)
+    tensor.data_location = tensor.EXTERNAL
+    tensor.external_data.add(key="location", value=location)
+    (tmp_path / "model.onnx").write_bytes(made.SerializeToString())
+    refused(tmp_path / "model.onnx", f"tensor 'w': .*{message}")
