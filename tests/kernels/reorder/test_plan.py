@@ -7,9 +7,10 @@ from opweld import Layout
 from opweld.jit.target import TARGETS, host
 from opweld.kernels.reorder import plan_reorder
 from opweld.kernels.reorder.nodes import element_boxes, padding_boxes
+from opweld.kernels.reorder.tiling import HALF, LINE
 from opweld.runtime.arrays import address_of
 from opweld.runtime.schedule import Schedule
-from opweld.tensor.dims import Symbol
+from opweld.tensor.dims import Symbol, estimate
 from opweld.tensor.dtypes import convert
 from opweld.tensor.memory import Buffer, Place
 from tests.helpers import fenced
@@ -103,3 +104,26 @@ def test_weights_of_many_shapes_share_one_kernel():
     shapes = [(384, 384), (384, 1536), (1536, 384), (768, 3072), (64, 64)]
     kernels = [plan(Layout(s, "f32", "ba"), Layout(s, "f32", "Ba16b"))[0] for s in shapes]
     assert len({kernel.fingerprint.text for kernel in kernels}) == 1
+
+
+@pytest.mark.parametrize("isa", TARGETS)
+@pytest.mark.parametrize("dtype", ["u8", "f32"])
+@pytest.mark.parametrize(("src", "dst"), [("abc", "cab"), ("cab", "abc")])
+def test_images_of_three_channels_move_in_whole_vectors(isa, dtype, src, dst):
+    shape, target = (1080, 1920, 3), TARGETS[isa]
+    kernel, _ = plan(Layout(shape, "u8", src), Layout(shape, dtype, dst), target)
+    assert kernel.tile.method == ("deinterleave" if src == "abc" else "interleave")
+    channels, pixels = sorted(kernel.tile.shape[:2])
+    assert channels == 3 and pixels >= HALF
+
+
+@pytest.mark.parametrize("isa", TARGETS)
+@pytest.mark.parametrize("dtype", ["f32", "bf16"])
+def test_power_of_two_strides_are_written_in_whole_lines(isa, dtype):
+    """Such rows evict each other from one cache set, so a tile must fill the lines that it writes,
+    and the block that holds the rest of those it reads must be small."""
+    src, dst = (Layout((4096, 4096), dtype, tag) for tag in ("ab", "ba"))
+    kernel, _ = plan(src, dst, TARGETS[isa])
+    assert kernel.tile.method == "transpose"
+    assert kernel.tile.shape[0] * dst.dtype.numpy.itemsize >= LINE
+    assert (src.nbytes + dst.nbytes) / estimate(kernel.blocks) <= TARGETS[isa].l2_bytes
