@@ -200,3 +200,10 @@ def test_the_shape_may_come_as_an_input(kind):
         lambda a, b: plain(kind)(a, b, np.array(wanted, np.int32)), *(normal(*s) for s in shapes)
     )
     assert program.outputs["y0"].shape == wanted
+
+
+def test_strides_with_too_many_phases_are_refused_at_once():
+    op = ops.ConvTranspose(strides=(3, 2**20), dilations=(1, 1), pads_begin=(0, 0), pads_end=(0, 0))
+    graph, _ = build(op, normal(1, 2, 2, 1), normal(1, 1, 1, 1))
+    with pytest.raises(OpweldError, match=r"^ConvTranspose.*strides multiply to 3,145,728"):
+        lower(graph.to_ir(), host(), 1)

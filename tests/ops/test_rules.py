@@ -176,6 +176,11 @@ def test_mixed_inputs_give_f32():
     np.testing.assert_array_equal(run(ops.Multiply(), a, b), a.astype(np.float32) * b, strict=True)
 
 
+def test_mixed_inputs_still_need_an_output():
+    with pytest.raises(OpweldError, match="got 0 outputs"):
+        ops.Multiply().node([np.ones(2, np.float32), np.ones(2, np.float16)], [])
+
+
 def test_philox_gives_its_published_answer():
     counter, key = [0x243F6A88, 0x85A308D3, 0x13198A2E, 0x03707344], [0xA4093822, 0x299F31D0]
     assert philox(counter, key) == [0xD16CFE09, 0x94FDCCEB, 0x5001E420, 0x24126EA1]

@@ -1,6 +1,7 @@
 import numpy as np
 
 from opweld import ops
+from opweld.ir.graph import Graph
 from opweld.passes.fold_constants import MOST_ELEMENTS, fold_constants
 from tests.helpers import normal
 from tests.passes.rewriting import is_left_alone, kinds, rewritten
@@ -21,6 +22,13 @@ def test_a_large_constant_is_viewed_in_place_and_computed_on_by_kernels():
     first, _ = rewritten(fold_constants, function, X).nodes
     assert first.op.kind == "Abs"
     assert np.shares_memory(first.inputs[0].constant, big)
+
+
+def test_what_numpy_would_need_much_memory_for_is_not_folded():
+    pool = ops.MaxPool(kernel=[1], strides=[10**12], pads_begin=[10**12], pads_end=[0])
+    repeated = ops.Expand(shape=(2**40, 2))(normal(2))
+    for value in (pool(normal(1, 2, 1)), repeated.reshape(-1)):
+        assert len(fold_constants(Graph({}, {"y": value})).nodes) == 1
 
 
 def test_symbolic_sizes_are_not_folded():

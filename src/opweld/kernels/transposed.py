@@ -10,8 +10,9 @@ The gradient of the weights has a row for each tap and input channel, and sums o
 import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from math import gcd
+from math import gcd, prod
 
+from opweld.errors import UnsupportedError
 from opweld.formula.expr import as_expr
 from opweld.formula.field import At, full, stored
 from opweld.kernels.axes import as_load
@@ -27,6 +28,8 @@ from opweld.kernels.staging import Sum
 from opweld.ops.transposed import Correlating, Spreading
 from opweld.ops.window import Slide, channels_last, from_channels_first, permuted
 from opweld.tensor.dims import Dim, Index, Shape, ceil_div, maximum, minimum
+
+MOST_PHASES = 4096  # each is a kernel to plan; this allows strides of 64 in two axes
 
 
 def plan_transposed(region: Region, steps: Steps) -> bool:
@@ -80,6 +83,8 @@ def _spread(op: Spreading, parts: Anchored, region: Region, steps: Steps) -> Non
     (src, weights, *bias), (dst,) = parts.node.inputs, parts.node.outputs
     slides = op.windows(dst.shape, weights.shape, src.shape)
     order = channels_last(op.data_format, src.rank)
+    if (count := prod(op.strides)) > MOST_PHASES:
+        raise UnsupportedError(f"its strides multiply to {count:,}; the most is {MOST_PHASES:,}")
     axes = [list(phases(slide)) for slide in slides]
     spatial = zip(order[1:-1], axes, strict=True)
     reads = {axis: _reads(each, src.shape[axis]) for axis, each in spatial}

@@ -34,7 +34,7 @@ class Arithmetic(Binary, abstract=True):
     def output_types(
         self, inputs: Sequence[DType], dtypes: Sequence[DType | None] | None = None
     ) -> list[DType]:
-        mixed = len(set(inputs)) > 1 and list(dtypes or [None]) == [None]
+        mixed = len(set(inputs)) > 1 and (dtypes is None or list(dtypes) == [None])
         return super().output_types(inputs, [f32] if mixed else dtypes)
 
     def check_types(self, inputs: Sequence[DType], outputs: Sequence[DType]) -> None:

@@ -176,7 +176,7 @@ class ConvTranspose(Transposed, Spreading):
     """The gradient of a convolution with respect to its input, as a layer that upsamples.
 
     "IOX" weights are (input channels, output channels / groups, *taps), and "XOI" weights are
-    (*taps, output channels / groups, input channels).
+    (*taps, output channels / groups, input channels). The strides may multiply to at most 4096.
     """
 
     ports = Ports("src: T, weights: T, bias?: T -> dst: T", T=FLOATS)
