@@ -11,7 +11,7 @@ from opweld.errors import InvalidError
 from opweld.jit import cache
 from opweld.jit.machine import LLVM_VERSION
 from opweld.jit.target import host
-from opweld.runtime.limits import memory_limit, thread_count, usable_cpus
+from opweld.runtime.limits import default_threads, memory_limit
 from opweld.version import VERSION
 
 PACKAGES = ("llvmlite", "numpy", "ml_dtypes", "onnx", "torch")
@@ -38,7 +38,7 @@ def info() -> Report:
     l1, l2, memory = target.l1_bytes, target.l2_bytes, memory_limit()
     report.add("cpu caches", f"L1 {_size(l1)}, L2 {_size(l2)}", l1_bytes=l1, l2_bytes=l2)
     report.add("memory", _size(memory) if memory < math.inf else "unknown", memory_bytes=memory)
-    threads, reason = thread_count(), _reason_for_threads()
+    threads, reason = default_threads()
     report.add("threads", f"{threads}, from {reason}", threads=threads, threads_from=reason)
     kernels = show_cache()
     return Report(report.lines + kernels.lines, report.data | {"cache": kernels.data})
@@ -64,18 +64,6 @@ def clear_cache() -> Report:
     removed = f"{counted(count, 'file')}, {_size(nbytes)}"
     report.add("removed", removed, removed_files=count, removed_bytes=nbytes)
     return report
-
-
-def _reason_for_threads() -> str:
-    for name in ("OPWELD_NUM_THREADS", "OMP_NUM_THREADS"):
-        first = os.environ.get(name, "").split(",")[0].strip()
-        if first.isdecimal() and int(first):
-            return name
-    cpus = os.cpu_count() or 1
-    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else cpus
-    if usable_cpus() < allowed:
-        return "the control group's CPU quota"
-    return "the CPU affinity" if allowed < cpus else "the number of CPUs"
 
 
 def _version(package: str) -> str | None:

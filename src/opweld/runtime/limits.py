@@ -15,24 +15,36 @@ CGROUPS, MEMBERSHIP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 
 
 def thread_count(requested: object = None) -> int:
-    """The caller's choice, or the environment's, or else one for each CPU that can be kept busy."""
-    name = "threads"
-    if requested is None and (text := os.environ.get("OPWELD_NUM_THREADS")):
-        name, requested = "OPWELD_NUM_THREADS", int(text) if text.isdecimal() else text
-    if requested is None:
-        shared = os.environ.get("OMP_NUM_THREADS", "").split(",")[0].strip()  # not ours to refuse
-        return min(
-            int(shared) if shared.isdecimal() and int(shared) else usable_cpus(), MOST_THREADS
-        )
+    return default_threads()[0] if requested is None else _checked("threads", requested)
+
+
+def default_threads() -> tuple[int, str]:
+    """The environment's choice, or one for each CPU that can be kept busy, and what decided it."""
+    if text := os.environ.get(name := "OPWELD_NUM_THREADS"):
+        return _checked(name, int(text) if text.isdecimal() else text), name
+    shared = os.environ.get(name := "OMP_NUM_THREADS", "").split(",")[0].strip()
+    if shared.isdecimal() and int(shared):  # any other value is not ours to refuse
+        return min(int(shared), MOST_THREADS), name
+    return _cpu_limit()
+
+
+def usable_cpus() -> int:
+    return _cpu_limit()[0]
+
+
+def _checked(name: str, requested: object) -> int:
     count = int(requested) if isinstance(requested, int | np.integer) else 0
     rule = f"it must be a whole number from 1 to {MOST_THREADS}"
     require(1 <= count <= MOST_THREADS, f"{name} is {requested!r}; {rule}")
     return count
 
 
-def usable_cpus() -> int:
-    allowed = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else ()
-    return min(len(allowed) or os.cpu_count() or 1, _quota())
+def _cpu_limit() -> tuple[int, str]:
+    cpus = os.cpu_count() or 1
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else cpus
+    if _quota() < allowed:
+        return _quota(), "the control group's CPU quota"
+    return allowed, "the CPU affinity" if allowed < cpus else "the number of CPUs"
 
 
 @cache
