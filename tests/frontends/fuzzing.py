@@ -9,10 +9,9 @@ import random
 
 import numpy as np
 
-import opweld
 from opweld.compiler.passes import PASSES
 from opweld.compiler.pipeline import compile_graph
-from opweld.errors import InternalError
+from opweld.errors import InvalidError, UnsupportedError
 from opweld.ir.interpreter import run_reference
 from opweld.jit.target import host
 from opweld.partition.registry import chosen
@@ -34,7 +33,7 @@ def accepted(attempt, count):
             attempt(random.Random(seed))
             total += 1
         except BaseException as error:
-            if isinstance(error, InternalError) or not isinstance(error, opweld.OpweldError):
+            if not isinstance(error, InvalidError | UnsupportedError):
                 error.add_note(f"the seed is {seed}")
                 raise
     return total

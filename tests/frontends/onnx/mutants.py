@@ -214,8 +214,10 @@ def _weight_values(made, rng):
     if not made.graph.initializer:
         return _input_shape(made, rng)
     tensor = rng.choice(made.graph.initializer)
+    if tensor.external_data:
+        return
     with suppress(Exception):  # an earlier change may have damaged it
-        array = numpy_helper.to_array(tensor, "/nowhere")
+        array = numpy_helper.to_array(tensor)
         dtype = rng.choice([array.dtype] * 6 + [np.dtype(code) for code in "f?lLb"])
         items = array.reshape(-1).tolist()
         _edit(items, rng.choice(REALS) if dtype.kind == "f" else _integer(rng), rng)
@@ -263,7 +265,7 @@ def _all_constant(made, rng):
         tensor = info.type.tensor_type
         shape = [dim.dim_value for dim in tensor.shape.dim]
         if info.name not in given and 0 <= math.prod(shape) < 2000:
-            with suppress(KeyError, ValueError):
+            with suppress(KeyError, ValueError, NotImplementedError):
                 ones = np.ones(shape, helper.tensor_dtype_to_np_dtype(tensor.elem_type))
                 made.graph.initializer.append(numpy_helper.from_array(ones, info.name))
 

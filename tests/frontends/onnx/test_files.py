@@ -125,7 +125,7 @@ def test_every_unsupported_op_is_listed_at_once():
         ("y = Concat (x, x)", 18, "Concat 'y': attribute axis is missing"),
         ("y = Add (x, w)", 18, r"Add 'y'.*\[4, 100\] and \[3\] do not broadcast"),
         ("y = Softmax <axis = 2> (x)", 18, "axis 2 is out of range"),
-        ('y = Gelu <approximate = "fast"> (x)', 20, "Gelu 'y': .* malformed"),
+        ('y = Gelu <approximate = "fast"> (x)', 20, "Gelu 'y': .* one of 'none', 'tanh'"),
         ("y = Relu (x)", 6, "its opset is 6"),
         ("y = Relu (x)", 999, "its opset is 999"),
         ("s = ArgMax <axis = 1, keepdims = 0> (x) \n y = Reshape (x, s)", 18, "the data in 'x'"),

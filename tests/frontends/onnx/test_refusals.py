@@ -41,6 +41,8 @@ def refused(source, message):
         ("y = Reshape (x, v)", r"input 1 \(shape\) is f32\[2\]; it must hold integers"),
         ("y = LpNormalization <p = 3> (x)", "attribute p is 3; it must be one of 1, 2"),
         ("y = SpaceToDepth <blocksize = 0> (x)", "blocksize is 0; it must be positive"),
+        ("y = ReduceSum <keepdims = 2> (x)", "attribute keepdims is 2; it must be one of 0, 1"),
+        ("y = Softmax <axis: int = @k> (x)", "only in a function can an attribute be a reference"),
         ("y = EyeLike (v)", r"input 0 is f32\[2\]; its rank must be 2"),
         ("y = CumSum (x, pair)", r"input 1 is s64\[2\]; it must be one number"),
         ("y = Slice (x, pair, pair, one)", "they must be equally long"),

@@ -5,7 +5,7 @@ Functions and subgraphs are inlined, so what comes out is one flat graph.
 
 from collections import ChainMap
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from itertools import zip_longest
 from typing import Any
 
@@ -42,7 +42,7 @@ class Importer:
     functions: Functions
     opsets: Opsets
     known: ChainMap[str, Tensor | str | None]
-    arguments: Mapping[str, onnx.AttributeProto] = field(default_factory=dict)
+    arguments: Mapping[str, onnx.AttributeProto] | None = None  # of the function, inside one
     depth: int = 0
     repeats: int = 1  # how often the scans around it convert this scope
 
@@ -66,6 +66,10 @@ class Importer:
         """The node with the caller's attributes in place of references to them."""
         if not any(attribute.ref_attr_name for attribute in node.attribute):
             return node
+        if self.arguments is None:
+            raise InvalidError(
+                f"{_label(node)}: only in a function can an attribute be a reference"
+            )
         bound = onnx.NodeProto()
         bound.CopyFrom(node)
         del bound.attribute[:]
@@ -77,7 +81,7 @@ class Importer:
         return bound
 
     def _convert(self, node: onnx.NodeProto) -> None:
-        label = f"{node.op_type} {node.name or ', '.join(node.output)!r}"
+        label = _label(node)
         with blaming(label), assuming(label):
             inputs = [None if self._is_omitted(name) else self.find(name) for name in node.input]
             try:
@@ -144,6 +148,10 @@ class Importer:
         if attribute.type == attribute.STRINGS:
             return [text.decode(errors="replace") for text in value]
         return value.decode(errors="replace") if isinstance(value, bytes) else value
+
+
+def _label(node: onnx.NodeProto) -> str:
+    return f"{node.op_type} {node.name or ', '.join(node.output)!r}"
 
 
 def _types(inputs: Sequence[Tensor | None]) -> list[TensorType | None]:

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from opweld import ops
+from opweld.errors import require
 from opweld.frontends.lowering.tensors import cast, full, iota, split
 from opweld.frontends.onnx.layers import conv, gemm
 from opweld.frontends.onnx.norms import layer_norm, rms_norm
@@ -56,6 +57,7 @@ def skip_normalization(site: Site) -> list[Value | None]:
 def embed_layer_normalization(site: Site) -> list[Value]:
     look_up, (batch, length) = ops.Gather(), site.ranked(0, 2).shape
     total = look_up(site[2], site[0]) + look_up(site[3], site.optional(8) or iota(length))
+    require(site.has(1) == site.has(4), "segment ids and their table must come together")
     total = total + look_up(site[4], site[1]) if site.has(1) else total
     result = layer_norm(total, -1, site.attribute("epsilon", _EPSILON), site[5], site[6])
     if not site.has(7):

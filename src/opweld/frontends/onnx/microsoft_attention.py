@@ -15,6 +15,7 @@ from opweld.frontends.lowering.tensors import (
     split,
     unsqueeze,
 )
+from opweld.frontends.onnx.sequences import rotated_pairs
 from opweld.frontends.onnx.site import Site, converts
 from opweld.ir.graph import Value
 from opweld.tensor.dims import Dim, maximum
@@ -129,7 +130,7 @@ def rotary_embedding(site: Site) -> Value:
     heads = a.split_heads(x, count) if x.rank == 3 else x
     if ids.rank < 2:  # only the first position is given
         ids = unsqueeze(ids.reshape() + iota(heads.shape[2]), 0)
-    half = site.attribute("rotary_embedding_dim", 0) // 2 or half
+    half = rotated_pairs(site) or half
     cos, sin = (unsqueeze(narrow(ops.Gather()(site[n], ids), -1, 0, half), 1) for n in (2, 3))
     turned = a.rotate(heads, cos, sin, site.flag("interleaved"))
     return a.merge_heads(turned) if x.rank == 3 else turned

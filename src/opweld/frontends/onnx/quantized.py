@@ -85,7 +85,7 @@ def _parameters(site: Site) -> tuple[Value, list[Value], int]:
 def quantize_linear(site: Site) -> Value:
     stated = site.attribute("output_dtype", 0)
     dtype = site[2].dtype if site.has(2) else element_type(stated) if stated else u8
-    if dtype.is_float and not site.attribute("saturate", 1):
+    if dtype.is_float and not site.flag("saturate", True):
         site.refuse("quantising to 8-bit floats always saturates")
     return _quantize(site[0], *_parameters(site), dtype)
 

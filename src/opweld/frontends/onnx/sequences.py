@@ -69,10 +69,17 @@ def rotary_embedding(site: Site) -> Value:
     heads = a.split_heads(x, site.attribute("num_heads", 0)) if x.rank == 3 else x
     if site.has(3):
         angles = [ops.Gather()(table, site[3]) for table in angles]
-    half = (site.attribute("rotary_embedding_dim", 0) or heads.shape[-1]) // 2
+    half = rotated_pairs(site) or heads.shape[-1] // 2
     cos, sin = (unsqueeze(narrow(table, -1, 0, half), 1) for table in angles)
     turned = a.rotate(heads, cos, sin, site.flag("interleaved"))
     return a.merge_heads(turned) if x.rank == 3 else turned
+
+
+def rotated_pairs(site: Site) -> int:
+    """How many pairs of each head turn, or 0 if the node does not say."""
+    width: int = site.attribute("rotary_embedding_dim", 0)
+    require(width >= 0 and width % 2 == 0, f"rotary_embedding_dim is {width}; it must be even")
+    return width // 2
 
 
 @converts(*_ACTIVATIONS)

@@ -105,7 +105,7 @@ def constant_of_shape(site: Site) -> Value:
 
 @converts("Reshape")
 def reshape(site: Site) -> Tensor:
-    op = ops.StaticReshape(shape=site.sizes(1), special_zero=not site.attribute("allowzero", 0))
+    op = ops.StaticReshape(shape=site.sizes(1), special_zero=not site.flag("allowzero"))
     return moved(op, site.tensor(0))
 
 

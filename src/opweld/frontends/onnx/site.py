@@ -142,7 +142,8 @@ class Site:
         return value
 
     def flag(self, name: str, default: bool = False) -> bool:
-        return bool(self.attribute(name, default))
+        """Runtimes disagree on what other numbers mean."""
+        return self.choice(name, {0: False, 1: True}, default)
 
     def count(self, name: str, default: Any = _ABSENT) -> int:
         value: int = self.attribute(name, default)
