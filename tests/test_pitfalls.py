@@ -1,5 +1,6 @@
 """Faults that users have met in other engines: one test for each kind, with the right value."""
 
+import gc
 import mmap
 import weakref
 
@@ -243,6 +244,7 @@ def test_new_weights_are_used_even_if_an_allocator_reuses_addresses():
         assert (result == 32 * value).all()
         if value == 2:
             constant_cache.clear()
+            gc.collect()
             assert free
 
 

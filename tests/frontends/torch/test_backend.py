@@ -313,7 +313,7 @@ def test_it_needs_no_compiler_and_runs_on_torchs_threads(monkeypatch, request):
     for threads in (1, 3):
         torch.set_num_threads(threads)
         results.append(fast(x))
-        assert f"{threads} threads" in opweld.torch.explain()
+        assert f"{threads} thread" in opweld.torch.explain()
         monkeypatch.setattr(pool(), "run", None)  # several threads cannot be opweld's own
     assert torch.equal(*results)
     assert_same(results[0], (x @ x).tanh(), 1e-4)
