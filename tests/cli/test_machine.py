@@ -3,8 +3,8 @@ from pathlib import Path
 
 import pytest
 
-from opweld.cli import machine
 from opweld.jit.target import host
+from opweld.runtime import limits
 from opweld.version import VERSION
 
 
@@ -41,7 +41,7 @@ def test_info_says_where_the_threads_come_from(
         monkeypatch.setenv(name, variables.get(name, ""))
     monkeypatch.setattr(os, "cpu_count", lambda: 8)
     monkeypatch.setattr(os, "sched_getaffinity", lambda pid: range(allowed), raising=False)
-    monkeypatch.setattr(machine, "usable_cpus", lambda: usable)
+    monkeypatch.setattr(limits, "_quota", lambda: usable)
     assert opweld("info --json").json["threads_from"] == reason
 
 
