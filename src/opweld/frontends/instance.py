@@ -1,12 +1,9 @@
 """The graph that a model becomes for given inputs, to hold its program against."""
 
-import os
 from collections.abc import Mapping
-from pathlib import Path
 
-from opweld.compiler.specialize import Template, Underspecified
-from opweld.frontends.builder import Graph
-from opweld.frontends.sources import load
+from opweld.compiler.specialize import Underspecified
+from opweld.frontends.sources import as_model
 from opweld.ir import graph as ir
 from opweld.ir.graph import Key, TensorType
 from opweld.ir.signature import ShapeError, Signature
@@ -15,16 +12,15 @@ from opweld.tensor.dtypes import Array
 
 
 def input_types(source: object) -> dict[Key, TensorType]:
-    if model := _template(source):
-        return model.inputs
-    return {key: value.type for key, value in load(source).inputs.items()}
+    if isinstance(model := as_model(source), ir.Graph):
+        return {key: value.type for key, value in model.inputs.items()}
+    return model.inputs
 
 
 def instance(source: object, inputs: Mapping[Key, object]) -> tuple[ir.Graph, dict[Key, object]]:
     """The most general graph that takes these inputs, and those of them that it still reads."""
-    if (model := _template(source)) is None:
-        graph = load(source)
-        return graph, dict(zip(graph.inputs, Signature(graph).arrays(inputs), strict=True))
+    if isinstance(model := as_model(source), ir.Graph):
+        return model, dict(zip(model.inputs, Signature(model).arrays(inputs), strict=True))
     declared = Signature.of({key: _loosened(key, tensor) for key, tensor in model.inputs.items()})
     arrays = dict(zip(model.inputs, declared.accept(inputs)[0], strict=True))
     shapes: dict[Key, Shape] = {}
@@ -48,13 +44,3 @@ def _loosened(key: Key, tensor: TensorType) -> TensorType:
     sizes = enumerate(tensor.shape)
     shape = (n if isinstance(n, int) else Symbol(f"{key}.shape[{axis}]") for axis, n in sizes)
     return TensorType(tensor.dtype, tuple(shape))
-
-
-def _template(source: object) -> Template | None:
-    """Only an ONNX model can be imported for more than one set of inputs."""
-    source = Path(source) if isinstance(source, str | os.PathLike) else source
-    if isinstance(source, Graph) or (isinstance(source, Path) and source.suffix.lower() == ".json"):
-        return None
-    from opweld.frontends.onnx import Model  # only now: onnx takes longer to import than opweld
-
-    return Model(source)

@@ -4,7 +4,7 @@ import os
 from collections.abc import Mapping
 from pathlib import Path
 
-from opweld.errors import InvalidError
+from opweld.compiler.specialize import Template
 from opweld.frontends.builder import Graph
 from opweld.ir import graph as ir
 
@@ -16,19 +16,18 @@ def as_graph(source: object) -> Graph | None:
     return source if isinstance(source, Graph) else None
 
 
-def load(source: object, constants: Mapping[ir.Key, object] | None = None) -> ir.Graph:
-    """`constants` are not bound here, but shapes and attributes may depend on them."""
+def as_model(
+    source: object, constants: Mapping[ir.Key, object] | None = None
+) -> ir.Graph | Template:
+    """A template if some runs may need a graph of their own. `constants` are not bound here."""
     if graph := as_graph(source):
-        return graph.to_ir(constants)
-    import onnx  # only now: it takes longer to import than all of opweld
+        return graph.to_template() or graph.to_ir(constants)
+    from opweld.frontends.onnx import Model  # only now: onnx takes longer to import than opweld
 
-    from opweld.frontends.onnx import import_model
+    return Model(source)
 
-    if isinstance(source, str | os.PathLike):
-        return import_model(Path(source))
-    if isinstance(source, onnx.ModelProto):
-        return import_model(source)
-    kind = type(source).__name__
-    raise InvalidError(
-        f"cannot compile a {kind}; give a path, an onnx.ModelProto or an opweld.Graph"
-    )
+
+def load(source: object) -> ir.Graph:
+    """The graph for every shape that the model's inputs may have."""
+    model = as_model(source)
+    return model if isinstance(model, ir.Graph) else model.graph({}, {})

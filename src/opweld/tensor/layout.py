@@ -81,9 +81,8 @@ class Layout:
         try:
             hash(extras)
         except TypeError:
-            raise InvalidError(
-                f"extras is {brief(extras)}; it must be hashable, like a tuple"
-            ) from None
+            rule = "it must be hashable, like a tuple"
+            raise InvalidError(f"extras is {brief(extras)}; {rule}") from None
         merged = tuple(map(_merged, factors))
         vars(self).update(shape=tuple(shape), dtype=dtype, factors=merged)
         vars(self).update(offset=offset, extras=extras)

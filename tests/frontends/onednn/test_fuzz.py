@@ -65,6 +65,14 @@ def test_a_block_beyond_any_memory_is_refused_with_its_size():
         relu(src).partitions()[0].compile()
 
 
+def test_an_op_without_outputs_and_a_number_beyond_any_float():
+    a, b = LogicalTensor(0, "f32", [2]), LogicalTensor(1, "bf16", [2])
+    with pytest.raises(opweld.OpweldError, match="got 0 outputs"):
+        opweld.Graph().add_op("Multiply", [a, b], [])
+    with pytest.raises(opweld.OpweldError, match="attribute alpha"):
+        opweld.Graph().add_op("Elu", [a], [LogicalTensor(2, "f32")], {"alpha": 10**400})
+
+
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32"])
 def test_the_encoding_and_the_line_ends_do_not_matter(encoding):
     text = json.dumps(json.loads(seeds()[0]), indent=2, ensure_ascii=False)

@@ -1,12 +1,14 @@
 """Each kind of malformed or enormous model gets a message of its own."""
 
 import os
+import tracemalloc
 
 import numpy as np
 import onnx
 import pytest
 
 import opweld
+from opweld.frontends.sources import load
 from tests.frontends.onnx.writing import agree, model
 from tests.helpers import normal
 
@@ -97,6 +99,24 @@ def test_an_input_beyond_any_memory_or_rank():
 def test_a_window_that_would_take_for_ever():
     pool = f"y = MaxPool <kernel_shape = [{2**20}, {2**20}], pads = {[2**19] * 4}> (x)"
     refused(written(pool), "lies mostly in padding")
+
+
+def test_large_repeats_and_padding_of_constants_are_not_worked_out_by_numpy():
+    tiled = written("t = Tile (w, s)  y = Shape (t)", w=normal(2), s=[2**28])
+    pool = f"y = MaxPool <kernel_shape = [1, 1], strides = {[10**6] * 2}, pads = {[10**6] * 4}> (w)"
+    tracemalloc.start()
+    try:
+        load(tiled), load(written(pool, w=normal(1, 1, 2, 2)))
+        assert tracemalloc.get_traced_memory()[1] < 1 << 26
+    finally:
+        tracemalloc.stop()
+
+
+def test_a_transposed_convolution_with_millions_of_phases():
+    refused(
+        written("y = ConvTranspose <strides = [3000, 3000]> (x, w)", w=normal(2, 1, 2, 2)),
+        "strides",
+    )
 
 
 def test_functions_that_recur_or_multiply():

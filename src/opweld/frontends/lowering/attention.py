@@ -24,9 +24,8 @@ class Attended:
 
 def split_heads(x: Value, heads: Dim) -> Value:
     """From [batch, length, heads * size]."""
-    require(
-        x.rank == 3 and may_fit(1, heads), f"{show(x.shape)} cannot be split into {heads} heads"
-    )
+    splits = x.rank == 3 and may_fit(1, heads)
+    require(splits, f"{show(x.shape)} cannot be split into {heads} heads")
     batch, length, width = x.shape
     return x.reshape(batch, length, heads, width // heads).transpose(0, 2, 1, 3)
 
@@ -41,9 +40,8 @@ def share_heads(x: Value, heads: Dim) -> Value:
     batch, own, length, size = x.shape
     if own in (heads, 1):
         return x
-    require(
-        own != 0 and may_equal(heads % own, 0), f"{heads} query heads cannot share {own} key heads"
-    )
+    divides = own != 0 and may_equal(heads % own, 0)
+    require(divides, f"{heads} query heads cannot share {own} key heads")
     repeated = ops.Expand(shape=(batch, own, heads // own, length, size))(unsqueeze(x, 2))
     return repeated.reshape(batch, heads, length, size)
 

@@ -56,10 +56,8 @@ class Port:
             return plain
         array = as_array(tensor.id, given, self._dtype)
         if array.shape != tensor.shape:
-            found = show(array.shape)
-            raise InvalidError(
-                f"input {tensor.id} has shape {found}, but was compiled as {tensor.type}"
-            )
+            found = f"input {tensor.id} has shape {show(array.shape)}"
+            raise InvalidError(f"{found}, but was compiled as {tensor.type}")
         return array
 
     def target(self, given: Any) -> Array:

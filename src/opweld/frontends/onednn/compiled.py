@@ -99,9 +99,10 @@ class CompiledPartition:
         described = [tuple(vars(t).values()) for t in (self._inputs | self._outputs).values()]
         values = [array.tobytes() for array in attributes.values()]
         key = (self._ops, self._threads, *described, *values)
-        return compiled_cache.get(key) or compiled_cache.put(
-            key, Plan(self._ops, self._inputs, self._outputs, attributes, self._threads)
-        )
+        if plan := compiled_cache.get(key):
+            return plan
+        plan = Plan(self._ops, self._inputs, self._outputs, attributes, self._threads)
+        return compiled_cache.put(key, plan)
 
     @property
     def inputs(self) -> tuple[LogicalTensor, ...]:

@@ -81,9 +81,8 @@ def type_of(tensor: LogicalTensor) -> TensorType | None:
 def check_output(declared: LogicalTensor, inferred: TensorType) -> None:
     """Files give an empty shape to outputs that they leave to inference."""
     if declared.shape and not declared.admits(inferred.shape):
-        raise InvalidError(
-            f"tensor {declared.id} is declared as {declared.type}, but the op gives {inferred}"
-        )
+        found = f"tensor {declared.id} is declared as {declared.type}"
+        raise InvalidError(f"{found}, but the op gives {inferred}")
 
 
 def _check(operation: Operation, computed: Container[int]) -> None:

@@ -21,9 +21,7 @@ def current_kind(kind: str) -> str:
     if kind not in KINDS:
         names = {name.lower(): name for name in KINDS}
         close = get_close_matches(kind.lower(), names, 1)
-        hint = (
-            f"did you mean {names[close[0]]}?" if close else "use Wildcard for an op that you run"
-        )
+        hint = f"did you mean {names[close[0]]}?" if close else "use Wildcard for an op you run"
         raise InvalidError(f"there is no op kind {kind!r}; {hint}")
     return kind
 

@@ -11,7 +11,8 @@ import numpy as np
 from opweld import ops
 from opweld.frontends.lowering.tensors import cast, cumulative, number, widened
 from opweld.frontends.onnx.files import element_type
-from opweld.frontends.onnx.site import Site, Symbolic, Tensor, converts, is_short, of_sizes
+from opweld.frontends.onnx.site import Site, converts
+from opweld.frontends.onnx.symbolic import Symbolic, Tensor, is_short, of_sizes
 from opweld.ir.graph import KINDS, TensorType, Value
 from opweld.tensor import dims
 from opweld.tensor.dims import Dim, at_most
@@ -193,6 +194,7 @@ def _log_sum_exp(x: Value, **options: Any) -> Value:
     return ops.Log()(total) + peak.reshape(*total.shape)
 
 
+_DIRECT_REDUCTIONS = [f"Reduce{how}" for how in ("L1", "L2", "Max", "Mean", "Min", "Prod", "Sum")]
 _REDUCTIONS: dict[str, Callable[..., Value]] = {
     "ReduceLogSum": lambda x, **options: ops.Log()(ops.ReduceSum(**options)(x)),
     "ReduceLogSumExp": _log_sum_exp,
@@ -200,9 +202,7 @@ _REDUCTIONS: dict[str, Callable[..., Value]] = {
 }
 
 
-@converts(
-    *_REDUCTIONS, *(f"Reduce{how}" for how in ("L1", "L2", "Max", "Mean", "Min", "Prod", "Sum"))
-)
+@converts(*_REDUCTIONS, *_DIRECT_REDUCTIONS)
 def reduction(site: Site) -> Tensor:
     axes, keep = site.ints(1, "axes", []), site.flag("keepdims", True)
     if not axes and not site.flag("noop_with_empty_axes"):

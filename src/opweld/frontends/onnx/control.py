@@ -3,7 +3,8 @@
 from opweld import ops
 from opweld.errors import require
 from opweld.frontends.lowering.tensors import axis_of, flip, pick, unsqueeze
-from opweld.frontends.onnx.site import Site, Tensor, as_value, converts
+from opweld.frontends.onnx.site import Site, converts
+from opweld.frontends.onnx.symbolic import Tensor, as_value
 from opweld.ir.graph import Value
 from opweld.tensor.shapes import may_equal
 

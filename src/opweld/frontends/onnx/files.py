@@ -32,9 +32,8 @@ class Bundle(NamedTuple):
 def read_model(source: Path | bytes) -> onnx.ModelProto:
     """External data stays in its files."""
     try:
-        return onnx.load_model_from_string(
-            source.read_bytes() if isinstance(source, Path) else source
-        )
+        data = source.read_bytes() if isinstance(source, Path) else source
+        return onnx.load_model_from_string(data)
     except OSError as error:
         raise InvalidError(f"cannot read it: {error.strerror}") from None
     except DecodeError:

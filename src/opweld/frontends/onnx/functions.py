@@ -8,23 +8,22 @@ import onnx
 
 from opweld.errors import InvalidError, UnsupportedError, require
 from opweld.frontends.onnx.files import check_text
-from opweld.frontends.onnx.schemas import schema_of
+from opweld.frontends.onnx.schemas import Opsets, domain_of, schema_for
 from opweld.frontends.onnx.site import CONVERTERS
 from opweld.ir.graph import TensorType
 
 _Key: TypeAlias = tuple[str, str, str]  # a function's domain, name and overload
-Opsets: TypeAlias = dict[str, int]  # by domain; the standard's is ""
 
 DEEPEST_NESTING = 32  # of functions and subgraphs; real models nest a few levels
 MOST_NODES = 250_000  # once functions are inlined; the largest real models have a tenth as many
 
 
 def opsets_of(proto: onnx.ModelProto | onnx.FunctionProto) -> Opsets:
-    return {_domain(entry.domain): entry.version for entry in proto.opset_import}
+    return {domain_of(entry): entry.version for entry in proto.opset_import}
 
 
 def full_name(node: onnx.NodeProto) -> str:
-    return f"{node.domain}.{node.op_type}" if _domain(node.domain) else node.op_type
+    return f"{node.domain}.{node.op_type}" if domain_of(node) else node.op_type
 
 
 class Functions:
@@ -42,7 +41,7 @@ class Functions:
             return function, {attribute.name: attribute for attribute in function.attribute_proto}
         if (schema := _standard(node, opsets)) is None:
             raise UnsupportedError(f"opweld does not support {full_name(node)}")
-        opset = opsets[_domain(node.domain)]
+        opset = opsets[domain_of(node)]
         if schema.has_context_dependent_function:
             version = _nearest(schema.context_dependent_function_opset_versions, opset)
             try:
@@ -91,23 +90,13 @@ class Functions:
             return sizes[key] * (1 + inner)  # any of its nodes may run a graph that it is given
 
         if self._local and (total := sum(size(node, (), 0) for node in nodes)) > MOST_NODES:
-            raise UnsupportedError(
-                f"its functions come to {total:,} nodes; the most is {MOST_NODES:,}"
-            )
+            most = f"the most is {MOST_NODES:,}"
+            raise UnsupportedError(f"its functions come to {total:,} nodes; {most}")
 
 
 def check_depth(depth: int) -> None:
     if depth > DEEPEST_NESTING:
         raise UnsupportedError(f"functions and subgraphs nest more than {DEEPEST_NESTING} deep")
-
-
-def schema_for(node: onnx.NodeProto, opsets: Opsets) -> Any:
-    domain = _domain(node.domain)
-    return schema_of(node.op_type, domain, opsets.get(domain, 0))
-
-
-def _domain(name: str) -> str:
-    return "" if name == "ai.onnx" else name
 
 
 def _key(node: onnx.NodeProto) -> _Key:

@@ -14,16 +14,10 @@ import onnx
 from opweld.errors import InvalidError, OpweldError, UnsupportedError, blaming, require
 from opweld.frontends.bounds import check_bounds, check_growth
 from opweld.frontends.onnx.files import Tensors, check_text
-from opweld.frontends.onnx.functions import (
-    Functions,
-    Opsets,
-    check_depth,
-    full_name,
-    opsets_of,
-    schema_for,
-)
-from opweld.frontends.onnx.schemas import check_node
-from opweld.frontends.onnx.site import CONVERTERS, Site, Symbolic, Tensor, check_simple
+from opweld.frontends.onnx.functions import Functions, check_depth, full_name, opsets_of
+from opweld.frontends.onnx.schemas import Opsets, check_node, schema_for
+from opweld.frontends.onnx.site import CONVERTERS, Site
+from opweld.frontends.onnx.symbolic import Symbolic, Tensor, check_simple
 from opweld.ir.graph import Node, TensorType, Value
 from opweld.passes.fold_constants import folded
 from opweld.tensor.shapes import assuming
@@ -67,9 +61,8 @@ class Importer:
         if not any(attribute.ref_attr_name for attribute in node.attribute):
             return node
         if self.arguments is None:
-            raise InvalidError(
-                f"{_label(node)}: only in a function can an attribute be a reference"
-            )
+            rule = "only in a function can an attribute be a reference"
+            raise InvalidError(f"{_label(node)}: {rule}")
         bound = onnx.NodeProto()
         bound.CopyFrom(node)
         del bound.attribute[:]
@@ -92,10 +85,8 @@ class Importer:
             except OpweldError:
                 raise
             except _MALFORMED as error:
-                types = ", ".join(map(str, _types(inputs)))
-                raise InvalidError(
-                    f"its attributes or its inputs ({types}) are malformed: {error}"
-                ) from error
+                culprits = f"its attributes or its inputs {_types(inputs)}"
+                raise InvalidError(f"{culprits} are malformed: {error}") from error
             for name, result in zip_longest(node.output, results):
                 self._define(name, result or f"{label}: its output {name!r} is not supported")
 

@@ -13,7 +13,8 @@ from opweld.frontends.lowering.tensors import (
 )
 from opweld.frontends.onnx.files import element_type
 from opweld.frontends.onnx.shapes import moved
-from opweld.frontends.onnx.site import Site, Tensor, converts
+from opweld.frontends.onnx.site import Site, converts
+from opweld.frontends.onnx.symbolic import Tensor
 from opweld.ir.graph import Value
 from opweld.tensor.dtypes import s64
 from opweld.tensor.shapes import may_fit

@@ -58,9 +58,9 @@ def conv_transpose(site: Site) -> Value:
         before = [(max(total, 0) + (mode != "same_upper")) // 2 for total in totals]
         after = [max(total, 0) - first for total, first in zip(totals, before, strict=True)]
         shared |= {"pads_begin": before, "pads_end": after, "auto_pad": "none"}
-    return ops.ConvTranspose(
-        **shared, groups=site.attribute("group", 1), output_padding=extra, weights_format="IOX"
-    )(*site.values)
+    groups = site.count("group", 1)
+    op = ops.ConvTranspose(**shared, groups=groups, output_padding=extra, weights_format="IOX")
+    return op(*site.values)
 
 
 def _pooling(site: Site) -> dict[str, Any]:

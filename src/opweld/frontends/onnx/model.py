@@ -1,5 +1,6 @@
 """An ONNX model, which can be imported for any shapes or for particular ones."""
 
+import os
 from collections import ChainMap
 from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext, suppress
@@ -21,20 +22,13 @@ from opweld.frontends.onnx.files import (
 )
 from opweld.frontends.onnx.functions import Functions, opsets_of
 from opweld.frontends.onnx.importer import Importer
-from opweld.frontends.onnx.site import Undecided, as_value
+from opweld.frontends.onnx.symbolic import Undecided, as_value
 from opweld.ir.graph import Graph, Key, TensorType, Value
 from opweld.tensor.dims import Dim, Shape, Symbol, substitute
 from opweld.tensor.dtypes import Array
 from opweld.tensor.shapes import assuming, solved
 
 OLDEST_OPSET = 7
-
-
-def import_model(
-    source: Path | bytes | onnx.ModelProto, constants: Mapping[Key, Array] | None = None
-) -> Graph:
-    """The graph for every shape that the model's inputs may have."""
-    return Model(source).graph({}, constants or {})
 
 
 class Model:
@@ -44,6 +38,7 @@ class Model:
     _nodes: list[onnx.NodeProto]
 
     def __init__(self, source: object) -> None:
+        source = Path(source) if isinstance(source, str | os.PathLike) else source
         if not isinstance(source, Path | bytes | onnx.ModelProto | Bundle):
             wanted = "give a path, an onnx.ModelProto or an opweld.Graph"
             raise InvalidError(f"cannot compile a {type(source).__name__}; {wanted}")
@@ -63,13 +58,7 @@ class Model:
 
     @property
     def outputs(self) -> dict[Key, TensorType]:
-        """A file need not state an output's rank; such a shape reads "[...]"."""
-        return {
-            info.name: _declared(info, "output")
-            if info.type.tensor_type.HasField("shape")
-            else TensorType(element_type(info.type.tensor_type.elem_type or 1), (Symbol("..."),))
-            for info in self._output_infos
-        }
+        return {info.name: _output_type(info) for info in self._output_infos}
 
     def graph(self, shapes: Mapping[Key, Shape], values: Mapping[Key, Array]) -> Graph:
         """The model with these shapes and contents for some inputs.
@@ -126,9 +115,8 @@ class Model:
     def _load(self, proto: onnx.ModelProto) -> None:
         """Copy what is needed, since any part of `proto` would keep all its weights in memory."""
         self._tensors = Tensors(self._path, self._bundle.data if self._bundle else {})
-        self._weights = shared_values(
-            {tensor.name: self._tensors.array(tensor) for tensor in proto.graph.initializer}
-        )
+        arrays = {tensor.name: self._tensors.array(tensor) for tensor in proto.graph.initializer}
+        self._weights = shared_values(arrays)
         self._nodes = [_copy(node) for node in proto.graph.node]
         self._functions = Functions(map(_copy, proto.functions))
         self._loaded = True
@@ -186,16 +174,26 @@ def _declared(info: onnx.ValueInfoProto, role: str) -> TensorType:
         tensor = info.type.tensor_type
         if not tensor.HasField("shape"):
             raise UnsupportedError("only tensors of a stated rank are supported")
-        check_text(*(dim.dim_param for dim in tensor.shape.dim))
-        shape: list[Dim] = [
-            dim.dim_value
-            if dim.HasField("dim_value") and dim.dim_value >= 0
-            else Symbol(dim.dim_param.strip("?") or f"{info.name}[{axis}]")
-            for axis, dim in enumerate(tensor.shape.dim)
-        ]
+        shape = (_size(dim, f"{info.name}[{axis}]") for axis, dim in enumerate(tensor.shape.dim))
         declared = TensorType(element_type(tensor.elem_type), tuple(shape))
         check_size(declared)
         return declared
+
+
+def _size(dim: onnx.TensorShapeProto.Dimension, place: str) -> Dim:
+    """A size that has neither a number nor a name is called after its place."""
+    if dim.HasField("dim_value") and dim.dim_value >= 0:
+        return dim.dim_value
+    check_text(dim.dim_param)
+    return Symbol(dim.dim_param.strip("?") or place)
+
+
+def _output_type(info: onnx.ValueInfoProto) -> TensorType:
+    """A file need not state an output's rank; such a shape reads "[...]"."""
+    tensor = info.type.tensor_type
+    if tensor.HasField("shape"):
+        return _declared(info, "output")
+    return TensorType(element_type(tensor.elem_type or onnx.TensorProto.FLOAT), (Symbol("..."),))
 
 
 def _stamp(path: Path) -> object:

@@ -57,9 +57,8 @@ def batch_normalization(site: Site) -> list[Value]:
         return [op(x, gamma, beta, mean, variance)]
     found = [m.reshape(-1) for m in _moments(cast(x, f32), [0, *range(2, x.rank)])]
     keep = site.attribute("momentum", 0.9)
-    running = (
-        old * keep + new * (1 - keep) for old, new in zip((mean, variance), found, strict=True)
-    )
+    pairs = zip((mean, variance), found, strict=True)
+    running = (old * keep + new * (1 - keep) for old, new in pairs)
     return [op(x, gamma, beta, *found), *(cast(value, site[3].dtype) for value in running)]
 
 

@@ -109,11 +109,10 @@ def dynamic_quantize_linear(site: Site) -> list[Value]:
 
 @converts("MatMulInteger", "ConvInteger")
 def integer_product(site: Site) -> Value:
-    axes = (-2, -1) if site.op_type == "MatMulInteger" else (1, 0)
-    a, b = (
-        _dequantize(site[i], Value.of(ONE), _zero_point(site, i + 2), axes[i], s32) for i in (0, 1)
-    )
-    return a @ b if site.op_type == "MatMulInteger" else convolution(site)(a, b)
+    is_matmul = site.op_type == "MatMulInteger"
+    a = _dequantize(site[0], Value.of(ONE), _zero_point(site, 2), -2 if is_matmul else 1, s32)
+    b = _dequantize(site[1], Value.of(ONE), _zero_point(site, 3), -1 if is_matmul else 0, s32)
+    return a @ b if is_matmul else convolution(site)(a, b)
 
 
 @converts("QLinearMatMul")

@@ -53,10 +53,8 @@ def resize_(site: Site) -> Value:
 def _targets(site: Site, sizes: list[Dim]) -> list[tuple[Dim, float | None]]:
     """Each axis's new size, and its scale unless that is the ratio of the sizes."""
     if site.has(3) and site.tensor(3).type.size != 0:
-        counts, policy = (
-            site.sizes(3),
-            site.choice("keep_aspect_ratio_policy", _POLICIES, "stretch"),
-        )
+        counts = site.sizes(3)
+        policy = site.choice("keep_aspect_ratio_policy", _POLICIES, "stretch")
         require(len(counts) == len(sizes), f"sizes {show(counts)} do not suit {show(sizes)}")
         if policy is None:
             return [(count, None) for count in counts]

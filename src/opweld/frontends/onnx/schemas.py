@@ -2,13 +2,14 @@
 
 from collections.abc import Sequence
 from functools import lru_cache
-from typing import Any
+from typing import Any, TypeAlias
 
 import onnx
 
 from opweld.errors import InvalidError, require
 from opweld.ir.graph import TensorType
 
+Opsets: TypeAlias = dict[str, int]  # by domain; the standard's is ""
 _Type = onnx.AttributeProto.AttributeType
 
 # ONNX Runtime's own ops have no schema in the onnx package. These are the attributes that we read.
@@ -25,8 +26,17 @@ _VENDOR_ATTRIBUTES = {
 _VENDOR_TYPES = {name: kind for kind, names in _VENDOR_ATTRIBUTES.items() for name in names.split()}
 
 
+def domain_of(proto: onnx.NodeProto | onnx.OperatorSetIdProto) -> str:
+    return "" if proto.domain == "ai.onnx" else proto.domain
+
+
+def schema_for(node: onnx.NodeProto, opsets: Opsets) -> Any:
+    """None for an op that the standard lacks in these opsets."""
+    return _schema(node.op_type, domain_of(node), opsets.get(domain_of(node), 0))
+
+
 @lru_cache(1024)
-def schema_of(op_type: str, domain: str, opset: int) -> Any:
+def _schema(op_type: str, domain: str, opset: int) -> Any:
     try:
         return onnx.defs.get_schema(op_type, opset, domain)
     except (onnx.defs.SchemaError, TypeError):  # the last is for an opset beyond 32 bits

@@ -9,16 +9,8 @@ from opweld.errors import require
 from opweld.frontends.bounds import check_size
 from opweld.frontends.lowering import tensors as lowering
 from opweld.frontends.lowering.tensors import axis_of
-from opweld.frontends.onnx.site import (
-    Site,
-    Symbolic,
-    Tensor,
-    are_sizes,
-    as_value,
-    converts,
-    is_short,
-    of_sizes,
-)
+from opweld.frontends.onnx.site import Site, converts
+from opweld.frontends.onnx.symbolic import Symbolic, Tensor, are_sizes, as_value, is_short, of_sizes
 from opweld.ir.graph import Value
 from opweld.ir.op import Op
 from opweld.tensor.dims import (
