@@ -113,10 +113,8 @@ def test_large_repeats_and_padding_of_constants_are_not_worked_out_by_numpy():
 
 
 def test_a_transposed_convolution_with_millions_of_phases():
-    refused(
-        written("y = ConvTranspose <strides = [3000, 3000]> (x, w)", w=normal(2, 1, 2, 2)),
-        "strides",
-    )
+    node = "y = ConvTranspose <strides = [3000, 3000]> (x, x)"
+    refused(model(f"(float[1, 1, 2, 2] x) => (y) {{ {node} }}"), "strides multiply to 9,000,000")
 
 
 def test_functions_that_recur_or_multiply():
