@@ -73,6 +73,12 @@ def test_graph_json(rows):
     assert_close(got, X @ W)
 
 
+def test_a_loaded_program_can_be_passed_on():
+    gaps, repeats = W[:, :8], np.broadcast_to(W[0, :8], (3, 8))
+    program = sent(sent(opweld.compile(build(lambda x: x @ gaps + repeats, X)[0])))
+    assert_close(program.run({"x0": X})["y0"], X @ gaps + repeats)
+
+
 def test_a_session_pickles_too():
     assert_close(sent(opweld.InferenceSession(model())).run(None, {"x": X})[0], X @ W)
 

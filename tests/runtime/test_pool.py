@@ -22,16 +22,16 @@ graph.output("y", graph.input("x", ("n", 256)) @ np.ones((256, 256), np.float32)
 program, x = opweld.compile(graph, threads=3), np.ones((300, 256), np.float32)
 def works():
     return bool((program.run({"x": x})["y"] == 256).all())
-def fresh(n):  # two kernels that no cache has
+def fresh(n, threads=2):  # two kernels that no cache has
     graph, factor = opweld.Graph(), n + os.getpid() / 2**23
     graph.output("y", graph.input("x", (3,)) * factor)
     graph.output("z", graph.input("w", (5,)) + factor)
-    return int(opweld.compile(graph, threads=2).run({"x": [1] * 3, "w": [1] * 5})["y"][0]) == n
+    return int(opweld.compile(graph, None, threads).run({"x": [1] * 3, "w": [1] * 5})["y"][0]) == n
 """
 
 
-def script(text):
-    command = [sys.executable, "-W", "ignore", "-c", SETUP + textwrap.dedent(text)]
+def script(text, before=""):
+    command = [sys.executable, "-W", "ignore", "-c", before + SETUP + textwrap.dedent(text)]
     done = subprocess.run(command, capture_output=True, text=True, timeout=120)
     assert done.returncode == 0, done.stderr
     return done.stdout.strip()
@@ -214,3 +214,40 @@ def test_the_interpreter_ends_cleanly_during_a_run_or_a_compile(work):
 
 def test_a_thread_that_outlives_the_main_one_can_compile():
     assert script("threading.Timer(0.05, lambda: print(fresh(7), works())).start()") == "True True"
+
+
+def test_exit_handlers_may_compile_and_wait_for_threads_that_do():
+    first = """import atexit, threading
+go = threading.Event()
+(late := threading.Thread(target=lambda: print(go.wait() and fresh(8)), daemon=True)).start()
+atexit.register(lambda: (go.set(), late.join(), print(fresh(9))))"""
+    assert script("", before=first).split() == ["True", "True"]
+
+
+def test_ctrl_c_at_any_line_of_the_pool_or_of_llvms_lock_does_no_harm():
+    printed = script("""
+        import itertools, sys
+        from opweld.runtime.pool import Pool, _pools
+        def interrupted(lines, files, work):
+            left = iter(range(lines))
+            def trace(frame, event, argument):
+                if frame.f_code.co_filename.endswith(files) and next(left, None) is None:
+                    raise KeyboardInterrupt
+                return trace
+            sys.settrace(trace)
+            try:
+                work()
+            except KeyboardInterrupt:
+                pass
+            sys.settrace(None)
+        for lines in range(0, 60, 2):
+            _pools[0], program = Pool(), None
+            program = opweld.compile(graph, threads=3)
+            interrupted(lines, "pool.py", works)
+            assert works()
+        for lines in range(40):
+            interrupted(lines, "ffi.py", lambda: fresh(lines + 100, threads=1))
+        (other := threading.Thread(target=lambda: print(fresh(5)))).start()
+        other.join()
+    """)
+    assert printed == "True"

@@ -1,11 +1,13 @@
 """Generate the code of a program's kernels, tracing one while LLVM compiles another."""
 
+import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from queue import SimpleQueue
+from threading import Event, Thread
 
-from opweld.jit.machine import Code
+from opweld.jit.machine import Code, Source
 from opweld.jit.target import Target
 from opweld.runtime.kernel import Kernel
 
@@ -14,39 +16,70 @@ Progress = Callable[[int, int], None]  # kernels compiled, and kernels in all
 # Seconds. LLVM's thread needs the GIL twenty times a kernel, and would wait 5 ms for it each time.
 SWITCH_INTERVAL = 1e-4
 
+_usual_interval: list[float] = []  # while it is lowered
+
 
 def generate(
     kernels: Sequence[Kernel], target: Target, threads: int, progress: Progress | None
 ) -> list[Code]:
     """The distinct pieces of code. While they are held, schedules find them loaded."""
-    distinct = {kernel.fingerprint.text: kernel for kernel in kernels}
-    missing = [kernel for kernel in distinct.values() if not kernel.is_cached(target)]
-    report = progress or (lambda done, total: None)
-    started: dict[str, Future[Code]] = {}
+    distinct = {kernel.fingerprint.text: kernel for kernel in kernels}.values()
+    missing = [kernel for kernel in distinct if not kernel.is_cached(target)]
+    report, early, codes = progress or (lambda done, total: None), list[Code](), list[Code]()
     if min(threads, len(missing)) > 1:
-        with _llvm_thread() as llvm:
-            for kernel in missing:
-                source = kernel.source(target)
-                with suppress(RuntimeError):  # the system has no thread to give
-                    started[kernel.fingerprint.text] = llvm.submit(kernel.compile, target, source)
-                report(sum(future.done() for future in started.values()), len(distinct))
-            for future in started.values():
-                future.result()
-    codes = []
-    for kernel in distinct.values():
+        with _switching_often():
+            early = _overlapped(missing, target, lambda done: report(done, len(distinct)))
+    for kernel in distinct:
         codes.append(kernel.compile(target))
-        report(max(len(codes), len(started)), len(distinct))
+        report(max(len(codes), len(early)), len(distinct))
+    return codes
+
+
+def _overlapped(
+    kernels: Sequence[Kernel], target: Target, report: Callable[[int], None]
+) -> list[Code]:
+    """As much of the code as a second thread can make. The caller meets any error again."""
+    traced, codes = SimpleQueue[tuple[Kernel, Source] | None](), list[Code]()
+    abandoned = Event()
+
+    def compile_each() -> None:
+        with suppress(Exception):
+            while (pair := traced.get()) and not abandoned.is_set():
+                codes.append(pair[0].compile(target, pair[1]))
+
+    thread = Thread(target=compile_each, name="opweld-llvm", daemon=True)
+    try:
+        try:
+            thread.start()
+        except RuntimeError:  # the system has no thread to give, or the interpreter is ending
+            return []
+        for kernel in kernels:
+            traced.put((kernel, kernel.source(target)))
+            report(len(codes))
+        traced.put(None)
+        thread.join()
+    finally:
+        abandoned.set()
+        traced.put(None)
     return codes
 
 
 @contextmanager
-def _llvm_thread() -> Iterator[ThreadPoolExecutor]:
-    thread, usual = ThreadPoolExecutor(1, "opweld-llvm"), sys.getswitchinterval()
-    if lowers := usual > 2 * SWITCH_INTERVAL:  # otherwise another compile has, and will undo it
+def _switching_often() -> Iterator[None]:
+    """Of several compiles at once, the first to end makes the others a little slower."""
+    if (usual := sys.getswitchinterval()) > 2 * SWITCH_INTERVAL:
+        _usual_interval.append(usual)
         sys.setswitchinterval(SWITCH_INTERVAL)
     try:
-        yield thread
+        yield
     finally:
-        if lowers:
-            sys.setswitchinterval(usual)
-        thread.shutdown(cancel_futures=True)
+        _restore_interval()
+
+
+def _restore_interval() -> None:
+    with suppress(IndexError):
+        sys.setswitchinterval(_usual_interval.pop())
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_restore_interval)

@@ -7,7 +7,7 @@ for its own. It does so once: while the program lives, loading it again gives th
 import uuid
 import zlib
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
@@ -68,7 +68,7 @@ class Recipe:
         return program
 
     def _reduction(self) -> tuple[Any, ...]:
-        changed = isinstance(self.source, Flat) and _checksum(self.source) != self.checksum
+        changed = _checksum(self.source) != self.checksum
         rule = "a pickle holds the arrays that the program was compiled from"
         require(not changed, f"{rule}, but one has been changed; compile it again")
         return _load, (_SameVersion(), self)
@@ -89,12 +89,14 @@ def _check_version(theirs: str) -> None:
 
 def _load(version_check: None, recipe: Recipe) -> Program:
     with _loading:
-        return _programs.get(recipe.token) or recipe.compile()
+        if found := _programs.get(recipe.token):
+            return found
+        return replace(recipe, checksum=_checksum(recipe.source)).compile()  # strides may differ
 
 
-def _checksum(graph: Flat) -> int:
+def _checksum(source: Flat | Template) -> int:
     checksum = 0
-    for value in graph.values:
+    for value in source.values if isinstance(source, Flat) else ():
         if value.constant is not None:
             span = Place.constant(value.constant).buffer.data
             checksum = zlib.crc32(np.asarray(span).view(np.uint8).data, checksum)

@@ -1,7 +1,7 @@
 """Compile each distinct function once: loaded code is shared, and object files are kept on disk.
 
-An entry's name is a digest of the function's description, the target, LLVM's version and the
-source of opweld's generator, so an entry from another version is never found. Its contents
+An entry's name is a digest of the function's description, the target, LLVM's and opweld's versions
+and the source of the generator, so an entry from another version is never found. Its contents
 carry a checksum and appear atomically. Any trouble with the disk costs only a recompile.
 """
 
@@ -20,6 +20,7 @@ import platformdirs
 
 from opweld.jit.machine import LLVM_VERSION, Code, Source
 from opweld.jit.target import Target
+from opweld.version import VERSION
 
 _GENERATOR = ("tensor", "formula", "jit", "runtime", "kernels")
 _DIGEST_BYTES = 32
@@ -76,7 +77,7 @@ def trim(most_bytes: int) -> None:
 
 
 def _name(description: str, target: Target) -> str:
-    identity = (_generator_digest(), LLVM_VERSION, target, target.features, description)
+    identity = (VERSION, _generator_digest(), LLVM_VERSION, target, target.features, description)
     return hashlib.sha256(repr(identity).encode()).hexdigest()
 
 

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import atexit
 import itertools
-import os
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -13,6 +12,7 @@ from typing import Any
 from llvmlite import binding
 
 from opweld.jit import trace
+from opweld.jit.exclusion import close_soon, in_llvm
 from opweld.jit.target import Target, host
 from opweld.jit.values import Val
 from opweld.tensor.dtypes import s64
@@ -24,14 +24,6 @@ LLVM_VERSION = binding.llvm_version_info
 _ATTRIBUTES = 'nounwind "min-legal-vector-width"="512" "prefer-vector-width"="512"'
 
 _libraries = itertools.count()
-# llvmlite locks single calls. Holding its own lock for longer guards the target machines too, and
-# cannot deadlock with the collection of dead code, which takes that lock from any thread.
-lock: Any = binding.ffi.lib._lock._lock
-if hasattr(os, "register_at_fork"):  # a child must not inherit LLVM in the middle of a call
-    os.register_at_fork(
-        before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release
-    )
-atexit.register(lock.acquire)  # nor may a daemon thread be inside LLVM while it is torn down
 
 
 class Source:
@@ -44,15 +36,15 @@ class Source:
         self.text, self.target = str(module).replace("nounwind", _ATTRIBUTES, 1), target
 
     def object_code(self) -> bytes:
-        return bytes(self._emit(_machine(self.target).emit_object))
+        return bytes(in_llvm(lambda: self._emit(_machine(self.target).emit_object)))
 
     def assembly(self) -> str:
-        return str(self._emit(_machine(self.target).emit_assembly))
+        return str(in_llvm(lambda: self._emit(_machine(self.target).emit_assembly)))
 
     def _emit(self, emit: Callable[[Any], Any]) -> Any:
         # No optimisation pipeline runs: kernels are traced already unrolled, vectorised and
         # hoisted, and on them it doubles the compile time for nothing.
-        with lock, binding.create_context() as context:
+        with binding.create_context() as context:
             with binding.parse_assembly(self.text, context) as module:
                 module.data_layout = str(_machine(self.target).target_data)
                 module.verify()
@@ -64,10 +56,11 @@ class Code:
     """An object file loaded into this process, until the last reference to it goes."""
 
     def __init__(self, object_code: bytes) -> None:
-        library = binding.JITLibraryBuilder().add_object_img(object_code).add_current_process()
-        with lock:
-            self._library = library.export_symbol(ENTRY).link(_linker(), f"k{next(_libraries)}")
-        self.address: int = self._library[ENTRY]
+        builder = binding.JITLibraryBuilder().add_object_img(object_code).add_current_process()
+        builder.export_symbol(ENTRY)
+        library = in_llvm(lambda: builder.link(_linker(), f"k{next(_libraries)}"))
+        weakref.finalize(self, close_soon, library).atexit = False
+        self.address: int = library[ENTRY]
 
 
 @contextmanager

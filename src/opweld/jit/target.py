@@ -10,6 +10,7 @@ from pathlib import Path
 from llvmlite import binding
 
 from opweld.errors import require
+from opweld.jit.exclusion import in_llvm
 
 KIB = 1024
 
@@ -83,11 +84,7 @@ def host() -> Target:
 def _detect(cap: str) -> Target:
     choices = ", ".join(TARGETS)
     require(not cap or cap in TARGETS, f"OPWELD_MAX_ISA is {cap!r}; it must be one of {choices}")
-    triple, cpu = binding.get_process_triple(), binding.get_host_cpu_name()
-    try:
-        features = tuple(sorted(name for name, on in binding.get_host_cpu_features().items() if on))
-    except RuntimeError:  # LLVM cannot tell on some systems
-        features = ()
+    triple, cpu, features = in_llvm(_this_cpu)
     found = replace(TARGETS["baseline"], triple=triple, cpu=cpu, features=features)
     if found.is_x86:
         usable = [t for t in TARGETS.values() if t.is_x86 and set(t.features) <= set(features)]
@@ -102,6 +99,14 @@ def _detect(cap: str) -> Target:
     return replace(
         plan, l1_bytes=l1, l2_bytes=l2, triple=triple, cpu=cpu, features=features
     ).extended()
+
+
+def _this_cpu() -> tuple[str, str, tuple[str, ...]]:
+    try:
+        features = tuple(sorted(name for name, on in binding.get_host_cpu_features().items() if on))
+    except RuntimeError:  # LLVM cannot tell on some systems
+        features = ()
+    return binding.get_process_triple(), binding.get_host_cpu_name(), features
 
 
 def _cache_bytes(level: int) -> int | None:

@@ -63,19 +63,24 @@ class Pool:
     def staff(self, threads: int) -> None:
         """Before a run: start workers, if there are cores for them, until each caller could have
         this many threads. Asking for more threads than there are cores counts as having them."""
-        callers, started = self._shared[Shared.CALLERS] + 1, len(self.workers)
-        if started >= callers * (threads - 1) and threads <= self._shared[Shared.CORES]:
-            return
-        with self._growing:
-            cores = self._shared[Shared.CORES] = max(self._shared[Shared.CORES], threads)
-            for number in range(len(self.workers), min(callers * (threads - 1), cores - 1)):
-                worker, lock = _words(Worker.WORDS), _native_lock()
-                _acquire(lock, 1)
-                worker[[Worker.POOL, Worker.NUMBER, Worker.LOCK]] = self.address, number, lock
-                self.workers.append(worker)
-                self._table[number], self._shared[Shared.STARTED] = address_of(worker), number + 1
-                # If the system refuses, the other threads take this one's share of every step.
-                _start_thread(self._serve.address, address_of(worker))
+        shared = self._shared
+        wanted = (shared[Shared.CALLERS] + 1) * (threads - 1)
+        if shared[Shared.STARTED] < wanted or shared[Shared.CORES] < threads:
+            with self._growing:
+                shared[Shared.CORES] = max(shared[Shared.CORES], threads)
+                while shared[Shared.STARTED] < min(wanted, shared[Shared.CORES] - 1):
+                    self._start_worker(shared[Shared.STARTED])
+
+    def _start_worker(self, number: int) -> None:
+        worker, lock = _words(Worker.WORDS), _native_lock()
+        _acquire(lock, 1)
+        worker[[Worker.POOL, Worker.NUMBER, Worker.LOCK]] = self.address, number, lock
+        self.workers.append(worker)
+        self._table[number] = address_of(worker)
+        # If the system refuses, the other threads take this one's share of every step.
+        _start_thread(self._serve.address, address_of(worker))
+        # Last, so that neither Ctrl-C nor a weak memory order shows a leader half a worker.
+        self._shared[Shared.STARTED] = number + 1
 
 
 _pools: list[Pool] = []

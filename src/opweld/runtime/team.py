@@ -3,7 +3,8 @@
 A job is a table of steps, and a step is a kernel with a number of tasks. Each thread owns a
 contiguous share of a step's tasks, which keeps its data in its own cache from step to step, and
 takes from the others' shares once its own is gone. A step ends when its tasks are done, not when
-every thread has arrived, so a thread that is asleep or descheduled holds nobody up.
+every thread has arrived, so a thread that is asleep or descheduled holds up no step. Only the end
+of the run waits for the workers that have joined it to leave.
 
 Each run has a seat for each thread that it wants, and its caller offers the empty ones to free
 workers. Every caller takes up a core too: as callers arrive, the last workers leave their seats, so
