@@ -113,3 +113,7 @@ def test_functions_pass_on_attributes_defaults_and_omitted_inputs():
         }""")
     result = opweld.compile(source).run({"x": [[-8, -16, 0, 2]]})["y"]
     assert result.tolist() == [[-1, -2, 0, 2]]
+
+
+def test_celu_keeps_a_scalar_a_scalar():
+    agree(*one_node("Celu", {"x": np.float32(-1.5)}, alpha=2.0))

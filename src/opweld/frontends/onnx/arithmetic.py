@@ -149,6 +149,13 @@ def elu(site: Site) -> Value:
     return ops.Elu(alpha=site.attribute("alpha", 1.0))(site[0])
 
 
+@converts("Celu")
+def celu(site: Site) -> Value:
+    """The standard's function for it would turn a scalar into a vector."""
+    alpha = site.attribute("alpha", 1.0)
+    return cast(ops.Elu(alpha=1.0)(widened(site[0]) / alpha) * alpha, site[0].dtype)
+
+
 @converts("Selu")
 def selu(site: Site) -> Value:
     unscaled = ops.Elu(alpha=site.attribute("alpha", 1.6732631921768188))(site[0])
