@@ -9,7 +9,19 @@ import opweld
 
 ROOT = Path(opweld.__file__).parent
 LAYERS = [
-    *("version", "errors", "tensor", "formula", "ir", "ops", "match", "jit", "runtime", "kernels"),
+    *(
+        "version",
+        "errors",
+        "support",
+        "tensor",
+        "formula",
+        "ir",
+        "ops",
+        "match",
+        "jit",
+        "runtime",
+        "kernels",
+    ),
     *("partition", "passes", "compiler", "frontends", "api", "cli", "__init__", "__main__"),
 ]
 OWNERS = {

@@ -4,6 +4,7 @@ import importlib
 from typing import TYPE_CHECKING
 
 from opweld.errors import OpweldError
+from opweld.support.imports import importing
 from opweld.version import VERSION as __version__
 
 if TYPE_CHECKING:
@@ -45,11 +46,11 @@ _HOMES = {
 if not TYPE_CHECKING:  # or type checkers would accept any name
 
     def __getattr__(name: str) -> object:
-        if name in _MODULES:
-            return importlib.import_module(f"opweld.{name}")
-        if name not in _HOMES:
+        if name not in (*_MODULES, *_HOMES):
             raise AttributeError(f"module 'opweld' has no attribute {name!r}")
-        globals()[name] = getattr(importlib.import_module(f"opweld.{_HOMES[name]}"), name)
+        with importing():
+            module = importlib.import_module(f"opweld.{_HOMES.get(name, name)}")
+        globals()[name] = module if name in _MODULES else getattr(module, name)
         return globals()[name]
 
     def __dir__() -> list[str]:

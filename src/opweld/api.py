@@ -1,16 +1,12 @@
 """The front door."""
 
-import os
 from collections.abc import Iterable, Mapping
-from pathlib import Path
 from typing import Any, Literal
 
 from opweld.compiler.generate import Progress
 from opweld.compiler.program import Program
 from opweld.compiler.recipe import Options, Recipe
-from opweld.compiler.specialize import Template
-from opweld.frontends.sources import as_graph
-from opweld.ir.graph import Graph
+from opweld.frontends.sources import as_model
 from opweld.partition.registry import Fusion, chosen
 
 
@@ -33,11 +29,4 @@ def compile(
     """
     options = Options(threads, chosen(fusions), weights)
     constants = {} if constants is None else constants
-    model: Graph | Template
-    if graph := as_graph(source):
-        model = graph.to_template() or graph.to_ir(constants)
-    else:
-        from opweld.frontends.onnx import Model  # only now: onnx is slow to import
-
-        model = Model(Path(source) if isinstance(source, str | os.PathLike) else source)
-    return Recipe.of(model, constants, options).compile(progress)
+    return Recipe.of(as_model(source, constants), constants, options).compile(progress)

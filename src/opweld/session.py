@@ -1,12 +1,11 @@
 """ONNX Runtime's way of calling a model, so that code written for it needs only a new import."""
 
-import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from opweld.compiler.recipe import Options, Recipe
+from opweld.frontends.sources import onnx_model
 from opweld.ir.graph import Key, TensorType
 from opweld.ir.signature import check_names
 from opweld.partition.registry import chosen
@@ -35,10 +34,7 @@ class InferenceSession:
         providers: object = None,
         provider_options: object = None,
     ) -> None:
-        from opweld.frontends.onnx import Model  # only now: onnx is slow to import
-
-        source = path_or_bytes
-        self._model = Model(Path(source) if isinstance(source, str | os.PathLike) else source)
+        self._model = onnx_model(path_or_bytes)
         threads = getattr(sess_options, "intra_op_num_threads", 0) or None
         self.program = Recipe.of(self._model, {}, Options(threads, chosen(None))).compile()
 

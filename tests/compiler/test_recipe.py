@@ -73,6 +73,18 @@ def test_graph_json(rows):
     assert_close(got, X @ W)
 
 
+def test_a_pickle_has_the_data_of_nodes_that_no_import_has_reached(tmp_path):
+    text = """<ir_version: 10, opset_import: ["" : 20]>
+    late (float[n] x, int64[2] s) => (float[a, 48] y) { r = Reshape (x, s) y = MatMul (r, w) }"""
+    proto = onnx.parser.parse_model(text)
+    proto.graph.node.insert(
+        1, helper.make_node("Constant", [], ["w"], value=numpy_helper.from_array(W))
+    )
+    onnx.save(proto, tmp_path / "m.onnx", save_as_external_data=True, convert_attribute=True)
+    program = sent(opweld.compile(tmp_path / "m.onnx"))
+    assert_close(program.run({"x": X.ravel(), "s": X.shape})["y"], X @ W)
+
+
 def test_a_loaded_program_can_be_passed_on():
     gaps, repeats = W[:, :8], np.broadcast_to(W[0, :8], (3, 8))
     program = sent(sent(opweld.compile(build(lambda x: x @ gaps + repeats, X)[0])))

@@ -1,5 +1,6 @@
 import numpy as np
 
+import opweld
 from opweld import ops
 from opweld.passes.share import share
 from tests.helpers import check, normal
@@ -40,3 +41,11 @@ def test_constants_are_compared_by_all_their_bits():
 
 def test_outputs_that_become_one_value_are_both_written():
     check(lambda x: (ops.Exp()(x), ops.Exp()(x), ops.Reorder()(x)), X)
+
+
+def test_broadcasts_are_compared_by_what_they_store():
+    graph = opweld.Graph()
+    x = graph.input("x", (1, 1))
+    for name in "ab":
+        graph.output(name, x + np.broadcast_to(np.zeros(5, np.float32), (2**40, 5)))
+    assert len(share(graph.to_ir()).nodes) == 1

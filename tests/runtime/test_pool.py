@@ -131,7 +131,7 @@ def test_a_child_forked_during_a_compile_can_compile():
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
 def test_a_second_thread_may_fork_while_another_holds_a_lock():
     status = script("""
-        from opweld.tensor.locks import new_lock
+        from opweld.support.locks import new_lock
         def fork():
             if (child := os.fork()) == 0:
                 with lock:
@@ -216,6 +216,25 @@ def test_a_thread_that_outlives_the_main_one_can_compile():
     assert script("threading.Timer(0.05, lambda: print(fresh(7), works())).start()") == "True True"
 
 
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+def test_a_child_forked_while_the_onnx_importer_loads_can_use_it():
+    status = script("""
+        import sys
+        def refuses_junk():
+            try:
+                opweld.compile(b"junk")
+            except opweld.OpweldError:
+                return True
+        threading.Thread(target=refuses_junk).start()
+        while "onnx" not in sys.modules:
+            time.sleep(0.001)
+        if (child := os.fork()) == 0:
+            os._exit(not refuses_junk())
+        print(os.waitpid(child, 0)[1])
+    """)
+    assert status == "0"
+
+
 def test_exit_handlers_may_compile_and_wait_for_threads_that_do():
     first = """import atexit, threading
 go = threading.Event()
@@ -245,9 +264,8 @@ def test_ctrl_c_at_any_line_of_the_pool_or_of_llvms_lock_does_no_harm():
             program = opweld.compile(graph, threads=3)
             interrupted(lines, "pool.py", works)
             assert works()
-        for lines in range(40):
-            interrupted(lines, "ffi.py", lambda: fresh(lines + 100, threads=1))
+        interrupted(0, "ffi.py", lambda: print(fresh(4, threads=1)))  # never entered here
         (other := threading.Thread(target=lambda: print(fresh(5)))).start()
         other.join()
     """)
-    assert printed == "True"
+    assert printed.split() == ["True", "True"]

@@ -17,7 +17,7 @@ from opweld.compiler.files import writing
 from opweld.errors import require
 from opweld.runtime.peaks import Peaks, measure_peaks
 from opweld.runtime.timeline import Timeline, recording
-from opweld.tensor.cached import cached_property
+from opweld.support.cached import cached_property
 from opweld.tensor.dims import resolve
 from opweld.tensor.dtypes import Array
 

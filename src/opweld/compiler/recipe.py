@@ -22,8 +22,8 @@ from opweld.errors import UnsupportedError, require
 from opweld.ir.flat import Flat
 from opweld.ir.graph import Graph, Key
 from opweld.partition.registry import Fusion
+from opweld.support.locks import new_lock
 from opweld.tensor.dtypes import Array
-from opweld.tensor.locks import new_lock
 from opweld.tensor.memory import Place
 from opweld.version import VERSION
 

@@ -13,9 +13,9 @@ from opweld.compiler.program import Program
 from opweld.errors import InvalidError, UnsupportedError, require
 from opweld.ir.graph import Graph, Key, TensorType
 from opweld.ir.signature import ShapeError, Signature, as_array, check_names
+from opweld.support.locks import new_lock
 from opweld.tensor.dims import Shape
 from opweld.tensor.dtypes import Array
-from opweld.tensor.locks import new_lock
 from opweld.tensor.shapes import show
 
 KEPT_PROGRAMS = 8

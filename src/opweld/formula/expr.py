@@ -14,11 +14,11 @@ from weakref import WeakValueDictionary
 import numpy as np
 
 from opweld.formula.operators import Operators, quotient
+from opweld.support.cached import cached_property
+from opweld.support.locks import new_lock
 from opweld.tensor import dims
-from opweld.tensor.cached import cached_property
 from opweld.tensor.dims import Dim, Index, Sym, indices_of
 from opweld.tensor.dtypes import DType, boolean, convert, f32, f64, s32, s64, u64
-from opweld.tensor.locks import new_lock
 from opweld.tensor.memory import Buffer
 
 Fold: TypeAlias = Literal["add", "multiply", "maximum", "minimum"]

@@ -3,27 +3,31 @@
 import os
 from collections.abc import Mapping
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from opweld.compiler.specialize import Template
 from opweld.frontends.builder import Graph
 from opweld.ir import graph as ir
+from opweld.support.imports import importing
 
-
-def as_graph(source: object) -> Graph | None:
-    """A `Graph`, or the one in a Graph JSON file. None for any other source."""
-    if isinstance(source, str | os.PathLike) and Path(source).suffix.lower() == ".json":
-        return Graph.load(source)
-    return source if isinstance(source, Graph) else None
+if TYPE_CHECKING:
+    from opweld.frontends.onnx import Model
 
 
 def as_model(
     source: object, constants: Mapping[ir.Key, object] | None = None
 ) -> ir.Graph | Template:
     """A template if some runs may need a graph of their own. `constants` are not bound here."""
-    if graph := as_graph(source):
-        return graph.to_template() or graph.to_ir(constants)
-    from opweld.frontends.onnx import Model  # only now: onnx takes longer to import than opweld
+    if isinstance(source, str | os.PathLike) and Path(source).suffix.lower() == ".json":
+        source = Graph.load(source)
+    if isinstance(source, Graph):
+        return source.to_template() or source.to_ir(constants)
+    return onnx_model(source)
 
+
+def onnx_model(source: object) -> "Model":
+    with importing():
+        from opweld.frontends.onnx import Model  # only now: onnx takes long to import
     return Model(source)
 
 

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 import numpy as np
 
 from opweld.errors import InvalidError, require
-from opweld.tensor.cached import cached_property
+from opweld.support.cached import cached_property
 from opweld.tensor.dims import Dim, Shape, product
 from opweld.tensor.dtypes import Array, DType, as_dtype, f32
 from opweld.tensor.layout import Layout

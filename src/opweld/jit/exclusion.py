@@ -1,13 +1,18 @@
-"""One thread at a time in LLVM, and none while the process forks or ends.
+"""One thread at a time in LLVM, never the main one, and none while the process forks or ends.
 
 llvmlite locks single calls. Holding its own lock for longer also guards the target machines and
-LLVM's options, from other users of llvmlite too.
+LLVM's options, from other users of llvmlite too. The main thread stays out because signals are
+handled there, and an exception in the middle of llvmlite can leak its lock or free a thing twice.
 """
 
+import _thread
 import atexit
 import os
+import threading
 from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
+from queue import SimpleQueue
 from typing import Any, TypeVar
 
 from llvmlite import binding
@@ -19,40 +24,48 @@ _dead = deque[Any]()
 
 
 def in_llvm(work: Callable[[], T]) -> T:
-    if _lock._is_owned():
-        return work()
-    try:
-        _lock.acquire()
-        _close_dead()
-        return work()
-    finally:
-        _release()
+    outcome = SimpleQueue[Any]()
+
+    def attempt() -> None:
+        try:
+            with _lock:
+                _close_dead()
+                outcome.put(work())
+        except Exception as error:
+            outcome.put(error)
+
+    is_main = threading.get_ident() == threading.main_thread().ident
+    if not is_main or _lock._is_owned() or not _started(attempt):
+        attempt()
+    result: T = outcome.get()
+    if isinstance(result, Exception):
+        raise result
+    return result
 
 
 def close_soon(resource: Any) -> None:
     """For finalisers, which may run under any other lock and so must never wait for this one."""
     _dead.append(resource)
-    if not _lock._is_owned():
-        try:
-            if _lock.acquire(blocking=False):
-                _close_dead()
-        finally:
-            _release()
+    if len(_dead) == 1:
+        _started(_close_dead)
 
 
 def _close_dead() -> None:
-    while _dead:
-        _dead.pop().close()
+    with _lock:
+        while _dead:
+            _dead.pop().close()
 
 
-def _release() -> None:
-    """Every hold, since Ctrl-C can fall between llvmlite's taking the lock and its `with`."""
-    while _lock._is_owned():
-        _lock.release()
+def _started(work: Callable[[], None]) -> bool:
+    """False if the system has no thread to give, or the interpreter is ending."""
+    with suppress(RuntimeError):
+        _thread.start_new_thread(work, ())  # unlike `threading`, it takes no lock
+        return True
+    return False
 
 
 class _LastWord:
-    """Dropped once every exit handler has run. Daemon threads then stay out of LLVM for good."""
+    """Dropped once every exit handler has run. Other threads then stay out of LLVM for good."""
 
     def __call__(self) -> None:
         pass
@@ -63,4 +76,6 @@ class _LastWord:
 
 atexit.register(_LastWord())
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=_lock.acquire, after_in_parent=_release, after_in_child=_release)
+    os.register_at_fork(
+        before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
+    )

@@ -56,11 +56,13 @@ class Code:
     """An object file loaded into this process, until the last reference to it goes."""
 
     def __init__(self, object_code: bytes) -> None:
+        self.address: int = in_llvm(lambda: self._link(object_code))
+
+    def _link(self, object_code: bytes) -> Any:
         builder = binding.JITLibraryBuilder().add_object_img(object_code).add_current_process()
-        builder.export_symbol(ENTRY)
-        library = in_llvm(lambda: builder.link(_linker(), f"k{next(_libraries)}"))
+        library = builder.export_symbol(ENTRY).link(_linker(), f"k{next(_libraries)}")
         weakref.finalize(self, close_soon, library).atexit = False
-        self.address: int = library[ENTRY]
+        return library[ENTRY]
 
 
 @contextmanager

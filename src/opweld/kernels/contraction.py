@@ -19,7 +19,7 @@ from opweld.kernels.scope import Scope, Span, Store, store_together
 from opweld.kernels.surplus import Surplus
 from opweld.kernels.tiling import Tiling
 from opweld.runtime.kernel import Frame, Kernel
-from opweld.tensor.cached import cached_property
+from opweld.support.cached import cached_property
 from opweld.tensor.dims import Dim, Index, ceil_div, maximum, minimum, product, stride_of, unflatten
 from opweld.tensor.dtypes import u8
 from opweld.tensor.layout import Layout

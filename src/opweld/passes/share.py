@@ -43,8 +43,10 @@ def _twin_constants(graph: Graph) -> dict[Value, Value]:
     for value in graph.readers:
         if value.constant is None:
             continue
-        bits = value.constant.view(f"u{value.constant.itemsize}")
-        rivals = alike[value.type, bits.flat[:SAMPLES].tobytes()]
+        array = value.constant
+        stored = array[(*(slice(None if step else 1) for step in array.strides), ...)]
+        bits = stored.view(f"u{array.itemsize}")  # without the repeats of a broadcast
+        rivals = alike[value.type, bits.shape, bits.flat[:SAMPLES].tobytes()]
         if twin := next((other for other, known in rivals if np.array_equal(bits, known)), None):
             twins[value] = twin
         else:

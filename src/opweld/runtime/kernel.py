@@ -20,7 +20,7 @@ from opweld.jit.memory import Pointer
 from opweld.jit.target import Target
 from opweld.jit.trace import at_entry
 from opweld.jit.values import Int, Val, larger, select, smaller
-from opweld.tensor.cached import cached_property
+from opweld.support.cached import cached_property
 from opweld.tensor.dims import Atom, Call, Dim, Index, Sym, at_most, evaluate
 from opweld.tensor.dtypes import DType, s64, u8
 from opweld.tensor.memory import Buffer

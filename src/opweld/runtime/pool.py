@@ -19,9 +19,9 @@ from opweld.runtime import team
 from opweld.runtime.arrays import address_of, aligned_bytes
 from opweld.runtime.limits import MOST_THREADS, usable_cpus
 from opweld.runtime.team import Shared, Worker
-from opweld.tensor.cached import cached_property
+from opweld.support.cached import cached_property
+from opweld.support.locks import new_lock
 from opweld.tensor.dtypes import Array
-from opweld.tensor.locks import new_lock
 
 _WORD = ctypes.c_void_p
 _native_lock = ctypes.CFUNCTYPE(_WORD)(("PyThread_allocate_lock", ctypes.pythonapi))

@@ -12,7 +12,7 @@ import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal, TypeAlias
 
-from opweld.tensor.cached import cached_property
+from opweld.support.cached import cached_property
 
 # What planners take an unknown size to be when they compare costs. Never affects results.
 TYPICAL_SIZE = 64

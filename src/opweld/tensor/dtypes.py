@@ -11,7 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from opweld.errors import InvalidError
-from opweld.tensor.cached import cached_property
+from opweld.support.cached import cached_property
+from opweld.support.imports import importing
 
 Array: TypeAlias = NDArray[Any]
 
@@ -34,7 +35,8 @@ class DType:
     @cached_property
     def _library(self) -> Any:
         """ml_dtypes can take a second to import, so it waits until one of its types is used."""
-        return np if hasattr(np, self.numpy_name) else importlib.import_module("ml_dtypes")
+        with importing():
+            return np if hasattr(np, self.numpy_name) else importlib.import_module("ml_dtypes")
 
     @cached_property
     def numpy(self) -> np.dtype[Any]:

@@ -7,8 +7,8 @@ layouts.
 import numbers
 
 from opweld.errors import InvalidError
+from opweld.support.locks import new_lock
 from opweld.tensor.layout import Layout
-from opweld.tensor.locks import new_lock
 from opweld.tensor.shapes import brief
 
 BACKEND_BITS = 4

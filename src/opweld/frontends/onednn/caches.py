@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Generic, TypeVar
 
 from opweld.errors import require
-from opweld.tensor.locks import new_lock
+from opweld.support.locks import new_lock
 
 T = TypeVar("T")
 

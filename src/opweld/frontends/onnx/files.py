@@ -4,7 +4,7 @@ import math
 import re
 import stat
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
@@ -19,6 +19,7 @@ from opweld.tensor.dtypes import Array, DType, as_dtype
 from opweld.tensor.mapped import MappedFile
 from opweld.tensor.shapes import HIGHEST_RANK
 
+_GRAPHS = (onnx.AttributeProto.GRAPH, onnx.AttributeProto.GRAPHS)
 _GLANCE = 256  # bytes: enough to tell almost any two weights apart without reading them
 
 
@@ -39,6 +40,15 @@ def read_model(source: Path | bytes) -> onnx.ModelProto:
     except DecodeError:
         fix = "fetch or export it again"
         raise InvalidError(f"it is truncated or not an ONNX model; {fix}") from None
+
+
+def external_tensors(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.TensorProto]:
+    """Those in attributes and subgraphs whose data is in a file."""
+    for attribute in (attribute for node in nodes for attribute in node.attribute):
+        graphs = (attribute.g, *attribute.graphs) if attribute.type in _GRAPHS else ()
+        tensors = (attribute.t, *attribute.tensors, *(t for g in graphs for t in g.initializer))
+        yield from (t for t in tensors if t.data_location == onnx.TensorProto.EXTERNAL)
+        yield from external_tensors(node for graph in graphs for node in graph.node)
 
 
 def check_text(*strings: str | bytes) -> None:

@@ -17,6 +17,7 @@ from opweld.frontends.onnx.files import (
     Tensors,
     check_text,
     element_type,
+    external_tensors,
     read_model,
     shared_values,
 )
@@ -117,6 +118,9 @@ class Model:
         self._tensors = Tensors(self._path, self._bundle.data if self._bundle else {})
         arrays = {tensor.name: self._tensors.array(tensor) for tensor in proto.graph.initializer}
         self._weights = shared_values(arrays)
+        for owner in (proto.graph, *proto.functions):
+            for tensor in external_tensors(owner.node):
+                self._tensors.array(tensor)  # so that a pickle knows every file
         self._nodes = [_copy(node) for node in proto.graph.node]
         self._functions = Functions(map(_copy, proto.functions))
         self._loaded = True

@@ -16,7 +16,7 @@ from opweld.errors import UnsupportedError
 from opweld.frontends.lowering import tensors
 from opweld.frontends.torch.tensors import type_of
 from opweld.ir.graph import TensorType, Value, as_values
-from opweld.tensor.cached import cached_property
+from opweld.support.cached import cached_property
 from opweld.tensor.dims import Dim, Shape, Sym
 from opweld.tensor.dtypes import DType, boolean, convert, f32
 

@@ -19,7 +19,7 @@ from opweld.kernels.reorder.plan import Planner
 from opweld.kernels.reorder.tiling import LINE
 from opweld.runtime.kernel import Kernel
 from opweld.runtime.schedule import Schedule
-from opweld.tensor.cached import cached_property
+from opweld.support.cached import cached_property
 from opweld.tensor.dims import Argument, estimate, product
 from opweld.tensor.dtypes import Array, f32, s32
 from opweld.tensor.layout import Layout

@@ -1,0 +1,1 @@
+"""Pieces of the standard library, made safe to fork around."""
