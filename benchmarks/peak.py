@@ -1,4 +1,7 @@
-"""How near to one core's FMA peak a large matrix product comes: `python -m benchmarks.peak`."""
+"""How near to one core's FMA peak a large matrix product comes: `python -m benchmarks.peak`.
+
+The clock speed moves, so the peak and the product take turns, and each is the best of its turn.
+"""
 
 import numpy as np
 
@@ -6,7 +9,7 @@ import opweld
 from benchmarks.engines import times_of
 from opweld.runtime.peaks import fma_peak
 
-SIDE = 1024
+SIDE, TURNS, TURN_SECONDS = 1024, 40, 0.15
 
 
 def main():
@@ -14,12 +17,13 @@ def main():
     graph = opweld.Graph()
     graph.output("c", graph.input("a", a.shape) @ b)
     program, out = opweld.compile(graph, threads=1), {"c": np.empty_like(a)}
-    pairs = [
-        (fma_peak(1) / 1e9, 2e-9 * SIDE**3 / min(times_of(lambda: program.run({"a": a}, out), 0.3)))
-        for _ in range(5)
-    ]
-    peak, product = np.max(pairs, axis=0)
-    print(f"FMA peak {peak:.0f} GFLOP/s; matmul {SIDE}^3 {product:.0f}, or {product / peak:.0%}")
+
+    def product():
+        return 2 * SIDE**3 / min(times_of(lambda: program.run({"a": a}, out), TURN_SECONDS))
+
+    peaks, products = np.array([(fma_peak(1), product()) for _ in range(TURNS)]).T / 1e9
+    print(f"best: peak {peaks.max():.0f} GFLOP/s, product {products.max():.0f}", end="")
+    print(f", or {products.max() / peaks.max():.1%}; median turn: {np.median(products / peaks):.1%}")
 
 
 if __name__ == "__main__":
