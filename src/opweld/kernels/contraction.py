@@ -8,7 +8,7 @@ The block stays in L2 while the rows stream past it, and the next block is fetch
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from opweld.formula.expr import Given, Load
+from opweld.formula.expr import TRUE, ZERO, Given, Load, walk
 from opweld.jit.control import loop, when
 from opweld.jit.lanes import first_lanes, part
 from opweld.jit.memory import LINE_BYTES, Pointer
@@ -91,6 +91,18 @@ class Contraction(Kernel):
     def passes(self) -> Dim:
         """Blocks of K. Between them, sums wait in scratch memory."""
         return maximum(ceil_div(self.segments, self.tiling.segments), 1)
+
+    @cached_property
+    def by_element(self) -> list[Load]:
+        """The results, and such operands of the post-ops as a residual, where rows are runs."""
+        roots = [part for store in self.stores for part in (store.to, store.value)]
+        loads = (x for x in walk(roots) if isinstance(x, Load) and x.args == (TRUE, ZERO))
+        return [
+            load
+            for load in loads
+            if stride_of(load.offset, self.column) == 1 and not load.indices.isdisjoint(self.rows)
+            if load.indices <= {*self.batch, *self.rows, self.column}
+        ]
 
     @cached_property
     def _grid(self) -> list[Dim]:
@@ -179,6 +191,8 @@ class _Task:
         plan, t = self.plan, self.tiling
         lanes = vector_lanes(columns if isinstance(columns, int) else t.width, t.lanes)
         sums = Tile(plan.dot, len(rows), [t.lanes] * len(lanes))
+        with when(plan.passes == 1 or turn + 1 >= self.size(plan.passes)):
+            self._fetch_results(rows, panel, len(lanes) * t.lanes)
         if plan.passes == 1:
             self._multiply(sums, rows, turn, tile, panel)
             return self._finish(sums, rows, panel, columns)
@@ -193,6 +207,13 @@ class _Task:
                 (waiting + (i * t.width + j)).store(total.value)
         with when(turn + 1 >= self.size(plan.passes)):
             self._finish(sums, rows, panel, columns)
+
+    def _fetch_results(self, rows: list[Scope], panel: Int, columns: int) -> None:
+        """A tile's rows lie far apart, so the CPU cannot foresee the lines that it will end on."""
+        at, span = {self.plan.column: panel * self.tiling.width}, Span(self.plan.column, columns)
+        for row in rows:
+            for access in self.plan.by_element:
+                row.bind(at, span).prefetch(access)
 
     def _multiply(self, sums: Tile, rows: list[Scope], turn: Val, tile: Val, panel: Int) -> None:
         plan, t, run = self.plan, self.tiling, self.size(self.plan.run.extent)
