@@ -23,6 +23,7 @@ from opweld.kernels.depthwise import Depthwise
 from opweld.kernels.dots import HALVES, SATURATING, Pairs, Quads
 from opweld.kernels.flash import Attention
 from opweld.kernels.nest import Nest
+from opweld.kernels.paired import Paired
 from opweld.kernels.reorder import plan_reorder
 from opweld.kernels.reorder.move import Move, Moves
 from opweld.kernels.reorder.nibbles import Nibbles
@@ -157,7 +158,15 @@ ROWS = {"m": (1, 2, 7, 0, 20)}
 IMAGES = {"n": (1, 2, 1), "h": (1, 5, 8), "w": (1, 7, 19)}
 QKV = [(2, "q", 13), (2, "k", 13), (2, "k", 21)]
 
+
+def norm_gradients(x, diff, mean, gamma):
+    return ops.LayerNormBackward().node([x, diff, mean, mean * mean + 1, gamma]).outputs
+
+
 CASES = {
+    "paired": Case(
+        Paired, norm_gradients, [(771, 1021), (771, 1021), (771,), (1021,)], l2_bytes=SMALL_CACHE
+    ),
     "f32 product with post-ops": Case(
         Contraction,
         lambda a, b, bias, residual: ops.ReLU()(a @ b + bias + residual),

@@ -96,6 +96,23 @@ def test_integer_convolution_pads_with_the_zero_point(a_type, b_type, target, ch
     assert ("contraction" in program.explain()) == (inputs > 1)
 
 
+@pytest.mark.parametrize("target", ["avx2", "dotprod"])
+@pytest.mark.parametrize(
+    ("kind", "weights_format"), [("Convolution", "OIX"), ("ConvTranspose", "IOX")]
+)
+@pytest.mark.parametrize(
+    ("channels", "stride", "dilation"), [(1, 1, 1), (3, 1, 1), (3, 2, 1), (3, 1, 2), (17, 1, 1)]
+)
+def test_channels_that_do_not_fill_a_dot(target, kind, weights_format, channels, stride, dilation):
+    moves = {"strides": (1, stride), "dilations": (1, dilation), "weights_format": weights_format}
+    op = getattr(ops, kind)(**WINDOW | moves)
+    src, weights = codes(np.uint8, 1, channels, 5, 7), codes(np.int8, channels, channels, 2, 3)
+    _, got, expected = run_on(
+        target, lambda x: op(integers(x, np.uint8([9])), integers(weights)), src
+    )
+    np.testing.assert_array_equal(got, expected)
+
+
 @pytest.mark.parametrize("groups", [1, 2, 6])
 def test_transposed_convolution_takes_integers_too(groups):
     src, weights = codes(np.uint8, 1, 6, 4, 5), codes(np.int8, 6, 6 // groups, 3, 3)

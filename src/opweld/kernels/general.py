@@ -6,11 +6,14 @@ from functools import partial
 
 from opweld.formula.expr import Load, Reduce, walk
 from opweld.formula.field import Field, full, keeping, stored
+from opweld.jit.target import Target
 from opweld.kernels.looping import main_load, stride_estimate
-from opweld.kernels.nest import store_at
+from opweld.kernels.nest import Nest, store_at
+from opweld.kernels.paired import pair
 from opweld.kernels.region import Region, Steps, compose
 from opweld.kernels.scope import Store
 from opweld.kernels.spilling import plan_stages
+from opweld.runtime.kernel import Kernel
 from opweld.tensor.dims import Dim, Index, Shape, stride_of
 from opweld.tensor.layout import Layout
 from opweld.tensor.memory import Place
@@ -28,15 +31,24 @@ def plan_general(region: Region, steps: Steps) -> bool:
         place = steps.allot(value, _natural_order(fields[value]))
         groups[value.shape].append((place, fields[value]))
     pending = sorted(groups.values(), key=lambda results: -len(_real(results[0][0].shape)))
-    start = len(steps.kernels)  # the main results go last, since they may overwrite an input
+    chains: list[list[Nest]] = []
     while pending:
         at = tuple(map(Index, pending[0][0][0].shape))
         stores = [store_at(place, field, at) for place, field in pending.pop(0)]
         found = [_as_statistics(results, at, stores) for results in pending]
         pending = [results for results, early in zip(pending, found, strict=True) if not early]
         statistics = [store for early in found for store in early]
-        steps.kernels[start:start] = plan_stages(at, stores, steps.target, statistics)
+        chains.insert(0, plan_stages(at, stores, steps.target, statistics))
+    steps.kernels += _in_order(chains, steps.target)
     return True
+
+
+def _in_order(chains: list[list[Nest]], target: Target) -> list[Kernel]:
+    """The main results go last, since pointwise ones may overwrite an input."""
+    match chains:
+        case [[sums, *rest], [rows]] if paired := pair(rows, sums, target):
+            return [paired, *rest]
+    return [kernel for chain in chains for kernel in chain]
 
 
 def keep(steps: Steps, field: Field) -> Field:

@@ -47,7 +47,8 @@ class Sum:
         if not self.is_convolution or self.outer[0].extent != 1:
             return False
         tap, channel = self.summed[-2:]
-        adjacent = tap.extent != 1 and stride_of(self.a_at[self.a_order[-2]], tap) == 1
+        moves = [stride_of(at, tap) for at in (*self.a_at, *self.b_at) if tap in indices_of(at)]
+        adjacent = tap.extent != 1 and moves == [1, 1]  # not dilated, nor backwards in `b`
         return adjacent and isinstance(channel.extent, int) and channel.extent % depth != 0
 
     def b_order(self, *last: Index) -> list[int]:
