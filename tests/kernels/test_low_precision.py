@@ -107,9 +107,9 @@ def test_channels_that_do_not_fill_a_dot(target, kind, weights_format, channels,
     moves = {"strides": (1, stride), "dilations": (1, dilation), "weights_format": weights_format}
     op = getattr(ops, kind)(**WINDOW | moves)
     src, weights = codes(np.uint8, 1, channels, 5, 7), codes(np.int8, channels, channels, 2, 3)
-    _, got, expected = run_on(
-        target, lambda x: op(integers(x, np.uint8([9])), integers(weights)), src
-    )
+    pixels, filters = ops.Dequantize(scales=[1], zps=[9]), ops.Dequantize(scales=[1])
+    program, got, expected = run_on(target, lambda x: op(pixels(x), filters(weights)), src)
+    assert "f32 x" not in program.explain()
     np.testing.assert_array_equal(got, expected)
 
 
