@@ -23,7 +23,9 @@ def main():
 
     peaks, products = np.array([(fma_peak(1), product()) for _ in range(TURNS)]).T / 1e9
     print(f"best: peak {peaks.max():.0f} GFLOP/s, product {products.max():.0f}", end="")
-    print(f", or {products.max() / peaks.max():.1%}; median turn: {np.median(products / peaks):.1%}")
+    print(
+        f", or {products.max() / peaks.max():.1%}; median turn: {np.median(products / peaks):.1%}"
+    )
 
 
 if __name__ == "__main__":
