@@ -1,6 +1,9 @@
+from dataclasses import replace
+
 import pytest
 
 from opweld import OpweldError, ops
+from opweld.jit import target as targets
 from opweld.jit.machine import Source
 from opweld.jit.target import TARGETS, host
 from opweld.passes.lower import lower
@@ -41,3 +44,30 @@ def test_the_thread_pool_and_a_small_network_compile_for_every_cpu(isa):
     sources = [kernel.source(target) for kernel in lower(graph.to_ir(), target, 2).kernels]
     sources += [Source(team.lead, 1, target), Source(team.serve, 1, target)]
     assert all(source.object_code().startswith(b"\x7fELF") for source in sources)
+
+
+@pytest.mark.parametrize(
+    ("triple", "flags", "dots"),
+    [
+        ("aarch64-unknown-linux-gnu", "fp asimd crc32", ()),
+        ("aarch64-unknown-linux-gnu", "fp asimd asimddp svebf16", ("s8s8",)),
+        ("aarch64-unknown-linux-gnu", "fp asimd asimddp sve i8mm bf16", ("bf16", "s8s8")),
+        ("arm64-apple-darwin24.0.0", "", ("s8s8",)),
+    ],
+)
+def test_arm_dot_products_are_found(triple, flags, dots, tmp_path, monkeypatch):
+    monkeypatch.setattr(targets, "CPU_INFO", tmp_path / "cpuinfo")
+    targets.CPU_INFO.write_text(f"processor\t: 0\nFeatures\t: {flags}\nCPU part\t: 0xd40\n")
+    assert TARGETS["neon"].extended(*targets._arm_dots(triple)).dots == dots
+
+
+def test_arm_times_steps_by_the_counter_that_programs_may_read():
+    assert "CNTVCT_EL0" in Source(team.lead, 1, TARGETS["neon"]).assembly()
+
+
+def test_the_name_of_an_arm_cpu_does_not_turn_sve_on():
+    graph, _ = build(lambda x: x + x, normal(9), shapes=[("n",)])
+    target = replace(TARGETS["neon"], cpu="neoverse-v1")
+    (kernel,) = lower(graph.to_ir(), target, 1).kernels
+    assert "ld1w" not in kernel.source(target).assembly()
+    assert "ld1w" in kernel.source(target.extended("sve")).assembly()

@@ -82,11 +82,12 @@ def _without_strength_reduction() -> Iterator[None]:
 def _machine(target: Target) -> Any:
     binding.initialize_all_targets()
     binding.initialize_all_asmprinters()
-    features = [f"+{name}" for name in target.features]
-    if target.is_x86:  # a CPU's name implies features that a virtual machine may have turned off
-        features = [f"-{name}" for name in ("avx", "avx512f") if not target.has(name)] + features
-        if target.cpu == host().cpu:
-            features += [f"-{n}" for n, on in binding.get_host_cpu_features().items() if not on]
+    # A CPU's name implies features that a virtual machine may have turned off.
+    implied = ["avx", "avx512f"] if target.is_x86 else ["sve"] if target.is_arm else []
+    features = [f"-{name}" for name in implied if not target.has(name)]
+    features += [f"+{name}" for name in target.features]
+    if target.is_x86 and target.cpu == host().cpu:
+        features += [f"-{name}" for name, on in binding.get_host_cpu_features().items() if not on]
     return binding.Target.from_triple(target.triple).create_target_machine(
         target.cpu, ",".join(features), opt=2, reloc="pic", codemodel="small"
     )

@@ -31,8 +31,7 @@ def compare_and_swap(cell: Pointer, old: Int, new: Int) -> Val:
 
 def ticks() -> Val:
     """A counter that runs at a steady rate, the same on every core."""
-    name = "llvm.readcyclecounter" if current().target.is_x86 else "llvm.readsteadycounter"
-    return Val(call(name, WORD), s64)
+    return Val(call("llvm.readcyclecounter", WORD), s64)
 
 
 def pause() -> None:

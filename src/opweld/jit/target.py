@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from dataclasses import dataclass, field, replace
 from functools import cache
 from pathlib import Path
@@ -13,6 +14,7 @@ from opweld.errors import require
 from opweld.jit.exclusion import in_llvm
 
 KIB = 1024
+CPU_INFO = Path("/proc/cpuinfo")
 
 _SSE = ("64bit", "cmov", "cx8", "fxsr", "mmx", "sse", "sse2", "sse3", "ssse3", "sse4.1", "sse4.2")
 _AVX2 = (*_SSE, "avx", "avx2", "bmi", "bmi2", "f16c", "fma")
@@ -106,7 +108,20 @@ def _this_cpu() -> tuple[str, str, tuple[str, ...]]:
         features = tuple(sorted(name for name, on in binding.get_host_cpu_features().items() if on))
     except RuntimeError:  # LLVM cannot tell on some systems
         features = ()
-    return binding.get_process_triple(), binding.get_host_cpu_name(), features
+    triple = binding.get_process_triple()
+    return triple, binding.get_host_cpu_name(), (*features, *_arm_dots(triple))
+
+
+def _arm_dots(triple: str) -> tuple[str, ...]:
+    """LLVM does not report these. Every Mac with an Arm CPU has the first."""
+    if triple.startswith("arm64-apple"):
+        return ("dotprod",)
+    try:
+        listed = re.search(r"^Features\s*:(.*)", CPU_INFO.read_text(), re.MULTILINE)
+    except OSError:
+        return ()
+    flags = listed[1].split() if listed else []
+    return tuple(name for flag, name in (("asimddp", "dotprod"), ("bf16", "bf16")) if flag in flags)
 
 
 def _cache_bytes(level: int) -> int | None:
