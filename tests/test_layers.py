@@ -9,20 +9,9 @@ import opweld
 
 ROOT = Path(opweld.__file__).parent
 LAYERS = [
-    *(
-        "version",
-        "errors",
-        "support",
-        "tensor",
-        "formula",
-        "ir",
-        "ops",
-        "match",
-        "jit",
-        "runtime",
-        "kernels",
-    ),
-    *("partition", "passes", "compiler", "frontends", "api", "cli", "__init__", "__main__"),
+    *("version", "errors", "support", "display", "tensor", "formula", "ir", "ops", "match", "jit"),
+    *("runtime", "kernels", "partition", "passes", "compiler", "frontends", "api", "cli"),
+    *("__init__", "__main__"),
 ]
 OWNERS = {
     "llvmlite": "jit",

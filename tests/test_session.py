@@ -67,6 +67,8 @@ def test_an_empty_batch(program):
         (FEED | {"input_ids": IDS[0]}, r"has shape \[3\], but the model takes \[batch, length\]"),
         (FEED | {"scale": SCALE[:1]}, r"'scale' has shape \[1\], but the model takes \[4\]"),
         (FEED | {"input_ids": IDS + 0.5}, "'input_ids' is float64, and its values do not fit s64"),
+        (FEED | {"scale": np.ma.masked_less(SCALE, 2)}, "'scale' is a masked array"),
+        (FEED | {"scale": np.full(4, 2**53 + 1)}, "'scale' is int64, and its values do not fit"),
         (FEED | {"input_ids": [["a"]]}, "'input_ids' is not an array of numbers"),
         (FEED | {"input_ids": [[1], [2, 3]]}, "'input_ids' is not an array of numbers"),
         (FEED | {"input_ids": [[10]]}, "'input_ids'.* out of range; each must be from -10 to 9"),

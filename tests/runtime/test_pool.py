@@ -155,7 +155,7 @@ def test_callers_share_one_pool_that_never_outgrows_the_cores(cores, threads, wo
         _pools[0] = Pool()
         pool()._shared[Shared.CORES], pool()._shared[Shared.CALLERS] = {cores}, 3
         program = opweld.compile(graph, threads={threads})
-        print(works(), len(pool().workers))
+        print(works(), pool()._shared[Shared.STARTED])
     """)
     assert started == f"True {workers}"
 

@@ -10,11 +10,11 @@ from pathlib import Path
 
 import numpy as np
 
-from opweld.compiler.files import writing
 from opweld.errors import InvalidError, require
 from opweld.ir.graph import Key, TensorType
 from opweld.ir.signature import check_names
 from opweld.runtime.limits import memory_limit
+from opweld.support.files import writing
 from opweld.tensor.dims import Atom, Symbol, atoms_of, resolve
 from opweld.tensor.dtypes import Array, DType, as_dtype
 

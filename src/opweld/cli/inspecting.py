@@ -9,11 +9,11 @@ from opweld.cli.job import Job
 from opweld.cli.options import Request
 from opweld.cli.report import Report
 from opweld.compiler.explain import Explanation
-from opweld.compiler.files import writing
 from opweld.compiler.page import page, work_of_entries
 from opweld.compiler.verify import verify_graph
 from opweld.frontends.instance import input_types, instance
 from opweld.ir.graph import Key
+from opweld.support.files import writing
 from opweld.tensor.dtypes import Array
 
 MOST_NAMED = 6  # inputs in a page's header: a decoder has dozens

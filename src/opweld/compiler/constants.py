@@ -8,8 +8,8 @@ from opweld.runtime.arrays import address_of, aligned, aligned_bytes
 from opweld.runtime.kernel import Kernel
 from opweld.runtime.schedule import Schedule
 from opweld.tensor.dims import Argument, Atom, Symbol, atoms_of, estimate
-from opweld.tensor.mapped import file_of
 from opweld.tensor.memory import Buffer
+from opweld.tensor.owners import file_of, may_change
 
 BATCH_BYTES = 32 << 20  # of weights in a file, after which their pages are given back
 
@@ -45,7 +45,7 @@ def precompute(
     written = {buffer for kernel in once for buffer in kernel.writes}
     kept = [buffer for buffer in read if buffer in written]
     for buffer in read:
-        if buffer.data is not None and buffer.data.flags.writeable:  # its owner may change it
+        if buffer.data is not None and may_change(buffer.data):
             buffer.data = buffer.data.copy()
     # One block, in order of use, is large enough for the system to give it huge pages.
     memory, start = aligned_bytes(sum(aligned(estimate(b.nbytes)) for b in kept)), 0

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import groupby
 
-from opweld.compiler.display.flow import Row, notebook_flow, terminal
+from opweld.display.flow import Row, notebook_flow, terminal
 from opweld.ir.graph import Value
 from opweld.ir.op import Pointwise, View
 from opweld.jit.target import Target

@@ -6,10 +6,10 @@ from dataclasses import replace
 from itertools import islice
 from xml.etree.ElementTree import Element
 
-from opweld.compiler.display.flow import Flow, Row
-from opweld.compiler.display.markup import Content, bar, document, table, tag
 from opweld.compiler.explain import Explanation
 from opweld.compiler.profile import Group, Profile
+from opweld.display.flow import Flow, Row
+from opweld.display.markup import Content, bar, document, table, tag
 
 # The value of each choice is the CSS selector of the rows that it keeps.
 FILTERS = {

@@ -8,7 +8,7 @@ from opweld.compiler.constants import precompute, split_constant
 from opweld.compiler.explain import explain
 from opweld.compiler.generate import Progress, generate
 from opweld.compiler.passes import PASSES
-from opweld.compiler.program import Program
+from opweld.compiler.scheduled import Scheduled
 from opweld.errors import require
 from opweld.ir.graph import Graph, Key, Value
 from opweld.ir.signature import as_array, check_names
@@ -32,8 +32,9 @@ def compile_graph(
     progress: Progress | None = None,
     fusions: Iterable[Fusion] | None = None,
     weights: str | None = None,
-) -> Program:
+) -> Scheduled:
     target, threads = target or host(), thread_count(threads)
+    require(progress is None or callable(progress), f"progress is {progress!r}, not a function")
     start, fusions = time.perf_counter(), chosen(fusions)
     graph = bind_constants(graph, constants or {})
     graph = rewrite(graph, [rule for fusion in fusions for rule in fusion.rules])
@@ -52,7 +53,7 @@ def compile_graph(
     for kernel in kernels if log.isEnabledFor(logging.DEBUG) else ():
         log.debug("kernel: %s", kernel.describe())
     log.info("compiled %s, in %.2f s", explanation.heading, time.perf_counter() - start)
-    return Program(graph, lowered, schedule, explanation)
+    return Scheduled(graph, lowered, schedule, explanation)
 
 
 def bind_constants(graph: Graph, constants: Mapping[Key, object]) -> Graph:

@@ -11,13 +11,13 @@ from xml.etree.ElementTree import Element
 
 import numpy as np
 
-from opweld.compiler.display.markup import Content, bar, fragment, table, tag
 from opweld.compiler.explain import counted
-from opweld.compiler.files import writing
+from opweld.display.markup import Content, bar, fragment, table, tag
 from opweld.errors import require
 from opweld.runtime.peaks import Peaks, measure_peaks
 from opweld.runtime.timeline import Timeline, recording
 from opweld.support.cached import cached_property
+from opweld.support.files import writing
 from opweld.tensor.dims import resolve
 from opweld.tensor.dtypes import Array
 

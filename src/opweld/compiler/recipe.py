@@ -59,6 +59,7 @@ class Recipe:
         build = partial(
             compile_graph, threads=threads, progress=progress, fusions=fusions, weights=weights
         )
+        program: Program
         if isinstance(self.source, Flat):
             program = build(self.source.graph())
         else:

@@ -10,12 +10,14 @@ from typing import Any, Protocol
 
 from opweld.compiler.explain import Explanation
 from opweld.compiler.program import Program
+from opweld.compiler.scheduled import Scheduled
 from opweld.errors import InvalidError, UnsupportedError, require
 from opweld.ir.graph import Graph, Key, TensorType
 from opweld.ir.signature import ShapeError, Signature, as_array, check_names
 from opweld.support.locks import new_lock
 from opweld.tensor.dims import Shape
 from opweld.tensor.dtypes import Array
+from opweld.tensor.owners import frozen
 from opweld.tensor.shapes import show
 
 KEPT_PROGRAMS = 8
@@ -48,15 +50,14 @@ def frozen_constants(template: Template, constants: Mapping[Key, object]) -> dic
     """Copies, since a program may be compiled from them at any later time."""
     require(isinstance(constants, Mapping), "constants must be a dict from input names to arrays")
     check_names(constants, template.inputs, "input")
-    bound = {k: as_array(k, v, template.inputs[k].dtype).copy() for k, v in constants.items()}
+    bound = {k: frozen(as_array(k, v, template.inputs[k].dtype)) for k, v in constants.items()}
     for key, array in bound.items():
-        array.flags.writeable = False
         _check_declared(key, array, template.inputs[key])
     return bound
 
 
 def compile_template(
-    template: Template, constants: dict[Key, Array], build: Callable[[Graph], Program]
+    template: Template, constants: dict[Key, Array], build: Callable[[Graph], Scheduled]
 ) -> Program:
     program = Specializing(template, constants, build)
     return program.general if program.general and not _is_dynamic(program.declared) else program
@@ -66,18 +67,18 @@ class Specializing(Program):
     """A program that compiles others on demand. Its `explanation` is the last one used."""
 
     def __init__(
-        self, template: Template, constants: dict[Key, Array], build: Callable[[Graph], Program]
+        self, template: Template, constants: dict[Key, Array], build: Callable[[Graph], Scheduled]
     ) -> None:
         self._template, self._constants, self._build = template, constants, build
         self.declared = {key: t for key, t in template.inputs.items() if key not in constants}
         self._signature, self._lock = Signature.of(self.declared), new_lock()
         self._deciding: tuple[Key, ...] = ()
-        self._programs: dict[object, Program | Underspecified] = {}
-        self.general: Program | None = None
+        self._programs: dict[object, Scheduled | Underspecified] = {}
+        self.general: Scheduled | None = None
         first = self._program({}, {})
         if isinstance(first, Underspecified) and not (first.inputs or _is_dynamic(self.declared)):
             raise UnsupportedError(str(first))  # no run could tell any more
-        self.general = first if isinstance(first, Program) else None
+        self.general = first if isinstance(first, Scheduled) else None
         self.inputs = self.general.inputs if self.general else self.declared
         self.outputs = self.general.outputs if self.general else template.outputs
         waiting = Explanation(f"nothing is compiled until the first run, since {first}", ())
@@ -105,13 +106,13 @@ class Specializing(Program):
         self.explanation = program.explanation
         return program.run({key: arrays[key] for key in program.inputs}, out)
 
-    def _suited(self, arrays: dict[Key, Array]) -> Program:
+    def _suited(self, arrays: dict[Key, Array]) -> Scheduled:
         """The most general program that takes these inputs: sizes stay symbolic if they can."""
         shapes: dict[Key, Shape] = {}
         while True:
             found = self._program(shapes, {key: arrays[key] for key in self._deciding})
-            if isinstance(found, Program):
-                if shapes or found._accepts([arrays[key].shape for key in found.inputs]):
+            if isinstance(found, Scheduled):
+                if shapes or found.accepts(tuple(arrays[key].shape for key in found.inputs)):
                     return found
             elif found.inputs:
                 self._deciding = tuple(dict.fromkeys(self._deciding + found.inputs))
@@ -122,7 +123,7 @@ class Specializing(Program):
 
     def _program(
         self, shapes: dict[Key, Shape], values: dict[Key, Array]
-    ) -> Program | Underspecified:
+    ) -> Scheduled | Underspecified:
         for key, array in values.items():
             if array.size > MOST_DECIDING_ELEMENTS:
                 raise UnsupportedError(
@@ -138,12 +139,12 @@ class Specializing(Program):
 
     def _idle_bytes(self) -> int:
         *idle, _ = self._programs.values()
-        programs = (p for p in idle if isinstance(p, Program) and p is not self.general)
+        programs = (p for p in idle if isinstance(p, Scheduled) and p is not self.general)
         return sum(program.schedule.nbytes for program in programs)
 
     def _compiled(
         self, shapes: dict[Key, Shape], values: dict[Key, Array]
-    ) -> Program | Underspecified:
+    ) -> Scheduled | Underspecified:
         copies = {key: array.copy() for key, array in values.items()}
         try:
             graph = self._template.graph(shapes, self._constants | copies)

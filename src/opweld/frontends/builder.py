@@ -7,8 +7,7 @@ from collections.abc import Hashable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from opweld.compiler.display.flow import notebook_flow
-from opweld.compiler.files import writing
+from opweld.display.flow import notebook_flow
 from opweld.errors import InvalidError, OpweldError, UnsupportedError, blaming, require
 from opweld.frontends.onednn import document, export
 from opweld.frontends.onednn.listing import Listing
@@ -21,6 +20,7 @@ from opweld.ir.graph import Key, TensorType, Value, as_values
 from opweld.ir.interpreter import run_reference
 from opweld.ir.op import Op
 from opweld.partition.registry import Fusion
+from opweld.support.files import writing
 from opweld.tensor.dims import Dim, Symbol
 from opweld.tensor.dtypes import Array, as_dtype
 from opweld.tensor.logical import LogicalTensor

@@ -4,8 +4,8 @@ import textwrap
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
-from opweld.compiler.display.flow import Row, terminal
 from opweld.compiler.explain import counted
+from opweld.display.flow import Row, terminal
 from opweld.frontends.onednn.listing import Listing
 from opweld.frontends.onednn.operation import Operation
 from opweld.ir.graph import Graph, Node, Value

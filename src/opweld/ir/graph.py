@@ -67,6 +67,9 @@ class Value:
     __truediv__, __rtruediv__ = _operator("Divide"), _operator("Divide", reflected=True)
     __matmul__, __rmatmul__ = _operator("MatMul"), _operator("MatMul", reflected=True)
 
+    def __neg__(self) -> Value:
+        return KINDS["Negate"]()(self)
+
     @classmethod
     def of(cls, array: Array, name: str = "") -> Value:
         return cls(TensorType(as_dtype(array.dtype), array.shape), name, array)
@@ -88,14 +91,20 @@ class Value:
         """The number that this is, if it is a constant of one element; otherwise None."""
         return self.constant.item() if self.constant is not None and self.type.size == 1 else None
 
-    def reshape(self, *shape: Dim) -> Value:
-        return KINDS["StaticReshape"](shape=shape, special_zero=False)(self)
+    def reshape(self, *shape: Dim | Sequence[Dim]) -> Value:
+        return KINDS["StaticReshape"](shape=_listed(shape), special_zero=False)(self)
 
-    def transpose(self, *order: int) -> Value:
-        return KINDS["StaticTranspose"](order=order)(self)
+    def transpose(self, *order: int | Sequence[int]) -> Value:
+        return KINDS["StaticTranspose"](order=_listed(order))(self)
 
     def __repr__(self) -> str:
         return f"{self.name}: {self.type}" if self.name else repr(self.type)
+
+
+def _listed(arguments: Sequence[object]) -> object:
+    """As in NumPy, the numbers may come one by one or as one sequence."""
+    whole = len(arguments) == 1 and isinstance(arguments[0], Sequence)
+    return arguments[0] if whole else arguments
 
 
 def as_values(operands: Sequence[object]) -> tuple[Value, ...]:

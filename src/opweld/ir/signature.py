@@ -60,8 +60,7 @@ class Signature:
                     known = (f"; input {source[a]!r} makes {a} {sizes[a]}" for a in _symbols(dim))
                     raise ShapeError(_misshapen(key, shape, tensor) + "".join(known))
         for rule in self.assumptions:
-            left, right = (resolve(side, sizes.__getitem__) for side in (rule.left, rule.right))
-            if left > right or (rule.exact and left != right):
+            if not rule.holds(sizes):
                 symbols = dict.fromkeys(_symbols(rule.left) + _symbols(rule.right))
                 known = (f"input {source[a]!r} makes {a} {sizes[a]}" for a in symbols)
                 raise ShapeError(f"{rule.origin} needs {rule}, but {' and '.join(known)}")
@@ -81,6 +80,8 @@ def as_array(key: Key, value: Any, dtype: DType) -> Array:
     """An array of the given type. Other types are converted where that loses nothing."""
     if type(value) is np.ndarray and value.dtype == dtype.numpy:
         return value
+    masked = isinstance(value, np.ma.MaskedArray)
+    require(not masked, f"input {key!r} is a masked array; say what to put there with .filled()")
     try:
         array = _numpy(value)
         require(array.dtype.kind in "biufV", f"it holds {array.dtype}")
@@ -88,8 +89,7 @@ def as_array(key: Key, value: Any, dtype: DType) -> Array:
             converted = array.astype(dtype.numpy, copy=False)
             # Python's floats have no width of their own, so they may round.
             literal = dtype.is_float and not hasattr(value, "dtype")
-            same = converted is array or literal or np.can_cast(array.dtype, dtype.numpy)
-            lossless = same or bool(np.all((converted == array) | (converted != converted)))
+            lossless = converted is array or literal or _same_values(array, converted)
     except (TypeError, ValueError, RuntimeError, BufferError, OverflowError) as error:
         raise InvalidError(f"input {key!r} is not an array of numbers: {error}") from None
     require(
@@ -98,6 +98,14 @@ def as_array(key: Key, value: Any, dtype: DType) -> Array:
         f"convert it with .astype('{dtype.numpy}')",
     )
     return converted
+
+
+def _same_values(given: Array, converted: Array) -> bool:
+    """NumPy compares a 64-bit integer with a float as two floats, so the way back counts too."""
+    if given.itemsize < 8 and np.can_cast(given.dtype, converted.dtype):
+        return True
+    same = (converted == given) & (converted.astype(given.dtype) == given)
+    return bool(np.all(same | ((converted != converted) & (given != given))))
 
 
 def _numpy(value: Any) -> Array:

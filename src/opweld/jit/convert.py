@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from opweld.jit.trace import current
-from opweld.jit.values import Val, const, larger, select, smaller
+from opweld.jit.trace import call, current, mangle
+from opweld.jit.values import Val, const, larger, llvm_type, select, smaller
 from opweld.tensor import dtypes as t
 from opweld.tensor.dtypes import DType, boolean, f32, s32, u32
 
@@ -69,6 +69,12 @@ def cast(value: Val, dtype: DType) -> Val:
     if value.dtype.is_float and dtype.is_integer:
         return _saturate(value, dtype)
     return widen(narrow(value, dtype), dtype)
+
+
+def nearest_integer(value: Val) -> Val:
+    """Ties go to even, in one instruction on x86. A value out of range gives any s32."""
+    kind = llvm_type(s32, value.lanes)
+    return Val(call(f"llvm.lrint.{mangle(kind)}.{mangle(value.ir.type)}", kind, value.ir), s32)
 
 
 def _converts_halves() -> bool:

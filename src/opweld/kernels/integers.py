@@ -40,11 +40,13 @@ def parameters(loops: Sum, a: Operand, b: Operand) -> list[Expr]:
     return substitute([*zeros, scale], dict.fromkeys(loops.summed, 0))
 
 
-def integer_product(loops: Sum, a: Operand, b: Operand, steps: Steps) -> tuple[Product, Expr]:
+def integer_product(
+    loops: Sum, a: Operand, b: Operand, dot: Packed, steps: Steps
+) -> tuple[Product, Expr]:
     """sum (a - za)(b - zb) = sum ab - za * sum b - zb * sum (a - za)"""
     assert a.codes and b.codes
     left, right = a.codes.place, b.codes.place
-    dot, (a_zero, b_zero, _) = fastest_dot(loops, b, steps), parameters(loops, a, b)
+    a_zero, b_zero, _ = parameters(loops, a, b)
     a_zero = shifted(a_zero, left.dtype, dot.a_type)
     b_zero = shifted(b_zero, right.dtype, dot.b_type)
     left = staged(loops, left, dot.a_type, dot.depth, steps, a_zero)

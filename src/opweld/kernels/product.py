@@ -14,7 +14,7 @@ from opweld.kernels import winograd
 from opweld.kernels.contract import Product, contract, product_of
 from opweld.kernels.decoding import NIBBLES
 from opweld.kernels.depthwise import plan_depthwise
-from opweld.kernels.dots import HALVES
+from opweld.kernels.dots import HALVES, Packed
 from opweld.kernels.epilogue import Pending
 from opweld.kernels.integers import (
     are_integers,
@@ -37,10 +37,11 @@ def multiply(loops: Sum, a: Operand, b: Operand, steps: Steps) -> Pending:
     integers = are_integers(loops, a, b)
     if loops.depthwise or not (integers or a.value.dtype in FLOATS):
         return _without_panels(loops, a, b, integers, steps)
-    if pending := _by_winograd(loops, a, b, integers, steps):
+    dot = fastest_dot(loops, b, steps) if integers else None
+    if pending := _by_winograd(loops, a, b, dot, steps):
         return pending
-    if integers:
-        product, total = integer_product(loops, a, b, steps)
+    if dot:
+        product, total = integer_product(loops, a, b, dot, steps)
     else:
         product = _decoded(loops, a, b, steps) or _floats(loops, a, b, steps)
         total = product.total
@@ -86,12 +87,14 @@ def _grouping(
 
 
 def _by_winograd(
-    loops: Sum, a: Operand, b: Operand, integers: bool, steps: Steps
+    loops: Sum, a: Operand, b: Operand, dot: Packed | None, steps: Steps
 ) -> Pending | None:
+    """`dot` is what a direct sum of integers would use, and None for floats."""
     if not loops.is_convolution:
         return None
-    if integers:  # instructions that take four 8-bit codes at once are faster still
-        suits = fastest_dot(loops, b, steps).depth < 4 and all(map(has_small_zero_points, (a, b)))
+    integers = dot is not None
+    if dot:  # instructions that take four 8-bit codes at once are faster still
+        suits = dot.depth < 4 and all(map(has_small_zero_points, (a, b)))
     else:
         suits = a.value.dtype is f32 and b.codes is None
     if not suits or not (size := winograd.tile_size(loops, b.is_fixed, integers, steps.target)):

@@ -1,13 +1,13 @@
 """Multiply small square tiles by a matrix from both sides, with vectors along the channels."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cache
 from typing import TypeAlias
 
 from opweld.formula.expr import TRUE, Expr, Given
 from opweld.jit.control import loop, when
-from opweld.jit.memory import Pointer
+from opweld.jit.memory import LINE_BYTES, Pointer
 from opweld.jit.values import Val, fma, smaller
 from opweld.kernels.planning import TASK_WORK
 from opweld.kernels.scope import Loop, Scope, Store
@@ -18,7 +18,7 @@ from opweld.tensor.memory import Buffer
 
 Matrix: TypeAlias = tuple[tuple[float, ...], ...]
 
-LINE = 16  # floats in a cache line
+LINE_FLOATS = LINE_BYTES // 4
 
 
 def result_of(dtype: DType) -> Given:
@@ -53,7 +53,7 @@ class Transform(Kernel):
     @property
     def _pitch(self) -> int:
         """Of the scratch. The gap keeps a tile's elements in different cache sets."""
-        return estimate(self.channel.extent) // LINE * LINE + LINE
+        return estimate(self.channel.extent) // LINE_FLOATS * LINE_FLOATS + LINE_FLOATS
 
     @property
     def tasks(self) -> Dim:
@@ -122,43 +122,38 @@ class Transform(Kernel):
 def _apply(matrix: Matrix, x: Sequence[Val]) -> list[Val]:
     """matrix @ x. Winograd's points come in pairs of opposite sign, so either two rows or two
     columns differ only in the sign of every other entry, and can share their work."""
+    return (_paired_columns if len(matrix) < len(x) else _paired_rows)(matrix, x)
 
+
+def _paired_columns(matrix: Matrix, x: Sequence[Val]) -> list[Val]:
     @cache
-    def folded(j: int, sign: float) -> Val:
-        return x[j] + x[j + 1] if sign > 0 else x[j] - x[j + 1]
+    def folded(j: int, alike: bool) -> Val:
+        return x[j] + x[j + 1] if alike else x[j] - x[j + 1]
 
-    def combine(terms: Sequence[tuple[float, Val]]) -> Val:
-        (factor, total), *rest = sorted((t for t in terms if t[0]), key=lambda t: t[0] != 1)
-        total = total if factor == 1 else total * factor
-        for factor, value in rest:
-            total = (
-                total + value
-                if factor == 1
-                else total - value
-                if factor == -1
-                else fma(value, factor, total)
-            )
-        return total
+    results = []
+    for row in matrix:
+        pairs = [(row[j], folded(j, row[j] * row[j + 1] > 0)) for j in range(1, len(x) - 1, 2)]
+        results.append(_combined([(row[0], x[0]), *pairs, (row[-1], x[-1])]))
+    return results
 
-    if len(matrix) < len(x):
-        inner = range(1, len(x) - 1, 2)
-        return [
-            combine(
-                [
-                    (row[0], x[0]),
-                    *((row[j], folded(j, row[j] * row[j + 1])) for j in inner),
-                    (row[-1], x[-1]),
-                ]
-            )
-            for row in matrix
-        ]
-    terms = [list(zip(row, x, strict=True)) for row in matrix]
-    results = [combine(terms[0])]
-    for i in range(1, len(matrix) - 1, 2):
-        same = [matrix[i][j] == matrix[i + 1][j] for j in range(len(x))]
-        even, odd = (
-            combine([t for t, s in zip(terms[i], same, strict=True) if s == side])
-            for side in (True, False)
-        )
+
+def _paired_rows(matrix: Matrix, x: Sequence[Val]) -> list[Val]:
+    results = [_combined(zip(matrix[0], x, strict=True))]
+    for row, twin in zip(matrix[1:-1:2], matrix[2::2], strict=True):
+        terms = list(zip(row, twin, x, strict=True))
+        even = _combined((factor, value) for factor, other, value in terms if factor == other)
+        odd = _combined((factor, value) for factor, other, value in terms if factor != other)
         results += [even + odd, even - odd]
-    return [*results, combine(terms[-1])]
+    return [*results, _combined(zip(matrix[-1], x, strict=True))]
+
+
+def _combined(terms: Iterable[tuple[float, Val]]) -> Val:
+    """The sum of factor * value, with no multiplication by 0, 1 or -1 after the first term."""
+    (factor, total), *rest = sorted((t for t in terms if t[0]), key=lambda t: t[0] != 1)
+    total = total if factor == 1 else total * factor
+    for factor, value in rest:
+        if abs(factor) == 1:
+            total = total + value if factor == 1 else total - value
+        else:
+            total = fma(value, factor, total)
+    return total

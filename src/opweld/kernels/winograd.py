@@ -24,7 +24,7 @@ from opweld.kernels.dots import Pairs
 from opweld.kernels.region import Steps
 from opweld.kernels.scope import Store
 from opweld.kernels.staging import Sum
-from opweld.kernels.transform import LINE, Matrix, Transform, result_of
+from opweld.kernels.transform import LINE_FLOATS, Matrix, Transform, result_of
 from opweld.tensor.dims import Dim, Index, at_most, ceil_div, estimate, maximum, minimum, stride_of
 from opweld.tensor.dtypes import DType, f32, s16, s32
 from opweld.tensor.layout import Layout
@@ -147,7 +147,7 @@ def _spread(dtype: DType, *indices: Index) -> Place:
     """A gap after each point keeps those of one tile in different cache sets."""
     plain = Layout([index.extent for index in indices], dtype)
     return Place.temporary(
-        plain.restrided(plain.shape, (plain.strides[0] + LINE, *plain.strides[1:]))
+        plain.restrided(plain.shape, (plain.strides[0] + LINE_FLOATS, *plain.strides[1:]))
     )
 
 

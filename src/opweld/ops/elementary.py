@@ -6,6 +6,7 @@ from opweld.formula import operators as f
 from opweld.formula.field import Field, full
 from opweld.ir.op import Pointwise
 from opweld.ir.ports import Ports
+from opweld.ops.unary import Unary
 from opweld.tensor.dtypes import FLOATS, INTEGERS, NUMBERS
 
 # From here on x * x + 1 rounds to x * x in every type, so the inverse hyperbolics are log(2x).
@@ -77,81 +78,77 @@ class Power(Pointwise):
         return f.where((exponent < 0) & ~f.equal(abs(base), 1), 0, result)
 
 
-class Real(Pointwise, abstract=True):
-    ports = Ports("src: T -> dst: T", T=FLOATS)
-
-
-class Expm1(Real):
+class Expm1(Unary):
     """exp(x) - 1, accurate near 0."""
 
     def formula(self, x: Field) -> Field:
         return f.expm1(x)
 
 
-class Log1p(Real):
+class Log1p(Unary):
     """log(1 + x), accurate near 0."""
 
     def formula(self, x: Field) -> Field:
         return f.log1p(x)
 
 
-class Sin(Real):
+class Sin(Unary):
     """The sine."""
 
     def formula(self, x: Field) -> Field:
         return f.sin(x)
 
 
-class Cos(Real):
+class Cos(Unary):
     """The cosine."""
 
     def formula(self, x: Field) -> Field:
         return f.cos(x)
 
 
-class Tan(Real):
+class Tan(Unary):
     """The tangent."""
 
     def formula(self, x: Field) -> Field:
         return f.sin(x) / f.cos(x)
 
 
-class Asin(Real):
+class Asin(Unary):
     """The inverse sine."""
 
     def formula(self, x: Field) -> Field:
         return f.arctan(x / f.sqrt((1 - x) * (1 + x)))
 
 
-class Acos(Real):
+class Acos(Unary):
     """The inverse cosine."""
 
     def formula(self, x: Field) -> Field:
         return 2 * f.arctan(f.sqrt((1 - x) / (1 + x)))
 
 
-class Atan(Real):
+class Atan(Unary):
     """The inverse tangent."""
 
     def formula(self, x: Field) -> Field:
         return f.arctan(x)
 
 
-class Sinh(Real):
+class Sinh(Unary):
     """The hyperbolic sine."""
 
     def formula(self, x: Field) -> Field:
         return f.tanh(x) * _cosh(x)
 
 
-class Cosh(Real):
+class Cosh(Unary):
     """The hyperbolic cosine."""
 
     def formula(self, x: Field) -> Field:
         return _cosh(x)
 
 
-class Asinh(Real):
+class Asinh(Unary):
     """The inverse hyperbolic sine."""
 
     def formula(self, x: Field) -> Field:
@@ -161,7 +158,7 @@ class Asinh(Real):
         return f.where(x < 0, -result, result)
 
 
-class Acosh(Real):
+class Acosh(Unary):
     """The inverse hyperbolic cosine."""
 
     def formula(self, x: Field) -> Field:
@@ -169,7 +166,7 @@ class Acosh(Real):
         return f.where(x < _HUGE, near, f.log(x) + math.log(2))
 
 
-class Atanh(Real):
+class Atanh(Unary):
     """The inverse hyperbolic tangent."""
 
     def formula(self, x: Field) -> Field:

@@ -10,7 +10,7 @@ from opweld.ir.graph import Graph, Value
 from opweld.ir.op import Pointwise, View
 from opweld.kernels.region import Wish
 from opweld.ops.movement import Concat
-from opweld.ops.window import Windowed, to_channels_first
+from opweld.ops.window import Windowed, channels_last
 from opweld.tensor.layout import Layout
 from opweld.tensor.memory import Place
 
@@ -45,8 +45,7 @@ def gather_wishes(graph: Graph, outputs: Mapping[Value, Place]) -> dict[Value, W
                 wish(value, layout, wanted)
         elif isinstance(op, Windowed):
             src = node.inputs[0]
-            batch, channels, *space = to_channels_first(op.data_format, src.rank)
-            wish(src, Layout.dense(src.shape, src.dtype, (batch, *space, channels)))
+            wish(src, Layout.dense(src.shape, src.dtype, channels_last(op.data_format, src.rank)))
         elif isinstance(op, Pointwise) and wanted:
             for value in node.inputs:
                 if value.shape == dst.shape:

@@ -46,6 +46,7 @@ class Pool:
         self._shared[Shared.WORKERS] = address_of(self._table)
         self._shared[Shared.CORES] = usable_cpus()
         self._growing = new_lock()
+        self._records: list[Array] = []  # of the workers, which read them for as long as they live
         self._forget_workers()
         if hasattr(os, "register_at_fork"):
             os.register_at_fork(after_in_child=self._forget_workers)
@@ -58,7 +59,6 @@ class Pool:
     def _forget_workers(self) -> None:
         """A forked child has none of its parent's threads."""
         self._shared[Shared.STARTED] = self._shared[Shared.CALLERS] = 0
-        self.workers: list[Array] = []
 
     def staff(self, threads: int) -> None:
         """Before a run: start workers, if there are cores for them, until each caller could have
@@ -75,7 +75,7 @@ class Pool:
         worker, lock = _words(Worker.WORDS), _native_lock()
         _acquire(lock, 1)
         worker[[Worker.POOL, Worker.NUMBER, Worker.LOCK]] = self.address, number, lock
-        self.workers.append(worker)
+        self._records.append(worker)
         self._table[number] = address_of(worker)
         # If the system refuses, the other threads take this one's share of every step.
         _start_thread(self._serve.address, address_of(worker))

@@ -19,6 +19,7 @@ from opweld.runtime.kernel import Kernel
 from opweld.runtime.pool import pool
 from opweld.runtime.team import Job, counter_words
 from opweld.runtime.timeline import Timeline, recorder
+from opweld.support.recent import ByShape
 from opweld.tensor.dims import Atom, Dim, resolve
 from opweld.tensor.dtypes import Array
 from opweld.tensor.memory import Buffer
@@ -27,10 +28,8 @@ Sizes = Mapping[Atom, int]
 # Another library's threads: each calls a C function with one argument, and all have returned after.
 Fork = Callable[[int, int], None]
 
-REMEMBERED_SHAPES = 64
-SPARE_BYTES = (
-    256 << 20
-)  # beyond what a shape needs, so that one huge input is not paid for for ever
+# What a workspace may hold beyond its needs, so that one huge input is not paid for for ever.
+SPARE_BYTES = 256 << 20
 
 
 @dataclass(frozen=True)
@@ -74,7 +73,7 @@ class Schedule:
         temporaries = [buffer for sharers in self.arena for buffer in sharers]
         self.sized = np.array([self.slots[slot] for slot in (*self._dims, *temporaries)], np.intp)
         self.is_offset = np.arange(len(self.sized)) >= len(self._dims)
-        self._sizings: dict[object, Sizing] = {}
+        self._sizings = ByShape[Sizing]()
         self._idle: list[Workspace] = []
         constants = (slot for slot in self.slots if isinstance(slot, Buffer))
         self._constant_bytes = sum(b.data.nbytes for b in constants if b.data is not None)
@@ -99,10 +98,8 @@ class Schedule:
         for sharers in self.arena:
             numbers += [end] * len(sharers)
             end += aligned(max(0, *(number(buffer.nbytes) for buffer in sharers)))
-        if len(self._sizings) >= REMEMBERED_SHAPES:
-            self._sizings = {}
         words = np.frombuffer(_words(numbers), np.int64)
-        return self._sizings.setdefault(key, Sizing(words, threads, counters, scratch, end))
+        return self._sizings.keep(key, Sizing(words, threads, counters, scratch, end))
 
     def run(self, addresses: Sequence[int], sizes: Sizes, fork: Fork | None = None) -> None:
         """`addresses` are those of the external buffers, which the caller has checked."""

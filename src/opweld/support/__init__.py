@@ -1,1 +1,1 @@
-"""Pieces of the standard library, made safe to fork around."""
+"""Small pieces that know nothing of graphs: safe to fork around, and to interrupt."""

@@ -5,14 +5,24 @@ against the real sizes before it runs.
 """
 
 import reprlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from itertools import zip_longest
 
 from opweld.errors import InvalidError
-from opweld.tensor.dims import Atom, Dim, Shape, Symbol, at_most, atoms_of, substitute, terms_of
+from opweld.tensor.dims import (
+    Atom,
+    Dim,
+    Shape,
+    Symbol,
+    at_most,
+    atoms_of,
+    resolve,
+    substitute,
+    terms_of,
+)
 
 HIGHEST_RANK = 32  # half of NumPy's limit, since some ops split every axis in two
 MOST_BYTES = 1 << 47  # all that a process can address; it keeps every offset far inside 64 bits
@@ -26,6 +36,10 @@ class Assumption:
     right: Dim
     exact: bool
     origin: str = field(default="", compare=False)
+
+    def holds(self, sizes: Mapping[Atom, int]) -> bool:
+        left, right = (resolve(side, sizes.__getitem__) for side in (self.left, self.right))
+        return left == right if self.exact else left <= right
 
     def __str__(self) -> str:
         return f"{self.left} {'==' if self.exact else '<='} {self.right}"

@@ -117,3 +117,12 @@ def test_functions_pass_on_attributes_defaults_and_omitted_inputs():
 
 def test_celu_keeps_a_scalar_a_scalar():
     agree(*one_node("Celu", {"x": np.float32(-1.5)}, alpha=2.0))
+
+
+@pytest.mark.parametrize("order", [0, 1])
+@pytest.mark.parametrize("shape", [(2, 3, 7), (2, 3, 5, 6), (2, 2, 4, 5, 3)])
+def test_max_pool_gives_the_positions_of_its_results(shape, order):
+    rank = len(shape) - 2
+    window = f"kernel_shape = {[2] * rank}, strides = {[2] * rank}, pads = {[1] * 2 * rank}"
+    node = f"y, i = MaxPool <{window}, storage_order = {order}> (x)"
+    agree(model(f"(float{list(shape)} x) => (y, i) {{ {node} }}"), {"x": normal(*shape)})

@@ -4,10 +4,11 @@ import numpy as np
 import pytest
 
 from opweld import Layout
+from opweld.jit.memory import LINE_BYTES
 from opweld.jit.target import TARGETS, host
 from opweld.kernels.reorder import plan_reorder
 from opweld.kernels.reorder.nodes import element_boxes, padding_boxes
-from opweld.kernels.reorder.tiling import HALF, LINE
+from opweld.kernels.reorder.tiling import HALF
 from opweld.runtime.arrays import address_of
 from opweld.runtime.schedule import Schedule
 from opweld.tensor.dims import Symbol, estimate
@@ -125,5 +126,5 @@ def test_power_of_two_strides_are_written_in_whole_lines(isa, dtype):
     src, dst = (Layout((4096, 4096), dtype, tag) for tag in ("ab", "ba"))
     kernel, _ = plan(src, dst, TARGETS[isa])
     assert kernel.tile.method == "transpose"
-    assert kernel.tile.shape[0] * dst.dtype.numpy.itemsize >= LINE
+    assert kernel.tile.shape[0] * dst.dtype.numpy.itemsize >= LINE_BYTES
     assert (src.nbytes + dst.nbytes) / estimate(kernel.blocks) <= TARGETS[isa].l2_bytes

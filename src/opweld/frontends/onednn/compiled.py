@@ -8,7 +8,7 @@ from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 from opweld.compiler.pipeline import compile_graph
-from opweld.compiler.program import Program
+from opweld.compiler.scheduled import Scheduled
 from opweld.errors import InvalidError, require
 from opweld.frontends.onednn import ports
 from opweld.frontends.onednn.buffers import Port, is_flat
@@ -25,7 +25,7 @@ SMALL_BYTES = 256  # scales and the like are often made anew for each call, so c
 PROGRAM_BYTES = 64 << 10  # roughly what a program costs, whatever its constants
 
 compiled_cache: Cache["Plan"] = Cache(1024)  # entries; oneDNN's default too
-constant_cache: Cache[tuple[Program, object]] = Cache(1 << 30, patience=60)  # bytes
+constant_cache: Cache[tuple[Scheduled, object]] = Cache(1 << 30, patience=60)  # bytes
 
 
 class Plan:
@@ -48,12 +48,12 @@ class Plan:
         self.in_place = _in_place(self._graph, inputs, outputs)
         self.program = self._compiled({})
 
-    def _compiled(self, constants: Mapping[Key, Array]) -> Program:
+    def _compiled(self, constants: Mapping[Key, Array]) -> Scheduled:
         program = compile_graph(self._graph, constants, self._threads)
         program.in_place = frozenset(self.in_place)
         return program
 
-    def packed(self, constants: Mapping[Key, Array]) -> Program:
+    def packed(self, constants: Mapping[Key, Array]) -> Scheduled:
         """The program with these constants packed, or the plain one if the cache has no room."""
         key = (self, *map(_identity, constants.values()))
         if found := constant_cache.get(key):

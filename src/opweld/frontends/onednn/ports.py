@@ -8,7 +8,7 @@ from opweld.frontends.onednn.listing import Listing
 from opweld.frontends.onednn.operation import Operation, tensors
 from opweld.ir.graph import Graph, Value
 from opweld.ir.op import Pointwise
-from opweld.ops.window import Windowed, to_channels_first
+from opweld.ops.window import Windowed, channels_last
 from opweld.tensor.layout import Layout
 from opweld.tensor.logical import LogicalTensor
 
@@ -80,8 +80,7 @@ def with_chosen_layouts(graph: Graph, outputs: Ports) -> Graph:
     for node in graph.nodes:
         for dst in node.outputs:
             if isinstance(node.op, Windowed) and "weights_shape" not in node.op.attributes:
-                batch, channels, *space = to_channels_first(node.op.data_format, dst.rank)
-                orders[dst] = (batch, *space, channels)
+                orders[dst] = channels_last(node.op.data_format, dst.rank)
             elif isinstance(node.op, Pointwise):
                 orders[dst] = _inherited(dst, node.inputs, orders)
     layouts = dict(graph.layouts)

@@ -3,7 +3,6 @@
 import math
 import re
 import stat
-from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
@@ -14,13 +13,12 @@ from google.protobuf.message import DecodeError
 
 from opweld.errors import InvalidError, UnsupportedError, blaming, require
 from opweld.frontends.bounds import check_size
-from opweld.ir.graph import TensorType, Value
+from opweld.ir.graph import TensorType
 from opweld.tensor.dtypes import Array, DType, as_dtype
-from opweld.tensor.mapped import MappedFile
+from opweld.tensor.owners import MappedFile
 from opweld.tensor.shapes import HIGHEST_RANK
 
 _GRAPHS = (onnx.AttributeProto.GRAPH, onnx.AttributeProto.GRAPHS)
-_GLANCE = 256  # bytes: enough to tell almost any two weights apart without reading them
 
 
 class Bundle(NamedTuple):
@@ -149,21 +147,3 @@ def _decoded(tensor: onnx.TensorProto) -> Array:
         return onnx.numpy_helper.to_array(tensor)
     except (ValueError, OverflowError) as error:
         raise InvalidError(f"its data is damaged ({error})") from None
-
-
-def shared_values(arrays: dict[str, Array]) -> dict[str, Value]:
-    """A constant for each name. Weights that a file holds twice become one."""
-    values: dict[str, Value] = {}
-    alike = defaultdict[object, list[Value]](list)
-    for name, array in arrays.items():
-        raw = array.reshape(-1).view(np.uint8)
-        peers = alike[array.dtype, array.shape, raw[:_GLANCE].tobytes()]
-        twins = (peer for peer in peers if _same_bytes(arrays[peer.name], array))
-        values[name] = next(twins, None) or Value.of(array, name)
-        if values[name].name == name:
-            peers.append(values[name])
-    return values
-
-
-def _same_bytes(a: Array, b: Array) -> bool:
-    return np.array_equal(a.reshape(-1).view(np.uint8), b.reshape(-1).view(np.uint8))

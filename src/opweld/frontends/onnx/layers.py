@@ -5,12 +5,12 @@ from typing import Any
 from opweld import ops
 from opweld.errors import require
 from opweld.frontends.lowering.einsum import einsum
-from opweld.frontends.lowering.tensors import cast, full, pad, widened
+from opweld.frontends.lowering.tensors import cast, full, iota, number, pad, widened
 from opweld.frontends.onnx.site import Site, converts
 from opweld.ir.graph import Value
 from opweld.ir.op import Op
 from opweld.tensor.dims import Dim, product
-from opweld.tensor.dtypes import boolean
+from opweld.tensor.dtypes import FLOATS, boolean, f32
 from opweld.tensor.shapes import may_stretch, show
 
 
@@ -69,8 +69,18 @@ def _pooling(site: Site) -> dict[str, Any]:
 
 
 @converts("MaxPool")
-def max_pool(site: Site) -> Value:
-    return ops.MaxPool(**_pooling(site))(site[0])
+def max_pool(site: Site) -> list[Value]:
+    """The second output counts through the whole tensor, not through one channel."""
+    x, attributes = site[0], _pooling(site)
+    if site.output_count == 1:
+        return [ops.MaxPool(**attributes)(x)]
+    (batch, channels, *space), ones = x.shape, [1] * (x.rank - 2)
+    places = ops.MaxPoolPositions(**attributes)(x if x.dtype in FLOATS else cast(x, f32))
+    if site.flag("storage_order"):  # the spatial axes count as if they were reversed
+        numbers = iota(product(space)).reshape(*space[::-1]).transpose(*range(x.rank - 2)[::-1])
+        places = ops.Gather()(numbers.reshape(product(space)), places)
+    starts = iota(batch * channels).reshape(batch, channels, *ones) * number(product(space))
+    return [ops.MaxPool(**attributes)(x), places + starts]
 
 
 @converts("AveragePool")

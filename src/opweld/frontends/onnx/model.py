@@ -19,7 +19,6 @@ from opweld.frontends.onnx.files import (
     element_type,
     external_tensors,
     read_model,
-    shared_values,
 )
 from opweld.frontends.onnx.functions import Functions, opsets_of
 from opweld.frontends.onnx.importer import Importer
@@ -116,8 +115,8 @@ class Model:
     def _load(self, proto: onnx.ModelProto) -> None:
         """Copy what is needed, since any part of `proto` would keep all its weights in memory."""
         self._tensors = Tensors(self._path, self._bundle.data if self._bundle else {})
-        arrays = {tensor.name: self._tensors.array(tensor) for tensor in proto.graph.initializer}
-        self._weights = shared_values(arrays)
+        given = proto.graph.initializer
+        self._weights = {t.name: Value.of(self._tensors.array(t), t.name) for t in given}
         for owner in (proto.graph, *proto.functions):
             for tensor in external_tensors(owner.node):
                 self._tensors.array(tensor)  # so that a pickle knows every file

@@ -12,12 +12,13 @@ import torch
 from torch import fx
 
 from opweld.compiler.pipeline import compile_graph
-from opweld.compiler.program import Program
+from opweld.compiler.scheduled import Scheduled
 from opweld.errors import InvalidError, OpweldError
 from opweld.frontends.torch.importer import example, sizes_of, symbols_given, translate
 from opweld.frontends.torch.tensors import array_of, dim_of, symbol_values
 from opweld.frontends.torch.weights import Watch
-from opweld.runtime.schedule import REMEMBERED_SHAPES, Fork
+from opweld.runtime.schedule import Fork
+from opweld.support.recent import REMEMBERED_SHAPES
 from opweld.tensor.dims import Atom, resolve
 
 
@@ -49,7 +50,7 @@ class Segment:
     def __init__(self, body: fx.Graph, root: fx.GraphModule, weights: Sequence[int]) -> None:
         self._body, self._root, self._graph = body, root, translate(body, root)
         self._weights, self.watch = [at for at in weights if at in self._graph.inputs], Watch()
-        self._unpacked: dict[int, Program] = {}
+        self._unpacked: dict[int, Scheduled] = {}
         self.explanation, self._compiles = "not run yet", True
         self.failure = ""  # why torch has had to run it
         placeholders = body.find_nodes(op="placeholder")
@@ -93,14 +94,12 @@ class Segment:
         def resolved(dims: Sequence[Any]) -> tuple[int, ...]:
             return tuple(resolve(dim, sizes.__getitem__) for dim in dims)
 
-        for rule in self._graph.assumptions:
-            left, right = resolved([rule.left, rule.right])
-            if left > right or (rule.exact and left != right):
-                return sizes, {}
+        if not all(rule.holds(sizes) for rule in self._graph.assumptions):
+            return sizes, {}
         ports = self._ports.items()
         return sizes, {key: Form(resolved(n), resolved(s), dtype) for key, (n, s, dtype) in ports}
 
-    def _program(self, args: Sequence[Any], threads: int) -> Program | None:
+    def _program(self, args: Sequence[Any], threads: int) -> Scheduled | None:
         snapshot = self.watch.steady([args[at] for at in self._weights]) if self._weights else None
         programs = snapshot.programs if snapshot else self._unpacked
         if threads not in programs and self._compiles:

@@ -15,6 +15,7 @@ from opweld.tensor import dims, dtypes
 from opweld.tensor.dims import Atom, Dim, Symbol
 from opweld.tensor.dtypes import Array, DType
 from opweld.tensor.layout import Layout
+from opweld.tensor.owners import Watched
 
 DTYPES = {getattr(torch, dtype.numpy.name): dtype for dtype in (*dtypes.NUMBERS, dtypes.boolean)}
 
@@ -80,7 +81,7 @@ def layout_of(tensor: torch.Tensor, described: TensorType) -> Layout:
 
 
 @dataclass
-class _Memory:
+class _Memory(Watched):
     __array_interface__: dict[str, object]
     owner: object
 

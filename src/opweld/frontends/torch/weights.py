@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from opweld.compiler.program import Program
+from opweld.compiler.scheduled import Scheduled
 from opweld.frontends.torch.tensors import array_at
 from opweld.tensor.dtypes import u8
 
@@ -28,7 +28,7 @@ class Snapshot:
 
     def __init__(self, weights: Sequence[torch.Tensor], calls: int) -> None:
         self.calls = calls
-        self.programs: dict[int, Program] = {}  # by the number of threads
+        self.programs: dict[int, Scheduled] = {}  # by the number of threads
         self._stamps, self._identities = _stamps(weights), frozenset(map(id, weights))
         storages = [tensor.untyped_storage() for tensor in weights]  # so no address is reused
         addresses = np.concatenate([_sampled_bytes(tensor) for tensor in weights])

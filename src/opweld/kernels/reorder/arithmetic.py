@@ -5,8 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from opweld.jit.convert import narrow, widen
-from opweld.jit.rounding import nearest_integer
+from opweld.jit.convert import narrow, nearest_integer, widen
 from opweld.jit.values import Val, larger, select, smaller
 from opweld.tensor.dtypes import DType, f8_e4m3, f32, s32
 from opweld.tensor.memory import Buffer

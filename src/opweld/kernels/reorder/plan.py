@@ -6,11 +6,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from math import prod
 
+from opweld.jit.memory import LINE_BYTES
 from opweld.jit.target import Target
 from opweld.kernels.reorder.arithmetic import Arithmetic
 from opweld.kernels.reorder.move import Loop, Move
 from opweld.kernels.reorder.nodes import Box, Node, element_boxes, padding_boxes
-from opweld.kernels.reorder.tiling import LINE, Sizes, Tile, choose_block, choose_tile
+from opweld.kernels.reorder.tiling import Sizes, Tile, choose_block, choose_tile
 from opweld.tensor.dims import Argument, ceil_div, estimate, maximum, product
 from opweld.tensor.memory import Buffer, Place
 
@@ -19,7 +20,7 @@ FEWEST_LOOPS = 3  # shallower nests get idle loops, and so share code
 TASK_BYTES = 64 * 1024  # of traffic: a few microseconds, which hides the cost of taking a task
 FEWEST_BLOCKS = 16  # blocks shrink, as far as a task, so that threads finish together
 FOLLOWED_ROWS = 8  # with more rows than this at once, the CPU's own prefetcher falls behind
-PREFETCH_BYTES = 2 * LINE  # further ahead, lines of rows that share a cache set evict each other
+PREFETCH_BYTES = 2 * LINE_BYTES  # any further, and rows that share a cache set evict each other
 STREAMED_TILES = 32  # streaming a line twice stalls, so only one tile in this many may overlap
 
 
@@ -111,7 +112,7 @@ class Planner:
             if extent % step and extent < STREAMED_TILES * step:
                 return False
             starts.append(stride * (extent - step if number in stored else 1))
-        aligned = all(start * self.sizes.dst % LINE == 0 for start in starts)
+        aligned = all(start * self.sizes.dst % LINE_BYTES == 0 for start in starts)
         return aligned and not self.arithmetic.carries
 
 

@@ -11,12 +11,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from opweld.errors import UnsupportedError, require
+from opweld.jit.memory import LINE_BYTES
 from opweld.jit.target import Target
 from opweld.kernels.planning import Declined
 from opweld.kernels.reorder.arithmetic import Arithmetic
 from opweld.kernels.reorder.nibbles import Nibbles
 from opweld.kernels.reorder.plan import Planner
-from opweld.kernels.reorder.tiling import LINE
 from opweld.runtime.kernel import Kernel
 from opweld.runtime.schedule import Schedule
 from opweld.support.cached import cached_property
@@ -78,7 +78,7 @@ class Standalone:
 
     def run(self, src: int, dst: int) -> None:
         """The buffers at these addresses have been checked."""
-        (self._unaligned if self._streams and dst % LINE else self._usual).run((src, dst), {})
+        (self._unaligned if self._streams and dst % LINE_BYTES else self._usual).run((src, dst), {})
 
     def describe(self) -> list[str]:
         return [f"  {kernel.describe()}" for kernel in self._usual.kernels]

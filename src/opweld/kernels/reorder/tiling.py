@@ -13,11 +13,11 @@ from dataclasses import dataclass
 from math import inf, prod
 from typing import Literal, NamedTuple
 
+from opweld.jit.memory import LINE_BYTES
 from opweld.jit.target import Target
 from opweld.kernels.reorder.nodes import Node
 from opweld.tensor.dims import Dim, estimate
 
-LINE = 64  # bytes in a cache line
 HALF = 16  # bytes that a shuffle reaches cheaply: x86 treats a register as halves of this size
 MOST_ROWS = 32  # each needs an address, and more of them only spill
 MOST_COLUMNS = 8  # with two registers for each, they fill the 16 of AVX2
@@ -79,11 +79,11 @@ def choose_tile(nodes: Sequence[Node], sizes: Sizes, target: Target) -> Tile:
     register, first = 4 * target.lanes, nodes[0]
     run: tuple[Span, ...] = ()
     if first.src == 1 and not first.padding:
-        short = isinstance(first.extent, int) and first.extent * max(sizes) < LINE
+        short = isinstance(first.extent, int) and first.extent * max(sizes) < LINE_BYTES
         if not short or first.extent not in (2, 4, 8, 16, 32):
             lanes = register // min(sizes)
             if isinstance(first.extent, int):  # an unknown one leaves a tail of single elements
-                lanes = max(lanes, 2 * LINE // max(sizes))
+                lanes = max(lanes, 2 * LINE_BYTES // max(sizes))
             return Tile((Span(0, _step(first.extent, lanes, register // max(sizes))),))
         run = (Span(0, estimate(first.extent)),)
     return _matrix(nodes, run, sizes, register)
@@ -93,9 +93,9 @@ def _matrix(nodes: Sequence[Node], run: tuple[Span, ...], sizes: Sizes, register
     """A tile that fills whole registers, and whole lines of the result if it can."""
     cell = _size(run)
     lanes, side = (max(width // (cell * sizes.src), 1) for width in (register, HALF))
-    line = min(LINE // sizes.dst, 2 * LINE // sizes.src) // cell
+    line = min(LINE_BYTES // sizes.dst, 2 * LINE_BYTES // sizes.src) // cell
     height = min(max(lanes, line, LEAST_SIDE), MOST_ROWS)
-    width = max(side, min(LINE // (cell * sizes.src), MOST_COLUMNS), LEAST_SIDE)
+    width = max(side, min(LINE_BYTES // (cell * sizes.src), MOST_COLUMNS), LEAST_SIDE)
 
     # The node that is consecutive in the source is kept for the columns. Rows choose first.
     others = list(enumerate(nodes))[len(run) :]

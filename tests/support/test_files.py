@@ -4,7 +4,7 @@ import stat
 import pytest
 
 from opweld import OpweldError
-from opweld.compiler.files import writing
+from opweld.support.files import writing
 
 
 @pytest.mark.parametrize(

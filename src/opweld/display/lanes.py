@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from xml.etree.ElementTree import Element
 
-from opweld.compiler.display.markup import tag
+from opweld.display.markup import tag
 
 MOST_LANES = 12  # more cannot be followed by eye. The longest edges go without, and end in stubs
 MARGIN, PITCH = 14, 8  # pixels from the dots to the first lane, and from one lane to the next

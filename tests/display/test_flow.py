@@ -1,7 +1,7 @@
 import re
 
-from opweld.compiler.display import flow
-from opweld.compiler.display.flow import Row, arranged, notebook_flow, terminal
+from opweld.display import flow
+from opweld.display.flow import Row, arranged, notebook_flow, terminal
 from tests.compiler.pages import parsed, rows
 
 

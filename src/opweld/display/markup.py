@@ -73,4 +73,4 @@ def _text(element: Element) -> str:
 
 
 def _asset(name: str) -> str:
-    return resources.files("opweld.compiler.display").joinpath(name).read_text("utf-8")
+    return resources.files("opweld.display").joinpath(name).read_text("utf-8")

@@ -3,7 +3,7 @@ from itertools import combinations
 from hypothesis import given
 from hypothesis import strategies as st
 
-from opweld.compiler.display.lanes import MOST_LANES, assign_lanes, route
+from opweld.display.lanes import MOST_LANES, assign_lanes, route
 
 
 @given(st.dictionaries(st.integers(0, 60), st.integers(2, 30), max_size=40))

@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from typing import Literal
 from xml.etree.ElementTree import Element
 
-from opweld.compiler.display import lanes
-from opweld.compiler.display.markup import Content, bar, fragment, tag
+from opweld.display import lanes
+from opweld.display.markup import Content, bar, fragment, tag
 
 MOST_NOTEBOOK_ROWS = 1500  # a notebook saves its outputs, and a row takes about a kilobyte
 HUES = (215, 30, 150, 300, 95, 0, 185, 260, 55, 335)  # each far from those just before it

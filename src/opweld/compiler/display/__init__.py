@@ -1,1 +1,0 @@
-"""Draw graphs and tables as HTML, for notebooks and for pages. Knows nothing of the compiler."""

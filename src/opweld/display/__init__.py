@@ -1,0 +1,1 @@
+"""Draw graphs and tables as HTML, for notebooks and for pages."""

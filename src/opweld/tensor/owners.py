@@ -1,0 +1,45 @@
+"""Who owns an array's memory, and so whether a program may go on reading it where it lies."""
+
+import mmap
+from typing import Any, BinaryIO
+
+import numpy as np
+
+from opweld.tensor.dtypes import Array
+
+
+class Watched:
+    """An owner whose lender drops the program as soon as the memory changes."""
+
+
+class MappedFile(mmap.mmap):
+    """A model's file. Its pages can be given back, and return by themselves when they are read."""
+
+    def __new__(cls, file: BinaryIO) -> "MappedFile":
+        return super().__new__(cls, file.fileno(), 0, access=mmap.ACCESS_READ)
+
+    def release(self) -> None:
+        if hasattr(mmap, "MADV_DONTNEED"):
+            self.madvise(mmap.MADV_DONTNEED)
+
+
+def file_of(array: Array | None) -> MappedFile | None:
+    """The file that an array is a view of, if any."""
+    owner = _owner(array)
+    return owner if isinstance(owner, MappedFile) else None
+
+
+def may_change(array: Array) -> bool:
+    """Being read-only proves nothing: that can be undone, or be true only of one view."""
+    return not isinstance(_owner(array), bytes | MappedFile | Watched)
+
+
+def frozen(array: Array) -> Array:
+    """A copy that nothing can change."""
+    return np.frombuffer(array.tobytes(), array.dtype).reshape(array.shape)
+
+
+def _owner(view: Any) -> object:
+    while isinstance(view, memoryview) or getattr(view, "base", None) is not None:
+        view = view.obj if isinstance(view, memoryview) else view.base
+    return view

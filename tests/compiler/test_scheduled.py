@@ -1,0 +1,31 @@
+import numpy as np
+import pytest
+
+import opweld
+from tests.helpers import build
+
+ONES = np.ones(4, np.float32)
+
+
+def test_outputs_may_interleave_but_not_overlap():
+    graph, feed = build(lambda x: (x + 1, x + 2), ONES)
+    program, memory = opweld.compile(graph), np.zeros(8, np.float32)
+    program.run(feed, out={"y0": memory[0::2], "y1": memory[1::2]})
+    assert memory.tolist() == [2, 3] * 4
+    for second in (memory[:4], memory[3:7], memory[::2]):
+        with pytest.raises(opweld.OpweldError, match=r"out\['y0'\] and out\['y1'\] overlap"):
+            program.run(feed, out={"y0": memory[:4], "y1": second})
+    assert memory.tolist() == [2, 3] * 4
+
+
+def test_an_integer_that_a_double_would_round_is_refused():
+    graph, _ = build(lambda x: x + 1, np.zeros(1))
+    program = opweld.compile(graph)
+    assert program.run({"x0": np.array([2**52])})["y0"] == 2**52 + 1
+    with pytest.raises(opweld.OpweldError, match="do not fit f64"):
+        program.run({"x0": np.array([2**53 + 1])})
+
+
+def test_progress_must_be_a_function():
+    with pytest.raises(opweld.OpweldError, match="progress is 3"):
+        opweld.compile(build(lambda x: x + 1, ONES)[0], progress=3)
