@@ -19,6 +19,7 @@ from opweld.compiler.pipeline import compile_graph
 from opweld.jit.target import TARGETS, host
 from opweld.kernels import winograd
 from opweld.kernels.contraction import Contraction
+from opweld.kernels.decompressing import Decompressing
 from opweld.kernels.depthwise import Depthwise
 from opweld.kernels.dots import HALVES, SATURATING, Pairs, Quads
 from opweld.kernels.flash import Attention
@@ -261,25 +262,27 @@ CASES = {
         l2_bytes=SMALL_CACHE,
     ),
     "int8 decoded, in streams": Case(
-        Contraction,
+        Decompressing,
         times_decoded(np.int8, 66, 43, (1, 43)),
         [(1, 66)],
-        lambda k: k.decoding and k.tiling.streams > 1,
+        lambda k: k.tiling.streams > 1,
         l2_bytes=SMALL_CACHE,
     ),
     "int4 decoded by groups": Case(
-        Contraction,
+        Decompressing,
         times_decoded(U4, 48, 19, (3, 19)),
-        [(2, 48)],
-        lambda k: k.decoding and k.decoding.packing > 1,
+        [("m", 48)],
+        sizes={"m": [0, 1, 2, 5, 12, 13, 31]},
         on=EVERYWHERE,
     ),
     "int4 of an odd depth": Case(
-        Contraction,
-        times_decoded(S4, 21, 11, (1, 11)),
-        [("m", 21)],
-        lambda k: k.decoding and k.decoding.packing > 1,
-        sizes=ROWS,
+        Decompressing, times_decoded(S4, 21, 11, (1, 11)), [("m", 21)], sizes={"m": [1, 3, 14]}
+    ),
+    "int8 decoded into the cache, in passes": Case(
+        Decompressing,
+        times_decoded(np.uint8, 1061, 35, (1, 35)),
+        [(19, 1061)],
+        lambda k: k.scratch_bytes > k.waiting_bytes > 0,
     ),
     "convolution": Case(
         Contraction,

@@ -160,7 +160,7 @@ def test_a_quantised_layer_is_one_integer_kernel():
 @given(
     st.sampled_from([np.int8, np.uint8, ml_dtypes.int4, ml_dtypes.uint4]),
     st.sampled_from([(96, 1), (32, 1), (8, 1), (3, 1), (1, 16), (16, 8)]),
-    st.sampled_from([1, 7]),
+    st.sampled_from([1, 7, 29]),
     st.booleans(),
     st.booleans(),
     st.sampled_from(sorted(TARGETS)),
@@ -185,11 +185,36 @@ def test_compressed_weights(dtype, group, rows, zero_points, flipped, isa):
     assert ("f32 x f32" not in program.explain()) == packed
 
 
+@pytest.mark.parametrize("dtype", [np.int8, np.uint8, ml_dtypes.int4, ml_dtypes.uint4])
+@pytest.mark.parametrize("zero_points", [False, True])
+def test_a_lone_row_of_any_stride_multiplies_the_codes(dtype, zero_points):
+    parts = [codes(dtype, 64, 21), np.abs(normal(2, 21)) + 0.1, codes(dtype, 2, 21, seed=1)]
+
+    def products(x):
+        weights = ops.DynamicDequantize(qtype="per_group")(*parts[: 2 + zero_points])
+        rows = (ops.Slice(starts=(0, 1), shape=(1, 64), steps=(1, step))(x) for step in (1, 3))
+        return [row @ weights for row in rows]
+
+    check(products, normal(1, 200))
+
+
+@pytest.mark.parametrize("rows", [1, 9, 17])
 @pytest.mark.parametrize("depth", [5, 21, 2500])
-def test_four_bit_weights_of_any_depth(depth):
+def test_four_bit_weights_of_any_depth(depth, rows):
     scales, weights = np.abs(normal(2, 1, 19)) + 0.1, codes(ml_dtypes.int4, 2, depth, 19)
     check(
-        lambda x: x @ ops.DynamicDequantize(qtype="per_group")(weights, scales), normal(2, 9, depth)
+        lambda x: x @ ops.DynamicDequantize(qtype="per_group")(weights, scales),
+        normal(2, rows, depth),
+    )
+
+
+@pytest.mark.parametrize("size", [3, 9])
+def test_a_convolution_of_floats_by_codes(size):
+    weights, scales = codes(np.int8, 3, 3, 130, 19), np.linspace(0.01, 0.02, 19)
+    op = ops.Convolution(strides=(1, 1), dilations=(1, 1), pads_begin=(0, 0), pads_end=(0, 0))
+    decode = ops.Dequantize(scales=scales, zps=range(19), qtype="per_channel", axis=3)
+    assert (
+        "f32 x s8" in check(lambda x: op(x, decode(weights)), normal(1, size, size, 130)).explain()
     )
 
 
@@ -223,3 +248,12 @@ def test_each_instruction_compiles_for_its_own_cpu(target, dtype, instruction):
         k for k in lower(graph.to_ir(), ALL[target], 1).kernels if isinstance(k, Contraction)
     )
     assert re.search(instruction, kernel.source(ALL[target]).assembly())
+
+
+def test_sums_of_16_bit_pairs_stay_in_registers():
+    weights = np.full((256, 64), 127, np.int8)
+    graph, _ = build(lambda x: integers(x) @ integers(weights), codes(np.uint8, 60, 256))
+    kernel = lower(graph.to_ir(), TARGETS["avx2"], 1).kernels[-1]
+    blocks = re.split(r"\n\.LBB|\tj", kernel.source(TARGETS["avx2"]).assembly())
+    inner = max(blocks, key=lambda block: block.count("vpmaddwd"))
+    assert inner.count("vpmaddwd") == 40 and not re.search(r"ymm\d+, \S*\(%rsp", inner)

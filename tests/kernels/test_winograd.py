@@ -7,7 +7,8 @@ from opweld import ops
 from opweld.jit.target import TARGETS
 from opweld.kernels import winograd
 from tests.helpers import build, check, compile_for, normal
-from tests.kernels.test_low_precision import codes, integers
+from tests.kernels.test_low_precision import codes, integers, run_on
+from tests.kernels.test_surplus import trained
 
 
 @pytest.mark.parametrize("m", winograd.POINTS)
@@ -51,6 +52,18 @@ def test_integers_stay_exact_at_the_ends_of_their_range(a_type, b_type, channels
         lambda x: convolution()(integers(x, za), integers(weights, zb)), src, isa="avx2"
     )
     assert "4x4 to 2x2" in program.explain()
+
+
+@pytest.mark.parametrize(("target", "chosen"), [("avx2", True), ("avxvnni", False)])
+def test_for_trained_integers_it_beats_every_dot_but_vnni(target, chosen):
+    weights = trained(64 * 9, 64, outliers=0).T.reshape(64, 64, 3, 3)
+    program, got, expected = run_on(
+        target,
+        lambda x: convolution()(integers(x), integers(weights)),
+        codes(np.uint8, 1, 64, 14, 14),
+    )
+    np.testing.assert_array_equal(got, expected)
+    assert ("winograd" in program.explain()) == chosen
 
 
 def test_an_image_that_is_all_padding_is_not_read():

@@ -226,9 +226,9 @@ def intrinsic(name: str, *operands: Operand) -> Val:
 
 
 def pinned(vector: Val) -> Val:
-    """The same x86 register, through which LLVM cannot reassociate."""
+    """The same x86 register. LLVM can neither reassociate through it nor put off computing it."""
     signature = ir.FunctionType(vector.ir.type, [vector.ir.type])
-    return Val(builder().asm(signature, "", "=v,0", [vector.ir], side_effect=False), vector.dtype)
+    return Val(builder().asm(signature, "", "=v,0", [vector.ir], side_effect=True), vector.dtype)
 
 
 def fma(a: Operand, b: Operand, c: Operand) -> Val:

@@ -17,6 +17,8 @@ UNROLL = 4  # steps of depth in one trip, after which the loop's own cost no lon
 MOST_ROWS = 6  # each row takes a general register for its address
 LATENCY = 4  # cycles of one multiply-add; two start in each cycle, as do two loads
 
+Fetcher = Callable[[Val], None]  # prefetches for a later tile, given the step that this one is at
+
 
 @dataclass(frozen=True)
 class Dot:
@@ -81,20 +83,11 @@ class Tile:
         return part
 
     def add_products(
-        self, a: Strip, b: Strip, depth: Int, each_trip: Callable[[Val], None] | None = None
+        self, a: Strip, b: Strip, depth: Int, each_trip: Fetcher | None = None
     ) -> None:
         """sums += a @ b"""
-        whole = depth // b.unroll * b.unroll
-        if not isinstance(whole, int) or whole:
-            with loop(0, whole, b.unroll) as k:
-                if each_trip:
-                    each_trip(k)
-                self._add_steps(a, b, k, b.unroll)
-        if isinstance(depth, int):
-            self._add_steps(a, b, whole, depth % b.unroll)
-        else:
-            with loop(whole, depth) as k:
-                self._add_steps(a, b, k, 1)
+        for first, count in trips(depth, b.unroll, each_trip):
+            self._add_steps(a, b, first, count)
 
     def _add_steps(self, a: Strip, b: Strip, first: Int, count: int) -> None:
         dot, shift = self.dot, first * a.step
@@ -105,6 +98,21 @@ class Tile:
                 splats = {n: dot.splat(row + a.step * k, n) for n in dict.fromkeys(self.columns)}
                 for total, b_kj in zip(sums, b_row, strict=True):
                     total.value = dot.add_product(total.value, splats[total.value.lanes], b_kj)
+
+
+def trips(depth: Int, unroll: int, each_trip: Fetcher | None = None) -> Iterator[tuple[Int, int]]:
+    """Emit a loop over K. The caller traces its body for each first step and count of steps."""
+    whole = depth // unroll * unroll
+    if not isinstance(whole, int) or whole:
+        with loop(0, whole, unroll) as k:
+            if each_trip:
+                each_trip(k)
+            yield k, unroll
+    if not isinstance(depth, int):
+        with loop(whole, depth) as k:
+            yield k, 1
+    elif depth % unroll:
+        yield whole, depth % unroll
 
 
 def tallest(vectors: int, target: Target, spare: int = 0) -> int:

@@ -7,7 +7,7 @@ from opweld.formula.expr import TRUE, ZERO, Expr, Given, Load, substitute
 from opweld.kernels.axes import Space, as_load
 from opweld.kernels.brgemm import Dot
 from opweld.kernels.contraction import Contraction
-from opweld.kernels.decoding import Decoding
+from opweld.kernels.decompressing import Decompressing
 from opweld.kernels.dots import SATURATING
 from opweld.kernels.packing import pack, tabulate_decoding
 from opweld.kernels.region import Steps
@@ -73,26 +73,11 @@ def contract(operands: Product, stores: Sequence[Store], steps: Steps) -> None:
     b, surplus = b.viewed(matrices), None
     if dot is SATURATING:
         b, surplus = split(b, len(batch), tiling.lanes)
-    decoding: Decoding | None = None
+    fields = (batch, tuple(rows), column, tuple(taps), run, as_load(space.others[0]))
+    panels = pack(b, batch, tiling, dot.depth, steps)
+    kernel = Contraction(*fields, panels, operands.total, space.stores, dot, tiling, surplus)
     if factors:
         indices = (*batch, column, *taps, run)
-        decoding = tabulate_decoding(
-            b.dtype, space.others[1:], indices, column, tiling.width, steps
-        )
-    steps.kernels.append(
-        Contraction(
-            batch=batch,
-            rows=tuple(rows),
-            column=column,
-            taps=tuple(taps),
-            run=run,
-            a=as_load(space.others[0]),
-            b=pack(b, batch, tiling, dot.depth, steps),
-            total=operands.total,
-            stores=space.stores,
-            dot=dot,
-            tiling=tiling,
-            decoding=decoding,
-            surplus=surplus,
-        )
-    )
+        tables = tabulate_decoding(b.dtype, space.others[1:], indices, column, tiling.width, steps)
+        kernel = Decompressing(**vars(kernel), decoding=tables)
+    steps.kernels.append(kernel)

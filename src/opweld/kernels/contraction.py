@@ -5,23 +5,24 @@
 The block stays in L2 while the rows stream past it, and the next block is fetched meanwhile.
 """
 
-from collections.abc import Callable
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from opweld.formula.expr import TRUE, ZERO, Given, Load, walk
 from opweld.jit.control import loop, when
 from opweld.jit.lanes import first_lanes, part
-from opweld.jit.memory import LINE_BYTES, Pointer
+from opweld.jit.memory import LINE_BYTES
 from opweld.jit.values import Int, Val, smaller
-from opweld.kernels.brgemm import Dot, Strip, Tile, vector_lanes
-from opweld.kernels.decoding import Decoding
+from opweld.kernels.brgemm import Dot, Fetcher, Strip, Tile, vector_lanes
 from opweld.kernels.scope import Scope, Span, Store, store_together
 from opweld.kernels.surplus import Surplus
 from opweld.kernels.tiling import Tiling
 from opweld.runtime.kernel import Frame, Kernel
 from opweld.support.cached import cached_property
 from opweld.tensor.dims import Dim, Index, ceil_div, maximum, minimum, product, stride_of, unflatten
-from opweld.tensor.dtypes import u8
+from opweld.tensor.dtypes import DType, u8
 from opweld.tensor.layout import Layout
 from opweld.tensor.memory import Buffer
 
@@ -39,8 +40,7 @@ class Contraction(Kernel):
     stores: tuple[Store, ...]
     dot: Dot
     tiling: Tiling
-    decoding: Decoding | None = None
-    surplus: Surplus | None = None
+    surplus: Surplus | None
 
     @cached_property
     def row_count(self) -> Dim:
@@ -54,17 +54,19 @@ class Contraction(Kernel):
     def depth(self) -> Dim:
         return product(index.extent for index in self.taps) * self.run.extent
 
+    @property
+    def b_type(self) -> DType:
+        return self.b.stored
+
     @cached_property
     def b_step(self) -> int:
         """Elements of `b`'s buffer in one step of one panel."""
-        halved = self.decoding and self.decoding.packing > 1
-        return self.tiling.width // 2 if halved else self.tiling.width * self.dot.depth
+        return self.tiling.width * self.dot.depth
 
     @cached_property
     def panel_size(self) -> Dim:
         """In each stream."""
-        packing = self.decoding.packing if self.decoding else 1
-        return ceil_div(self.depth, packing * self.tiling.streams) * packing * self.b_step
+        return ceil_div(self.depth, self.tiling.streams) * self.b_step
 
     @cached_property
     def stream_size(self) -> Dim:
@@ -118,6 +120,10 @@ class Contraction(Kernel):
 
     @property
     def scratch_bytes(self) -> Dim:
+        return self.waiting_bytes
+
+    @property
+    def waiting_bytes(self) -> Dim:
         t = self.tiling
         return 0 if self.passes == 1 else 4 * t.tiles * t.panels * t.height * t.width
 
@@ -134,14 +140,22 @@ class Contraction(Kernel):
         depth = self.depth * self.dot.depth
         batch = "".join(f"{index.extent} x " for index in self.batch)
         sizes = f"{batch}({self.row_count} x {depth}) @ ({depth} x {self.column.extent})"
-        codes = self.decoding.codes if self.decoding else self.b.stored
-        return f"contraction {sizes}, {self.a.stored} x {codes}, {self.tiling}"
+        return f"contraction {sizes}, {self.a.stored} x {self.b_type}, {self.tiling}"
 
     def emit(self, frame: Frame, task: Val) -> None:
-        _Task(self, frame, task).emit()
+        Task(self, frame, task).emit()
 
 
-class _Task:
+class Segment(NamedTuple):
+    """A stretch of the innermost sum."""
+
+    number: Int  # within its pass
+    at: dict[Index, Int]  # the taps, and where the run starts
+    first: Int  # steps of K before it
+    depth: Int
+
+
+class Task:
     def __init__(self, plan: Contraction, frame: Frame, task: Val) -> None:
         self.plan, self.tiling, self.size = plan, plan.tiling, frame.value
         *at, first, second = unflatten(task, [self.size(extent) for extent in plan._grid])
@@ -152,18 +166,46 @@ class _Task:
         self.panels = _share(column_block, plan.panels, self.tiling.panels, frame)
 
     def emit(self) -> None:
-        plan, heights = self.plan, self.tiling.heights(self.plan.row_count)
-        with loop(0, self.size(plan.passes)) as turn, loop(*self.tiles) as tile:
+        with loop(0, self.size(self.plan.passes)) as turn:
+            self.sweep(turn, self.tiling.heights(self.plan.row_count))
+
+    def sweep(self, turn: Val, heights: list[int]) -> None:
+        """One pass over the task's tiles."""
+        with loop(*self.tiles) as tile:
             top, bottom = self._rows_of(tile)
-            for height in heights:
-                # An unknown count may leave fewer rows than any height: the last one then repeats.
-                short = height == heights[-1] and not isinstance(plan.row_count, int)
-                fits = bottom - top <= height if short else (bottom - top).equals(height)
+            for height, lower in zip(heights, [*heights[1:], 0], strict=True):
+                # An unknown count may leave rows that no height fits: the last one then repeats.
+                short = height > lower + 1 and not isinstance(self.plan.row_count, int)
+                count = bottom - top
+                fits = (count > lower) & (count <= height) if short else count.equals(height)
                 with when(len(heights) == 1 or fits):
                     rows = [
                         smaller(top + i, bottom - 1) if short else top + i for i in range(height)
                     ]
                     self._row_of_tiles([self._row(row) for row in rows], turn, tile)
+
+    @contextmanager
+    def each_segment(self, turn: Val) -> Iterator[Segment]:
+        plan, t, run = self.plan, self.tiling, self.size(self.plan.run.extent)
+        first: Int = 0 if plan.passes == 1 else turn * t.segments
+        with loop(first, smaller(first + t.segments, self.size(plan.segments))) as number:
+            tap, piece = unflatten(number, [None, self.size(plan.pieces)])
+            start = piece * t.segment
+            taps = unflatten(tap, [self.size(index.extent) for index in plan.taps])
+            at = dict(zip((*plan.taps, plan.run), (*taps, start), strict=True))
+            even = plan.pieces == 1 or plan.run.extent % t.segment == 0
+            depth = smaller(run, t.segment) if even else smaller(run - start, t.segment)
+            yield Segment(number - first, at, tap * run + start, depth)
+
+    def packed(self, panel: Int, segment: Segment) -> Strip:
+        plan, streams = self.plan, self.tiling.streams
+        start = self.scope.pointer(plan.b) + panel * self.size(plan.panel_size)
+        start += segment.first // streams * plan.b_step
+        return Strip([start + self.size(plan.stream_size * i) for i in range(streams)], plan.b_step)
+
+    def add_products(self, sums: Tile, a: Strip, tile: Val, panel: Int, segment: Segment) -> None:
+        b = self.packed(panel, segment)
+        sums.add_products(a, b, segment.depth, self.fetcher(b, segment.depth, tile))
 
     def _rows_of(self, tile: Val) -> tuple[Val, Val]:
         count, height = self.plan.row_count, self.tiling.height
@@ -216,28 +258,14 @@ class _Task:
                 row.bind(at, span).prefetch(access)
 
     def _multiply(self, sums: Tile, rows: list[Scope], turn: Val, tile: Val, panel: Int) -> None:
-        plan, t, run = self.plan, self.tiling, self.size(self.plan.run.extent)
+        plan, t = self.plan, self.tiling
         origin = dict.fromkeys((*plan.taps, plan.run), 0)
         a_rows = [row.bind(origin).pointer(plan.a) for row in rows]
         strides = [self.size(stride_of(plan.a.offset, index) or 0) for index in origin]
-        b_panel = self.scope.pointer(plan.b) + panel * self.size(plan.panel_size)
-        first: Int = 0 if plan.passes == 1 else turn * t.segments
-        with loop(first, smaller(first + t.segments, self.size(plan.segments))) as segment:
-            tap, piece = unflatten(segment, [None, self.size(plan.pieces)])
-            start = piece * t.segment
-            at = (*unflatten(tap, [self.size(index.extent) for index in plan.taps]), start)
-            shift = sum(i * stride for i, stride in zip(at, strides, strict=True))
-            even = plan.pieces == 1 or plan.run.extent % t.segment == 0
-            depth = smaller(run, t.segment) if even else smaller(run - start, t.segment)
-            b = b_panel + (tap * run + start) // t.streams * plan.b_step
+        with self.each_segment(turn) as segment:
+            shift = sum(i * stride for i, stride in zip(segment.at.values(), strides, strict=True))
             a = Strip([row + shift for row in a_rows], strides[-1])
-            streams = [b + self.size(plan.stream_size * i) for i in range(t.streams)]
-            strip = Strip(streams, plan.b_step)
-            if plan.decoding:
-                scope = self.scope.bind(dict(zip(origin, at[-len(origin) :], strict=True)))
-                scope = scope.bind({plan.decoding.panel: panel})
-                strip = plan.decoding.strip(strip, t.width, scope, plan.run, t.lanes)
-            sums.add_products(a, strip, depth, self._fetcher(b, depth, tile, strip.unroll))
+            self.add_products(sums, a, tile, panel, segment)
         if plan.surplus:
             before = self.scope.position(plan.batch_number * ceil_div(plan.column.extent, t.lanes))
             moves = [(self.size(i.extent), step) for i, step in zip(origin, strides, strict=True)]
@@ -245,9 +273,7 @@ class _Task:
                 first = before + panel * (t.width // t.lanes)
                 plan.surplus.add_products(sums, self.scope.frame, first, a_rows, moves)
 
-    def _fetcher(
-        self, b: Pointer, depth: Int, tile: Val, unroll: int
-    ) -> Callable[[Val], None] | None:
+    def fetcher(self, b: Strip, depth: Int, tile: Val) -> Fetcher | None:
         """Each row tile fetches its share of the panel that lies one block ahead. A lone tile has
         nothing to do meanwhile, and is better left to the CPU's own prefetcher."""
         plan, streams = self.plan, self.tiling.streams
@@ -256,14 +282,14 @@ class _Task:
         step_bytes = plan.b_step * plan.b.stored.bits // 8
         sharers = maximum(plan.tiles // streams, 1)  # of each stream
         pace = ceil_div(step_bytes, sharers * streams) * minimum(plan.tiles - 1, 1)  # bytes a step
-        ahead = b + (self.panels[1] - self.panels[0]) * self.size(plan.panel_size)
+        ahead = b.starts[0] + (self.panels[1] - self.panels[0]) * self.size(plan.panel_size)
         part, stream = unflatten(tile, [None, streams])
         ahead += stream * self.size(plan.stream_size) if streams > 1 else 0
         share = ahead.cast(u8) + part * depth * self.size(pace)
 
         def fetch(k: Val) -> None:
             start = share + k * self.size(pace)
-            for line in range(0, pace * unroll if isinstance(pace, int) else 1, LINE_BYTES):
+            for line in range(0, pace * b.unroll if isinstance(pace, int) else 1, LINE_BYTES):
                 (start + line).prefetch(level=2)
 
         return fetch

@@ -49,7 +49,7 @@ class Pairs(Packed):
             products = a.bitcast(s16).to(s32) * b.to(s32)  # Arm widens as it multiplies
             even, odd = (shuffle(products, None, range(k, products.lanes, 2)) for k in (0, 1))
             return total + even + odd
-        # Left alone, LLVM regroups these sums into trees, which no longer fit the registers.
+        # Left alone, LLVM regroups and delays these sums, which then no longer fit the registers.
         return pinned(total + Val(call(name, total.ir.type, a.bitcast(s16).ir, b.ir), s32))
 
 
@@ -79,8 +79,8 @@ class SaturatingQuads(Packed):
         if not current().target.has(feature):
             return self._portable(total, a, b)
         ones = const(1, s16, 2 * total.lanes).ir
-        pairs = call(_MULTIPLY_BYTES[total.lanes], ones.type, a.bitcast(u8).ir, b.ir)
-        return pinned(total + Val(call(widening, total.ir.type, pairs, ones), s32))
+        halves = call(_MULTIPLY_BYTES[total.lanes], ones.type, a.bitcast(u8).ir, b.ir)
+        return pinned(total + Val(call(widening, total.ir.type, halves, ones), s32))
 
 
 @dataclass(frozen=True)
@@ -110,8 +110,12 @@ SATURATING = SaturatingQuads(s32, 4, 2, u8, s8)
 HALVES = Halves(f32, 2, 0, bf16, bf16)
 
 
+def pairs(b_type: DType) -> Pairs:
+    return Pairs(s32, 2, 2, s16, b_type)
+
+
 def integer_dot(b_type: DType, target: Target) -> Packed:
     """The fastest one that is exact on any weights."""
     if "u8s8" in target.dots or "s8s8" in target.dots:
         return Quads(s32, 4, 0, u8 if "u8s8" in target.dots else s8, s8)
-    return Pairs(s32, 2, 1, s16, b_type)
+    return pairs(b_type)

@@ -75,14 +75,10 @@ def tabulate_decoding(
     width: int,
     steps: Steps,
 ) -> Decoding:
-    """`factors` are the scale and, if there is one, the zero point."""
+    """`factors` are the scale and, if there is one, the zero point. The run's index is last."""
     panel, lane = Index(ceil_div(column.extent, width)), Index(width)
     inside = minimum(panel * width + lane, column.extent - 1)
     order = [panel if index is column else index for index in indices] + [lane]
-    scale, *zero = (x.astype(f32) for x in substitute(factors, {column: inside}))
-    table = tabulate(scale, order, steps)
-    if not zero:
-        return Decoding(codes, panel, lane, table, None)
-    # One zero point for all needs no table of its own.
-    offset = tabulate(-zero[0] * scale, order, steps) if zero[0].indices else -zero[0] * table
-    return Decoding(codes, panel, lane, table, offset)
+    moved = substitute(factors, {column: inside})
+    scale, *zero = (tabulate(x.astype(f32), order, steps) for x in moved)
+    return Decoding(codes, panel, lane, indices[-1], scale, zero[0] if zero else None)

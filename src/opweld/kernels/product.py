@@ -93,11 +93,11 @@ def _by_winograd(
     if not loops.is_convolution:
         return None
     integers = dot is not None
-    if dot:  # instructions that take four 8-bit codes at once are faster still
-        suits = dot.depth < 4 and all(map(has_small_zero_points, (a, b)))
+    if integers:
+        suits = all(map(has_small_zero_points, (a, b)))
     else:
         suits = a.value.dtype is f32 and b.codes is None
-    if not suits or not (size := winograd.tile_size(loops, b.is_fixed, integers, steps.target)):
+    if not suits or not (size := winograd.tile_size(loops, b.is_fixed, dot, steps.target)):
         return None
     x, y = _fields(loops, a, b, integers, loops.column, steps)
     total = rescaled(winograd.total_of(x.dtype), loops, a, b)

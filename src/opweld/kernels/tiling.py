@@ -11,12 +11,14 @@ from opweld.kernels.decoding import NIBBLES
 from opweld.tensor.dims import Dim, estimate
 
 MOST_VECTORS = 8
-DECODED_VECTORS = 4  # each also holds its codes, its scale and its offset
+DECODED_VECTORS = 3  # each also holds its codes, its scale and its zero point
 MANY_ROWS = 840  # stands for an unknown count: every height divides it
 B_LOAD_COST = 2.01  # against a load of `a`; just enough to prefer 6x2 to 4x3
 DEEPEST = 1024  # K in one pass: beyond it, a block that fits L2 gets too narrow to reuse `a`
 L2_SHARE = 4  # a block of `b` takes this part of L2, beside the next block and the passing rows
 TILES_PER_PASS = 12  # a task with several passes reads its panels from L3, which takes rows to pay
+FEW_TILES = 2  # of rows each decode compressed weights for themselves; more share a decoded block
+TILES_PER_DECODING = 24  # share one, which then costs a few percent
 TASK_PRODUCTS = 1 << 20  # multiply-adds: some 20 microseconds
 FEWEST_PRODUCTS = 1 << 16  # a task with fewer is not worth handing to another thread
 TASKS_PER_THREAD = 4  # at least, so that a slow thread can be helped
@@ -81,7 +83,8 @@ def plan_tiling(sizes: Sizes, dot: Dot, target: Target, threads: int) -> Tiling:
     one_tile = known_rows is not None and m <= height
     segment, segments = _passes(sizes.taps, sizes.run, one_tile)
     block_depth = min(depth, segment * segments)
-    panel_bytes = sizes.step_bytes * block_depth * width
+    shared = sizes.decoded and not (known_rows and m <= FEW_TILES * height)
+    panel_bytes = (4 if shared else sizes.step_bytes) * block_depth * width
     panels = _clamp(int(target.l2_bytes / L2_SHARE / panel_bytes), -(-n // width))
     # The most register tiles that a task may have, if every thread is to get a few tasks.
     whole, tile = count * m * n * depth, height * width * depth
@@ -94,8 +97,12 @@ def plan_tiling(sizes: Sizes, dot: Dot, target: Target, threads: int) -> Tiling:
     tiles = max(TASK_PRODUCTS // (height * width * panels * block_depth), 1)
     if depth > block_depth:
         tiles = max(tiles, TILES_PER_PASS)
-    panels = _clamp(fair, panels)
-    tiles = _clamp(fair // panels, tiles)
+    if shared:  # so the rows choose first
+        tiles = max(tiles, TILES_PER_DECODING)
+        panels = _clamp(fair // min(tiles, -(-m // height)), panels)
+    else:
+        panels = _clamp(fair, panels)
+        tiles = _clamp(fair // panels, tiles)
     # Threads each read their own part of one operand, and all of the other.
     large = count * n * depth * sizes.step_bytes > target.l2_bytes / 2
     by_columns = large and (n > m / 4 or not known_rows)

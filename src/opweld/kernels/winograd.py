@@ -20,13 +20,13 @@ from opweld.jit.target import Target
 from opweld.kernels.axes import Space, as_load
 from opweld.kernels.brgemm import Dot
 from opweld.kernels.contract import contract, product_of
-from opweld.kernels.dots import Pairs
+from opweld.kernels.dots import SATURATING, Packed, pairs
 from opweld.kernels.region import Steps
 from opweld.kernels.scope import Store
 from opweld.kernels.staging import Sum
 from opweld.kernels.transform import LINE_FLOATS, Matrix, Transform, result_of
 from opweld.tensor.dims import Dim, Index, at_most, ceil_div, estimate, maximum, minimum, stride_of
-from opweld.tensor.dtypes import DType, f32, s16, s32
+from opweld.tensor.dtypes import DType, f32, s16
 from opweld.tensor.layout import Layout
 from opweld.tensor.memory import Place
 
@@ -38,11 +38,15 @@ POINTS = {2: (Fraction(1),), 4: (Fraction(2, 3), Fraction(3, 2))}
 WEIGHT_COST = 13  # to fetch one weight from memory
 TRANSFORM_COST = 40  # to make, store and reload one transformed number
 FEWEST_CHANNELS = 32  # below this the transforms outweigh the products
-WORTHWHILE = 0.85  # of the direct sum's cost, since the results are a little less exact
+SATURATING_GAIN = 1.25  # the speed of that dot, over the pairs that transformed integers need
+WORTHWHILE = 0.85  # of the direct sum's cost, since floats come out a little less exact
 
 
-def tile_size(loops: Sum, fixed_weights: bool, integers: bool, target: Target) -> int | None:
-    """The m that is fastest for this sum, if it is a 3x3 convolution and any beats it."""
+def tile_size(loops: Sum, fixed_weights: bool, rival: Packed | None, target: Target) -> int | None:
+    """The m that is fastest for this sum, if it is a 3x3 convolution and any beats it.
+
+    `rival` is the dot that a direct sum of integers would use, and None for floats.
+    """
     (group, image, *pixels), (*taps, channel) = loops.outer, loops.summed
     if [tap.extent for tap in taps] != [3, 3] or group.extent != 1:
         return None
@@ -63,10 +67,13 @@ def tile_size(loops: Sum, fixed_weights: bool, integers: bool, target: Target) -
         transforms = TRANSFORM_COST * (inputs + outputs) / 2 * tiles * (m > 1)
         return (m + 2) ** 2 * (products + transforms)
 
-    if integers and not is_exact(loops):
+    if rival is None:
+        best, direct = min(POINTS, key=cost), WORTHWHILE * cost(1)
+    elif is_exact(loops) and (rival is SATURATING or rival.depth == 2):  # VNNI is faster still
+        best, direct = 2, cost(1) / (SATURATING_GAIN if rival is SATURATING else 1)
+    else:
         return None
-    best = 2 if integers else min(POINTS, key=cost)
-    return best if cost(best) < WORTHWHILE * cost(1) else None
+    return best if cost(best) < direct else None
 
 
 def is_exact(loops: Sum) -> bool:
@@ -90,7 +97,7 @@ def convolve(
     i, j, point = Index(m + 2), Index(m + 2), Index((m + 2) ** 2)
     pixel = {group: 0, y: tiles[1] * m + i, x: tiles[2] * m + j, tap_y: 0, tap_x: 0}
     wide, result = pixels.dtype, result_of(pixels.dtype)
-    narrow, dot = (f32, Dot()) if wide.is_float else (s16, Pairs(s32, 2, 1, s16, s16))
+    narrow, dot = (f32, Dot()) if wide.is_float else (s16, pairs(s16))
     filters, inputs = (
         _spread(narrow, point, channel, column),
         _spread(narrow, point, *tiles, channel),
