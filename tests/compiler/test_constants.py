@@ -4,7 +4,7 @@ import pytest
 import opweld
 from opweld import ops
 from tests.frontends.onnx.writing import model
-from tests.helpers import build
+from tests.helpers import assert_close, build, normal
 
 ZEROS = np.zeros((4, 8), np.float32)
 
@@ -46,3 +46,19 @@ def test_an_input_that_is_bound_is_kept_too():
     program = opweld.compile(source, {"bias": bias})
     bias[...] = 5
     assert (program.run({"x": ZEROS})["y"] == 1).all()
+
+
+def test_weights_are_joined_once():
+    halves = normal(64, 96), normal(64, 96) + 1
+    graph, feed = build(lambda x: x @ ops.Concat(axis=1)(*halves), normal(5, 64))
+    program = opweld.compile(graph)
+    assert_close(program.run(feed)["y0"], feed["x0"] @ np.hstack(halves))
+    assert len(program.profile(feed).steps) == 1
+
+
+def test_a_constant_is_joined_to_an_input_on_every_run():
+    front = normal(64, 96)
+    graph, feed = build(lambda x: ops.Concat(axis=0)(front, x @ front) @ front.T, normal(5, 64))
+    program = opweld.compile(graph)
+    for x in feed["x0"], -feed["x0"]:
+        assert_close(program.run({"x0": x})["y0"], graph.reference({"x0": x})["y0"])

@@ -25,6 +25,7 @@ from opweld.kernels.dots import HALVES, SATURATING, Pairs, Quads
 from opweld.kernels.flash import Attention
 from opweld.kernels.nest import Nest
 from opweld.kernels.paired import Paired
+from opweld.kernels.recurrent import Recurrent
 from opweld.kernels.reorder import plan_reorder
 from opweld.kernels.reorder.move import Move, Moves
 from opweld.kernels.reorder.nibbles import Nibbles
@@ -151,7 +152,9 @@ def sliced(x):
 
 def recurrent(x):
     op = ops.Recurrence(cell="lstm", activations=["sigmoid", "tanh", "tanh"])
-    return op(x, normal(4, 11, 11) / 4, normal(4, 11), normal(2, 3, 11), np.ones((5, 3), bool))
+    batch = x.shape[2]
+    initial, active = normal(2, 2, batch, 11), np.ones((2, 5, batch), bool)
+    return op(x, normal(2, 4, 11, 11) / 4, normal(2, 4, 11), initial, active)
 
 
 U8, S8 = coded(np.uint8), coded(np.int8)
@@ -446,7 +449,8 @@ CASES = {
         [(5, 1), (7, 19), (5, 19)],
         draws=(positions(7),),
     ),
-    "recurrence": Case(Serial, recurrent, [(5, 3, 4, 11)]),
+    "recurrence": Case(Recurrent, recurrent, [(2, 5, 3, 4, 11)], on=EVERYWHERE),
+    "recurrence of several tiles": Case(Recurrent, recurrent, [(2, 5, 11, 4, 11)]),
     "top-k": Case(
         Selection,
         lambda x: ops.TopK(k=3, axis=1).node([x]).outputs,

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 import opweld
 from opweld import ops
-from tests.helpers import check, normal, run
+from tests.helpers import assert_close, build, check, compile_for, normal, run
 
 SHAPES = st.lists(st.sampled_from([1, 2, 3, 19]), min_size=1, max_size=3).map(tuple)
 FOLDS = st.sampled_from(["add", "multiply", "maximum", "minimum"])
@@ -74,7 +74,22 @@ def test_ties_keep_their_order_and_nan_ranks_first():
     ("cell", "gates", "count"),
     [("rnn", 1, 1), ("gru", 3, 2), ("gru_reset_after", 3, 2), ("lstm", 4, 3)],
 )
-def test_recurrence(cell, gates, count):
+@pytest.mark.parametrize(("runs", "batch", "units"), [(1, 2, 11), (2, 5, 37), (3, 1, 1)])
+def test_recurrence(cell, gates, count, runs, batch, units):
     op = ops.Recurrence(cell=cell, activations=["sigmoid", "tanh", "tanh"][:count], clip=2.0)
-    weights, initial = normal(gates, 11, 11) / 4, normal(1 + gates // 4, 2, 11)
-    check(op, normal(4, 2, gates, 11), weights, normal(gates, 11), initial, normal(4, 2) > -1)
+    weights, extra = normal(runs, gates, units, units) / 4, normal(runs, gates, units)
+    inputs = normal(runs, 4, batch, gates, units)
+    initial = normal(runs, 2 if cell == "lstm" else 1, batch, units)
+    check(op, inputs, weights, extra, initial, normal(runs, 4, batch) > -1)
+
+
+@pytest.mark.parametrize(("time", "batch", "units"), [(3, 7, 9), (0, 2, 5), (2, 0, 3)])
+def test_a_recurrence_of_unknown_sizes_has_the_same_bits_on_any_threads(time, batch, units):
+    op = ops.Recurrence(cell="gru", activations=["sigmoid", "tanh"])
+    shapes = [(2, "t", "b", 3, "u"), (2, 3, "u", "u"), (2, 3, "u"), (2, 1, "b", "u"), (2, "t", "b")]
+    sizes = {"t": time, "b": batch, "u": units}
+    *arrays, active = (normal(*(sizes.get(n, n) for n in shape)) for shape in shapes)
+    graph, feed = build(op, *arrays, active > -1, shapes=shapes)
+    one, many = (compile_for(graph, threads=n).run(feed)["y0"] for n in (1, 9))
+    assert_close(one, graph.reference(feed)["y0"])
+    assert one.tobytes() == many.tobytes()

@@ -55,3 +55,9 @@ def test_the_last_tile_repeats_rows_only_if_they_are_few(rows, heights):
     weights = normal(1100, 16)
     program = check(lambda x: ops.ReLU()(x @ weights), normal(rows, 1100), isa="avx2")
     assert program.schedule.kernels[0].tiling.heights(rows) == heights
+
+
+def test_a_tile_is_tall_enough_to_pay_for_its_loads_from_l2():
+    weights = normal(440, 440)
+    program = check(lambda x: x @ weights, normal(196, 440), isa="avx2")
+    assert program.schedule.kernels[0].tiling.heights(196)[0] >= 4

@@ -1,6 +1,5 @@
 """Run the kernels that read only constants once, while compiling: so weights are packed."""
 
-from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from opweld.jit.target import Target
@@ -16,10 +15,8 @@ BATCH_BYTES = 32 << 20  # of weights in a file, after which their pages are give
 
 def split_constant(kernels: Sequence[Kernel]) -> tuple[list[Kernel], list[Kernel]]:
     """The kernels to run once, and those to run every time."""
-    writers = Counter(buffer for kernel in kernels for buffer in set(kernel.writes))
-    fixed: set[Buffer] = set()
-    once: list[Kernel] = []
-    always: list[Kernel] = []
+    last_writer = {buffer: i for i, kernel in enumerate(kernels) for buffer in kernel.writes}
+    fixed = {b for b in last_writer if b.role == "temporary"}  # until found to vary
 
     def is_fixed(argument: Buffer | Atom) -> bool:
         if isinstance(argument, Buffer):
@@ -27,14 +24,17 @@ def split_constant(kernels: Sequence[Kernel]) -> tuple[list[Kernel], list[Kernel
         value = argument.value if isinstance(argument, Argument) else argument
         return not any(isinstance(atom, Symbol) for atom in atoms_of(value))
 
-    for kernel in kernels:
-        own = all(b.role == "temporary" and writers[b] == 1 for b in kernel.writes)
-        if own and all(is_fixed(a) for a in kernel.arguments if a not in kernel.writes):
-            fixed.update(kernel.writes)
-            once.append(kernel)
-        else:
-            always.append(kernel)
-    return once, always
+    def runs_once(kernel: Kernel) -> bool:
+        return fixed.issuperset(kernel.writes) and all(map(is_fixed, kernel.arguments))
+
+    # A buffer may have several writers, as a Concat's does. If one runs every time, all must.
+    count = None
+    while count != len(fixed):
+        count = len(fixed)
+        for i, kernel in enumerate(kernels):
+            if not runs_once(kernel):
+                fixed.difference_update(b for b in kernel.buffers if last_writer.get(b, -1) >= i)
+    return [k for k in kernels if runs_once(k)], [k for k in kernels if not runs_once(k)]
 
 
 def precompute(

@@ -1,14 +1,13 @@
-"""Kernels whose steps must run in order: scatters, running sums and recurrent cells.
+"""Kernels whose steps must run in order. Scatters and running sums are the same nest.
 
-All three are the same nest. Tasks share out the indices that are independent. Within a task the
-ordered indices run one value at a time, and each step is a few vectorised sweeps that may read
-what earlier steps wrote. So, unlike in the general kernel, no load is moved out of a step.
+Tasks share out the indices that are independent. Within a task the ordered indices run one value at
+a time, and each step is a vectorised sweep that may read what earlier steps wrote. So, unlike in
+the general kernel, no load is moved out of a step.
 """
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
-from opweld.formula.expr import TRUE, ZERO, Expr
+from opweld.formula.expr import TRUE, ZERO
 from opweld.formula.field import Field, guarded, stored
 from opweld.formula.operators import call, where
 from opweld.ir.graph import Node, Value
@@ -17,31 +16,25 @@ from opweld.jit.target import Target
 from opweld.jit.values import Val
 from opweld.kernels.axes import as_load
 from opweld.kernels.planning import Declined
+from opweld.kernels.recurrent import plan_recurrence
 from opweld.kernels.region import Region, Steps
 from opweld.kernels.scope import Loop, Scope, Store
 from opweld.kernels.top_k import plan_top_k
 from opweld.ops.ordering import TopK
-from opweld.ops.scan import Cumulative, Recurrence, row
+from opweld.ops.scan import Cumulative, Recurrence
 from opweld.ops.scatter import Scatter
 from opweld.runtime.kernel import Frame, Kernel
 from opweld.tensor.dims import Dim, Index, product, unflatten
 from opweld.tensor.layout import Layout
 from opweld.tensor.memory import Buffer, Place
 
-VECTORS_PER_GATE = 4  # independent sums that hide the latency of a multiply-add
-
-
-@dataclass(frozen=True)
-class Sweep:
-    loop: Loop
-    stores: tuple[Store, ...]
-
 
 @dataclass(frozen=True)
 class Serial(Kernel):
     independent: tuple[Index, ...]
     ordered: tuple[Index, ...]
-    sweeps: tuple[Sweep, ...]
+    sweep: Loop
+    stores: tuple[Store, ...]
 
     @property
     def tasks(self) -> Dim:
@@ -49,11 +42,11 @@ class Serial(Kernel):
 
     @property
     def writes(self) -> tuple[Buffer, ...]:
-        return tuple(store.to.buffer for sweep in self.sweeps for store in sweep.stores)
+        return tuple(store.to.buffer for store in self.stores)
 
     def describe(self) -> str:
         steps = product(index.extent for index in self.ordered)
-        width = self.sweeps[0].loop.index.extent
+        width = self.sweep.index.extent
         return f"{self.tasks} x {steps} steps in order, each over {width}"
 
     def emit(self, frame: Frame, task: Val) -> None:
@@ -65,10 +58,9 @@ class Serial(Kernel):
             for inner in scope.steps(Loop(self.ordered[depth])):
                 self._descend(inner, depth + 1)
             return
-        for sweep in self.sweeps:
-            for inner in scope.steps(sweep.loop):
-                for store in sweep.stores:
-                    _store(inner, store)
+        for inner in scope.steps(self.sweep):
+            for store in self.stores:
+                _store(inner, store)
 
 
 def _store(scope: Scope, store: Store) -> None:
@@ -104,7 +96,7 @@ def _plan_scatter(node: Node, steps: Steps) -> None:
     # Whole rows move as vectors, unless the position changes along them.
     rows = bool(at) and to[-1] is at[-1] and not any(at[-1] in x.indices for x in old.args)
     loop = _across(at[-1], steps.target) if rows else Loop(Index(1))
-    steps.kernels.append(Serial((), at[:-1] if rows else at, (Sweep(loop, (store,)),)))
+    steps.kernels.append(Serial((), at[:-1] if rows else at, loop, (store,)))
 
 
 def _plan_cumulative(node: Node, steps: Steps) -> None:
@@ -121,50 +113,23 @@ def _plan_cumulative(node: Node, steps: Steps) -> None:
     stores = tuple(Store(as_load(stored(p)[at]), total) for p in dict.fromkeys([totals, dst]))
     others = at[:axis] + at[axis + 1 :]
     if axis == src.rank - 1:
-        kernel = Serial(others, (at[axis],), (Sweep(Loop(Index(1)), stores),))
+        kernel = Serial(others, (at[axis],), Loop(Index(1)), stores)
     else:
-        kernel = Serial(others[:-1], (at[axis],), (Sweep(_across(at[-1], steps.target), stores),))
+        kernel = Serial(others[:-1], (at[axis],), _across(at[-1], steps.target), stores)
     steps.kernels.append(kernel)
-
-
-def _plan_recurrence(node: Node, steps: Steps) -> None:
-    op, (result,) = node.op, node.outputs
-    assert isinstance(op, Recurrence)
-    inputs, _, extra, _, active = (_field(value, steps) for value in node.inputs)
-    weights = stored(steps.contiguous_along(steps.place(node.inputs[1]), range(3)))
-    dst = steps.places[result] = Place.temporary(Layout(result.shape, result.dtype))
-    first = dst.layout.restrided(result.shape[1:], dst.layout.strides[1:])
-    steps.copy(steps.place(node.inputs[3]), dst.viewed(first))
-    time, batch, _, unit = map(Index, inputs.shape)
-    loop, sweeps = _across(unit, steps.target, VECTORS_PER_GATE), list[Sweep]()
-
-    def sweep(targets: Sequence[Expr], values: Sequence[Expr]) -> None:
-        sweeps.append(Sweep(loop, tuple(map(Store, map(as_load, targets), values))))
-
-    def keep(vector: Field) -> Field:
-        kept = row(stored(Place.temporary(Layout(result.shape[2:], result.dtype))), batch)
-        sweep([kept[unit,]], [vector[unit,]])
-        return kept
-
-    states = stored(dst).transpose((0, 2, 1, 3))
-    old, new = row(states, time, batch), row(states, time + 1, batch)
-    made = op.step(row(inputs, time, batch), weights, extra, old, keep)
-    values = [where(active[time, batch], x[unit,], old[n, unit]) for n, x in enumerate(made)]
-    sweep([new[n, unit] for n in range(len(made))], values)
-    steps.kernels.append(Serial((batch,), (time,), tuple(sweeps)))
 
 
 def _field(value: Value, steps: Steps) -> Field:
     return stored(steps.strided(value))
 
 
-def _across(index: Index, target: Target, vectors: int = 1) -> Loop:
-    return Loop(index, target.lanes * vectors, target.lanes)
+def _across(index: Index, target: Target) -> Loop:
+    return Loop(index, target.lanes, target.lanes)
 
 
 _PLANNERS = {
     Scatter: _plan_scatter,
     Cumulative: _plan_cumulative,
-    Recurrence: _plan_recurrence,
+    Recurrence: plan_recurrence,
     TopK: plan_top_k,
 }

@@ -14,6 +14,7 @@ MOST_VECTORS = 8
 DECODED_VECTORS = 3  # each also holds its codes, its scale and its zero point
 MANY_ROWS = 840  # stands for an unknown count: every height divides it
 B_LOAD_COST = 2.01  # against a load of `a`; just enough to prefer 6x2 to 4x3
+L2_CYCLES = 2  # for a vector of `b`, whose panels do not stay in L1 from one row tile to the next
 DEEPEST = 1024  # K in one pass: beyond it, a block that fits L2 gets too narrow to reuse `a`
 L2_SHARE = 4  # a block of `b` takes this part of L2, beside the next block and the passing rows
 TILES_PER_PASS = 12  # a task with several passes reads its panels from L3, which takes rows to pay
@@ -124,7 +125,9 @@ def _register_tile(
     def cost(vectors: int) -> tuple[float, float]:
         whole, rest = divmod(-(-columns // target.lanes), vectors)
         tiles = -(-count // height(vectors))
-        time = whole * cycles(count / tiles, vectors) + (cycles(count / tiles, rest) if rest else 0)
+        fetch = L2_CYCLES if tiles > 1 else 0
+        full, last = (max(cycles(count / tiles, n), fetch * n) for n in (vectors, rest))
+        time = whole * full + (last if rest else 0)
         # Among equals, the fewest loads for each product. Those of `b` come from further away.
         loads = (height(vectors) + B_LOAD_COST * vectors) / (height(vectors) * vectors)
         return round(tiles * time / count, 1), loads

@@ -1,5 +1,6 @@
 """Ops in which each step along an axis builds on the step before."""
 
+from collections.abc import Callable
 from typing import Any, Literal
 
 import numpy as np
@@ -13,10 +14,12 @@ from opweld.ir.attributes import Axis
 from opweld.ir.graph import TensorType
 from opweld.ir.op import Op
 from opweld.ir.ports import Ports
+from opweld.ops.channels import require_shape
 from opweld.ops.unary import sigmoid
 from opweld.tensor.dims import Shape
 from opweld.tensor.dtypes import NUMBERS, Array, f32
-from opweld.tensor.shapes import may_match, show
+
+Times = Callable[[Field, range], list[Field]]  # a vector by the weights of each of some gates
 
 _GATES = {"rnn": 1, "gru": 3, "gru_reset_after": 3, "lstm": 4}
 _ACTIVATIONS = {"rnn": 1, "gru": 2, "gru_reset_after": 2, "lstm": 3}
@@ -37,8 +40,9 @@ class Cumulative(Op):
 
 
 class Recurrence(Op):
-    """Run a recurrent cell over time, in one direction, and give every state that it goes through.
+    """Run a recurrent cell forward over time, and give every state that it goes through.
 
+    Every tensor has one more axis in front, of independent runs such as a layer's two directions.
     `inputs` [time, batch, gates, units] are already multiplied by their weights. `weights`
     [gates, units, units] multiply the hidden state from the right. `initial` [states, batch, units]
     holds the hidden state and, for an LSTM, the cell state. The result is [time + 1, states,
@@ -56,24 +60,18 @@ class Recurrence(Op):
     def output_shape(self, inputs: TensorType, *others: TensorType) -> Shape:
         count, gates, states = _ACTIVATIONS[self.cell], _GATES[self.cell], 1 + (self.cell == "lstm")
         require(len(self.activations) == count, f"a {self.cell} cell takes {count} activations")
-        require(inputs.rank == 4, f"inputs are {inputs}; they need 4 axes")
-        time, batch, _, units = inputs.shape
+        require(inputs.rank == 5, f"inputs are {inputs}; they need 5 axes")
+        runs, time, batch, _, units = inputs.shape
         wanted = [(time, batch, gates, units), (gates, units, units), (gates, units)]
         wanted += [(states, batch, units), (time, batch)]
         for port, tensor, shape in zip(self.ports.inputs, (inputs, *others), wanted, strict=True):
-            require(may_match(tensor.shape, shape), f"{port.name} is {tensor}, not {show(shape)}")
-        return (time + 1, states, batch, units)
+            require_shape(port.name, tensor, (runs, *shape))
+        return (runs, time + 1, states, batch, units)
 
-    def step(self, inputs: Field, weights: Field, extra: Field, state: Field, keep: Any) -> Any:
-        """One batch row's next states, as a list of vectors.
-
-        `keep` stores a vector, so that a product that reads it many times does not recompute it.
-        """
+    def step(self, inputs: Field, extra: Field, state: Field, times: Times) -> list[Field]:
+        """One batch row's next states."""
         hidden = row(state, 0)
-
-        def gate(number: int, vector: Field = hidden) -> Field:
-            terms = vector.along(0, 2) * row(weights, number)
-            return terms.sum([0]).reshape(hidden.shape)
+        products = times(hidden, range(2 if self.cell == "gru" else _GATES[self.cell]))
 
         def activated(which: int, number: int, more: Field) -> Field:
             total = row(inputs, number) + more
@@ -81,29 +79,36 @@ class Recurrence(Op):
             return _activate(self.activations[which], limited)
 
         if self.cell == "rnn":
-            return [activated(0, 0, gate(0) + row(extra, 0))]
+            return [activated(0, 0, products[0] + row(extra, 0))]
         if self.cell == "lstm":
             old = row(state, 1)
-            admit, forget = (activated(0, n, gate(n) + row(extra, n) * old) for n in (0, 2))
-            cell = forget * old + admit * activated(1, 3, gate(3))
-            emit = activated(0, 1, gate(1) + row(extra, 1) * cell)
+            admit, forget = (activated(0, n, products[n] + row(extra, n) * old) for n in (0, 2))
+            cell = forget * old + admit * activated(1, 3, products[3])
+            emit = activated(0, 1, products[1] + row(extra, 1) * cell)
             return [emit * _activate(self.activations[2], cell), cell]
-        update, reset = (activated(0, n, gate(n) + row(extra, n)) for n in (0, 1))
+        update, reset = (activated(0, n, products[n] + row(extra, n)) for n in (0, 1))
         if self.cell == "gru":
-            new = activated(1, 2, gate(2, keep(reset * hidden)) + row(extra, 2))
+            new = activated(1, 2, times(reset * hidden, range(2, 3))[0] + row(extra, 2))
         else:
-            new = activated(1, 2, reset * (gate(2) + row(extra, 2)))
+            new = activated(1, 2, reset * (products[2] + row(extra, 2)))
         return [(1 - update) * new + update * hidden]
 
-    def reference(
+    def reference(self, *tensors: Array) -> Array:
+        runs, time, batch, _, units = tensors[0].shape
+        results = [self._one_run(*own) for own in zip(*tensors, strict=True)]
+        return np.reshape(results, (runs, time + 1, tensors[3].shape[1], batch, units))
+
+    def _one_run(
         self, inputs: Array, weights: Array, extra: Array, initial: Array, active: Array
     ) -> Array:
+        def times(vector: Field, gates: range) -> list[Field]:
+            return [table(interpret(vector) @ weights[gate]) for gate in gates]
+
         states = np.stack([initial] * (len(inputs) + 1))
         for time, batch in np.ndindex(active.shape):
             state = states[time, :, batch]
             if active[time, batch]:
-                fields = table(inputs[time, batch]), table(weights), table(extra), table(state)
-                new = self.step(*fields, lambda vector: table(interpret(vector)))
+                new = self.step(table(inputs[time, batch]), table(extra), table(state), times)
                 state = np.stack([interpret(vector) for vector in new])
             states[time + 1, :, batch] = state
         return states

@@ -73,7 +73,13 @@ def test_one_program_serves_every_image_size(nodes):
 
 @pytest.mark.parametrize(
     ("op", "gates", "attributes"),
-    [("RNN", 1, {}), ("GRU", 3, {}), ("GRU", 3, {"linear_before_reset": 1}), ("LSTM", 4, {})],
+    [
+        ("RNN", 1, {}),
+        ("RNN", 1, {"activations": ["Tanh", "Sigmoid"]}),
+        ("GRU", 3, {}),
+        ("GRU", 3, {"linear_before_reset": 1}),
+        ("LSTM", 4, {}),
+    ],
 )
 def test_recurrent_layers_take_any_length_and_ragged_batches(op, gates, attributes):
     def feed(time, *lengths):

@@ -90,7 +90,14 @@ def recurrent(site: Site) -> list[Value]:
         site.refuse("coupled input and forget gates are not supported")
     x = site.ranked(0, 3)
     x = cast(x.transpose(1, 0, 2) if batch_first else x, f32)
-    runs = [_one_direction(site, x, index, reverse) for index, reverse in enumerate(backward)]
+    cells = [_cell(site, index) for index in range(len(backward))]
+    operands = [_operands(site, x, index, reverse) for index, reverse in enumerate(backward)]
+    if len(set(cells)) == 1:  # so threads can take a direction each
+        both = cells[0](*(ops.Concat(axis=0)(*parts) for parts in zip(*operands, strict=True)))
+        histories = [pick(both, 0, index) for index in range(len(backward))]
+    else:
+        histories = [pick(cell(*own), 0, 0) for cell, own in zip(cells, operands, strict=True)]
+    runs = [_results(site, *pair) for pair in zip(histories, backward, strict=True)]
     outputs, *states = (
         ops.Concat(axis=-3)(*(unsqueeze(part, -3) for part in parts))
         for parts in zip(*runs, strict=True)
@@ -100,7 +107,8 @@ def recurrent(site: Site) -> list[Value]:
     return [cast(result, site[0].dtype) for result in (outputs, *states)]
 
 
-def _one_direction(site: Site, x: Value, direction: int, reverse: bool) -> list[Value]:
+def _operands(site: Site, x: Value, direction: int, reverse: bool) -> list[Value]:
+    """The inputs of `Recurrence`, for one run."""
     (time, batch, _), units = x.shape, site.ranked(2, 3).shape[-1]
     require(units != 0, f"R is {site[2].type}; it needs at least one hidden unit")
     gates = site[2].shape[1] // units
@@ -117,23 +125,27 @@ def _one_direction(site: Site, x: Value, direction: int, reverse: bool) -> list[
         inputs, extra = inputs + pick(bias, 0, 1), pad(given(7, 3, units), [0, 0], [1, 0])
     slots = (5, 6) if site.op_type == "LSTM" else (5,)
     initial = [given(slot, 1, batch, units, axis=int(site.flag("layout"))) for slot in slots]
+    inputs, active = inputs.reshape(time, batch, gates, units), _active(site, time, batch)
+    if reverse:
+        inputs, active = flip(inputs, 0), flip(active, 0)
+    weights = given(2, gates, units, units).transpose(0, 2, 1)
+    return [unsqueeze(x, 0) for x in (inputs, weights, extra, ops.Concat(axis=0)(*initial), active)]
+
+
+def _active(site: Site, time: Dim, batch: Dim) -> Value:
     lengths = cast(site[4], s64) if site.has(4) else full([batch], time, s64)
-    active = ops.Less()(iota(time, 1), lengths)
+    return ops.Less()(iota(time, 1), lengths)
 
-    def timed(value: Value) -> Value:
-        return flip(value, 0) if reverse else value
 
-    history = _cell(site, direction)(
-        timed(inputs.reshape(time, batch, gates, units)),
-        given(2, gates, units, units).transpose(0, 2, 1),
-        extra,
-        ops.Concat(axis=0)(*initial),
-        timed(active),
-    )
-    outputs = timed(pick(narrow(history, 0, 1, time), 1, 0))
+def _results(site: Site, history: Value, reverse: bool) -> list[Value]:
+    """Of one direction: its outputs, and its last states."""
+    time, batch = history.shape[0] - 1, history.shape[2]
+    outputs = pick(narrow(history, 0, 1, time), 1, 0)
+    outputs = flip(outputs, 0) if reverse else outputs
     if site.has(4):
-        outputs = ops.Select()(unsqueeze(active, 2), outputs, number(0, f32))
-    return [outputs, *(pick(pick(history, 0, time), 0, state) for state in range(len(slots)))]
+        outputs = ops.Select()(unsqueeze(_active(site, time, batch), 2), outputs, number(0, f32))
+    last = pick(history, 0, time)
+    return [outputs, *(pick(last, 0, state) for state in range(site.fixed(history.shape[1])))]
 
 
 def _cell(site: Site, direction: int) -> Op:
