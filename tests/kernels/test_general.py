@@ -10,7 +10,7 @@ from opweld.formula.expr import Apply, walk
 from opweld.formula.field import Field
 from opweld.ir.op import Pointwise
 from opweld.ir.ports import Ports
-from opweld.jit.target import TARGETS, host
+from opweld.jit.target import TARGETS
 from opweld.kernels.access import lane_steps
 from opweld.passes.lower import lower
 from opweld.tensor.dims import Index, Symbol
@@ -20,7 +20,7 @@ isas = st.sampled_from(sorted(TARGETS))
 
 
 def kernels(function, *arrays, shapes=None):
-    return lower(build(function, *arrays, shapes=shapes)[0].to_ir(), host(), 2).kernels
+    return lower(build(function, *arrays, shapes=shapes)[0].to_ir(), TARGETS["avx2"], 2).kernels
 
 
 def test_lane_steps():

@@ -76,10 +76,12 @@ def test_a_run_is_one_foreign_call_that_releases_the_gil(monkeypatch):
 def test_idle_workers_go_to_sleep():
     states = script("""
         assert works()
-        def awake():
-            others = set(os.listdir("/proc/self/task")) - {str(os.getpid())}
-            return [t for t in others if ") S " not in open(f"/proc/self/task/{t}/stat").read()]
-        while awake():
+        def awake(thread):
+            try:
+                return ") S " not in open(f"/proc/self/task/{thread}/stat").read()
+            except OSError:  # it has ended
+                return False
+        while any(map(awake, set(os.listdir("/proc/self/task")) - {str(os.getpid())})):
             time.sleep(0.01)
         print("asleep", works())
     """)
