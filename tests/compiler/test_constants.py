@@ -1,3 +1,5 @@
+import pickle
+
 import numpy as np
 import pytest
 
@@ -26,12 +28,18 @@ def over_a_bytearray(array, folder):
     return np.frombuffer(memoryview(memory).toreadonly(), np.float32), np.frombuffer(memory, "f4")
 
 
+def unpickled(array, folder):
+    """Only a large array stays in the pickle's bytes."""
+    array = pickle.loads(pickle.dumps(np.resize(array, 8000), protocol=4))
+    return np.broadcast_to(array[:8], (4, 8)), array
+
+
 def mapped(array, folder):
     np.save(folder / "bias.npy", array)
     return np.load(folder / "bias.npy", "r"), np.load(folder / "bias.npy", "r+")
 
 
-@pytest.mark.parametrize("form", [as_it_is, broadcast, folded, over_a_bytearray, mapped])
+@pytest.mark.parametrize("form", [as_it_is, broadcast, folded, over_a_bytearray, unpickled, mapped])
 def test_a_program_keeps_the_constants_that_it_was_compiled_with(form, tmp_path):
     constant, memory = form(np.ones(8, np.float32), tmp_path)
     graph, feed = build(lambda x: x + constant, ZEROS)

@@ -1,5 +1,6 @@
 from dataclasses import replace
 
+import numpy as np
 import pytest
 
 from opweld import OpweldError, ops
@@ -71,3 +72,11 @@ def test_the_name_of_an_arm_cpu_does_not_turn_sve_on():
     (kernel,) = lower(graph.to_ir(), target, 1).kernels
     assert "ld1w" not in kernel.source(target).assembly()
     assert "ld1w" in kernel.source(target.extended("sve")).assembly()
+
+
+@pytest.mark.parametrize("isa", sorted(TARGETS))
+@pytest.mark.parametrize("wide", [np.int32, np.int64])
+def test_three_integers_narrow_to_bytes_on_every_cpu(isa, wide):
+    graph, _ = build(lambda x: ops.Cast()(x * x + 1, dtype="u8"), np.ones(3, wide))
+    (kernel,) = lower(graph.to_ir(), TARGETS[isa], 1).kernels
+    assert kernel.source(TARGETS[isa]).object_code().startswith(b"\x7fELF")

@@ -176,3 +176,14 @@ def test_a_window_wholly_in_padding_gives_the_least_code(dtype):
     codes = np.array([[[3, 7]]], dtype)
     check(pool, codes)
     assert run(pool, codes).tolist() == [[[np.iinfo(dtype).min, 7]]]
+
+
+@pytest.mark.parametrize("dtype", [np.int32, np.int64])
+@pytest.mark.parametrize("stray", [-1, 21, 2**31 - 1])
+def test_bounded_numbers_pass_and_others_fail_the_run(dtype, stray):
+    numbers, bounded = np.arange(21, dtype=dtype), ops.Bounded(most=20)
+    program = check(bounded, numbers)
+    numbers[19] = stray
+    for runs in program.run, build(bounded, numbers)[0].reference:
+        with pytest.raises(OpweldError, match="must be from 0 to 20"):
+            runs({"x0": numbers})

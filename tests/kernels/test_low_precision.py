@@ -198,6 +198,15 @@ def test_a_lone_row_of_any_stride_multiplies_the_codes(dtype, zero_points):
     check(products, normal(1, 200))
 
 
+@pytest.mark.parametrize("dtype", [np.int8, np.uint8, ml_dtypes.int4, ml_dtypes.uint4])
+@pytest.mark.parametrize("zero", [0, 7])
+def test_a_huge_input_on_weights_of_zero_costs_a_lone_row_no_digits(dtype, zero):
+    x, weights = normal(1, 256), codes(dtype, 256, 21)
+    x[0, 5], weights[5] = 1e7, zero
+    parts = [weights, np.abs(normal(2, 21)) + 0.1, *[np.full((2, 21), zero, dtype)] * bool(zero)]
+    check(lambda x: x @ ops.DynamicDequantize(qtype="per_group")(*parts), x)
+
+
 @pytest.mark.parametrize("rows", [1, 9, 17])
 @pytest.mark.parametrize("depth", [5, 21, 2500])
 def test_four_bit_weights_of_any_depth(depth, rows):

@@ -76,7 +76,10 @@ class Pointer:
 
     def store_bits(self, raw: Val, mask: Val | None = None) -> None:
         align = raw.dtype.bits // 8
-        if mask is None:
+        if mask is None and (raw.lanes, align) == (3, 1) and current().target.is_arm:
+            for lane in range(3):  # as one vector, narrowed from 64 bits, these abort LLVM
+                (self.cast(u8) + lane).store_bits(raw.lane(lane))
+        elif mask is None:
             builder().store(raw.ir, self.ir, align=align)
         else:
             args = raw.ir, self.ir, const(align, s32).ir, mask.splat(raw.lanes).ir

@@ -4,7 +4,7 @@ import numpy as np
 
 from opweld.errors import require
 from opweld.formula.expr import Expr
-from opweld.formula.field import At, Field
+from opweld.formula.field import At, Field, coordinate
 from opweld.formula.operators import where
 from opweld.ir.attributes import Axis
 from opweld.ir.graph import TensorType
@@ -23,6 +23,28 @@ def from_start(index: Expr, size: Dim) -> Expr:
     """A negative index counts from the end."""
     index = index.astype(s64)
     return where(index < 0, index + size, index)
+
+
+class Bounded(Op):
+    """`src` as it is. The run fails unless each element is from 0 to `most`."""
+
+    ports = Ports("src: I -> dst: I", I=(s64, s32))
+    most: Dim
+
+    @property
+    def complaint(self) -> str:
+        return f"a number is out of range; each must be from 0 to {self.most}"
+
+    def output_shape(self, src: TensorType) -> Shape:
+        return src.shape
+
+    def formula(self, src: Field) -> Field:
+        numbers = coordinate([self.most + 1], 0).astype(src.dtype)
+        return Field(src.shape, lambda at: numbers.checked((src[at].astype(s64),), self.complaint))
+
+    def reference(self, src: Array) -> Array:
+        require(((src >= 0) & (src <= self.most)).all(), self.complaint)
+        return src
 
 
 class Gather(Op):

@@ -17,7 +17,7 @@ from opweld.tensor.dtypes import FLOATS, s32, s64
 class MaxPoolPositions(Pooling):
     """For each window, the first of its greatest elements, as a flat position in the spatial axes.
 
-    NaN counts as the greatest.
+    NaN counts as the greatest. A window of nothing but padding gives -1.
     """
 
     ports = Ports("src: T -> dst: s64", T=FLOATS)
@@ -38,9 +38,10 @@ def places_of(src: Field) -> Field:
 
 
 def winners_of(src: Field, slides: Sequence[Slide]) -> Field:
-    """The place of the first greatest element of each window."""
+    """The place of the first greatest element of each window, or -1 if it has none."""
     places, windows = places_of(src), window_field(src, slides, -math.inf)
     nowhere, taps = places.dtype.limits[1], range(src.rank, windows.rank)
     greatest = f.equal(windows, windows.max(taps)) | f.isnan(windows)
     winners = f.where(greatest, window_field(places, slides, nowhere), nowhere).min(taps)
-    return winners.reshape(windows.shape[: src.rank])
+    winners = winners.reshape(windows.shape[: src.rank])
+    return f.where(f.equal(winners, nowhere), -1, winners)

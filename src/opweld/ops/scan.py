@@ -60,6 +60,7 @@ class Recurrence(Op):
     def output_shape(self, inputs: TensorType, *others: TensorType) -> Shape:
         count, gates, states = _ACTIVATIONS[self.cell], _GATES[self.cell], 1 + (self.cell == "lstm")
         require(len(self.activations) == count, f"a {self.cell} cell takes {count} activations")
+        require(self.clip is None or self.clip > 0, f"clip is {self.clip}; it must be positive")
         require(inputs.rank == 5, f"inputs are {inputs}; they need 5 axes")
         runs, time, batch, _, units = inputs.shape
         wanted = [(time, batch, gates, units), (gates, units, units), (gates, units)]

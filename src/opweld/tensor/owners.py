@@ -1,6 +1,7 @@
 """Who owns an array's memory, and so whether a program may go on reading it where it lies."""
 
 import mmap
+from collections.abc import Iterator
 from typing import Any, BinaryIO
 
 import numpy as np
@@ -25,13 +26,19 @@ class MappedFile(mmap.mmap):
 
 def file_of(array: Array | None) -> MappedFile | None:
     """The file that an array is a view of, if any."""
-    owner = _owner(array)
+    *_, owner = _chain(array)
     return owner if isinstance(owner, MappedFile) else None
 
 
 def may_change(array: Array) -> bool:
-    """Being read-only proves nothing: that can be undone, or be true only of one view."""
-    return not isinstance(_owner(array), bytes | MappedFile | Watched)
+    """Being read-only proves nothing: that can be undone, or be true only of one view.
+
+    Nor does lying in `bytes`, which NumPy writes to if it has unpickled them.
+    """
+    *views, owner = _chain(array)
+    if isinstance(owner, bytes):
+        return any(isinstance(view, np.ndarray) and view.flags.writeable for view in views)
+    return not isinstance(owner, MappedFile | Watched)
 
 
 def frozen(array: Array) -> Array:
@@ -39,7 +46,9 @@ def frozen(array: Array) -> Array:
     return np.frombuffer(array.tobytes(), array.dtype).reshape(array.shape)
 
 
-def _owner(view: Any) -> object:
+def _chain(view: Any) -> Iterator[object]:
+    """From a view, through what it is a view of, to the owner."""
     while isinstance(view, memoryview) or getattr(view, "base", None) is not None:
+        yield view
         view = view.obj if isinstance(view, memoryview) else view.base
-    return view
+    yield view

@@ -101,7 +101,7 @@ def test_recurrent_layers_take_any_length_and_ragged_batches(op, gates, attribut
         hidden_size=37,
         **attributes,
     )
-    program = agree(source, first, feed(11, 9))
+    program = agree(source, first, feed(11, 9), feed(3, 0, 3, 0, 1))
     assert program.explanation is program.general.explanation
 
 
@@ -132,3 +132,12 @@ def test_max_pool_gives_the_positions_of_its_results(shape, order):
     window = f"kernel_shape = {[2] * rank}, strides = {[2] * rank}, pads = {[1] * 2 * rank}"
     node = f"y, i = MaxPool <{window}, storage_order = {order}> (x)"
     agree(model(f"(float{list(shape)} x) => (y, i) {{ {node} }}"), {"x": normal(*shape)})
+
+
+@pytest.mark.parametrize("order", [0, 1])
+def test_a_window_of_nothing_but_padding_has_no_position(order):
+    window = {"kernel_shape": [2, 1], "dilations": [3, 1], "pads": [1, 0, 1, 0]}
+    source, feed = one_node(
+        "MaxPool", {"x": normal(1, 2, 2, 3)}, "yi", storage_order=order, **window
+    )
+    assert opweld.compile(source).run(feed)["i"].tolist() == [[[[-1] * 3]] * 2]

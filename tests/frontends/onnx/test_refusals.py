@@ -9,7 +9,7 @@ import pytest
 
 import opweld
 from opweld.frontends.sources import load
-from tests.frontends.onnx.writing import agree, model
+from tests.frontends.onnx.writing import agree, model, one_node
 from tests.helpers import normal
 
 INPUTS = "(float[1, 2, 4, 4] x, float[2] v, float[n] free, float[m] other)"
@@ -171,3 +171,33 @@ def test_external_data_that_is_no_file(tmp_path, location, message):
     tensor.external_data.add(key="location", value=location)
     (tmp_path / "model.onnx").write_bytes(made.SerializeToString())
     refused(tmp_path / "model.onnx", f"tensor 'w': .*{message}")
+
+
+def lstm(attributes, **changed):
+    inputs = {"x": normal(4, 2, 3), "w": normal(1, 20, 3), "r": normal(1, 20, 5), "b": None}
+    inputs |= {"lengths": np.array([4, 1], np.int32), "h": None} | changed
+    return one_node("LSTM", inputs, **{"hidden_size": 5} | attributes)
+
+
+@pytest.mark.parametrize(
+    ("attributes", "changed", "message"),
+    [
+        ({}, {"w": normal(2, 20, 3)}, r"W is \[2, 20, 3\]; it must be \[1, 20, 3\]"),
+        ({}, {"r": normal(2, 20, 5)}, r"R is \[2, 20, 5\]; it must be \[1, 20, 5\]"),
+        ({}, {"b": normal(1, 2, 20)}, r"B is \[1, 2, 20\]; it must be \[1, 40\]"),
+        ({}, {"h": normal(1, 5, 2)}, r"initial_h is \[1, 5, 2\]; it must be \[1, 2, 5\]"),
+        ({}, {"lengths": np.ones(1, np.int32)}, r"sequence_lens is \[1\]; it must be \[2\]"),
+        ({"hidden_size": 4}, {}, r"W is \[1, 20, 3\]; it must be \[1, 16, 3\]"),
+        ({"hidden_size": 0}, {}, "hidden_size is 0; it must be positive"),
+        ({"clip": -1.0}, {}, "clip is -1.0; it must be positive"),
+    ],
+)
+def test_a_malformed_recurrent_layer(attributes, changed, message):
+    refused(lstm(attributes, **changed)[0], message)
+
+
+@pytest.mark.parametrize("length", [-1, 5])
+def test_a_sequence_length_beyond_the_input(length):
+    source, feed = lstm({}, lengths=np.array([2, length], np.int32))
+    with pytest.raises(opweld.OpweldError, match=r"input 'lengths'.*must be from 0 to 4"):
+        opweld.compile(source).run(feed)

@@ -19,10 +19,12 @@ from opweld.frontends.lowering.tensors import (
 from opweld.frontends.onnx.site import Site, converts
 from opweld.ir.graph import Value
 from opweld.ir.op import Op
-from opweld.tensor.dims import Dim, maximum
+from opweld.ops.channels import require_shape
+from opweld.tensor.dims import Dim, at_most, maximum
 from opweld.tensor.dtypes import boolean, f32, s64
 
 _ACTIVATIONS = {"RNN": ["Tanh"], "GRU": ["Sigmoid", "Tanh"], "LSTM": ["Sigmoid", "Tanh", "Tanh"]}
+_GATES = {"RNN": 1, "GRU": 3, "LSTM": 4}
 _DIRECTIONS = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}  # backward?
 
 
@@ -90,6 +92,7 @@ def recurrent(site: Site) -> list[Value]:
         site.refuse("coupled input and forget gates are not supported")
     x = site.ranked(0, 3)
     x = cast(x.transpose(1, 0, 2) if batch_first else x, f32)
+    _check_shapes(site, x, len(backward))
     cells = [_cell(site, index) for index in range(len(backward))]
     operands = [_operands(site, x, index, reverse) for index, reverse in enumerate(backward)]
     if len(set(cells)) == 1:  # so threads can take a direction each
@@ -107,11 +110,28 @@ def recurrent(site: Site) -> list[Value]:
     return [cast(result, site[0].dtype) for result in (outputs, *states)]
 
 
+def _check_shapes(site: Site, x: Value, directions: int) -> None:
+    (_, batch, width), gates = x.shape, _GATES[site.op_type]
+    units = site.attribute("hidden_size", site.ranked(2, 3).shape[-1])
+    require(not at_most(units, 0), f"hidden_size is {units}; it must be positive")
+    state = (batch, directions, units) if site.flag("layout") else (directions, batch, units)
+    wanted = {
+        "W": (directions, gates * units, width),
+        "R": (directions, gates * units, units),
+        "B": (directions, 2 * gates * units),
+        "sequence_lens": (batch,),
+        "initial_h": state,
+        "initial_c": state,
+        "P": (directions, 3 * units),
+    }
+    for index, (name, shape) in enumerate(wanted.items(), 1):
+        if site.has(index):
+            require_shape(name, site[index].type, shape)
+
+
 def _operands(site: Site, x: Value, direction: int, reverse: bool) -> list[Value]:
     """The inputs of `Recurrence`, for one run."""
-    (time, batch, _), units = x.shape, site.ranked(2, 3).shape[-1]
-    require(units != 0, f"R is {site[2].type}; it needs at least one hidden unit")
-    gates = site[2].shape[1] // units
+    (time, batch, _), units, gates = x.shape, site[2].shape[-1], _GATES[site.op_type]
 
     def given(index: int, *shape: Dim, axis: int = 0) -> Value:
         if not site.has(index):
@@ -133,18 +153,18 @@ def _operands(site: Site, x: Value, direction: int, reverse: bool) -> list[Value
 
 
 def _active(site: Site, time: Dim, batch: Dim) -> Value:
-    lengths = cast(site[4], s64) if site.has(4) else full([batch], time, s64)
-    return ops.Less()(iota(time, 1), lengths)
+    lengths = ops.Bounded(most=time)(site[4]) if site.has(4) else full([batch], time, s64)
+    return ops.Less()(iota(time, 1), cast(lengths, s64))
 
 
 def _results(site: Site, history: Value, reverse: bool) -> list[Value]:
-    """Of one direction: its outputs, and its last states."""
+    """Of one direction: its outputs, and its last states. An empty sequence has zeros for both."""
     time, batch = history.shape[0] - 1, history.shape[2]
     outputs = pick(narrow(history, 0, 1, time), 1, 0)
-    outputs = flip(outputs, 0) if reverse else outputs
+    outputs, last = flip(outputs, 0) if reverse else outputs, pick(history, 0, time)
     if site.has(4):
         outputs = ops.Select()(unsqueeze(_active(site, time, batch), 2), outputs, number(0, f32))
-    last = pick(history, 0, time)
+        last = ops.Select()(unsqueeze(ops.Equal()(site[4], 0), 1), number(0, f32), last)
     return [outputs, *(pick(last, 0, state) for state in range(site.fixed(history.shape[1])))]
 
 

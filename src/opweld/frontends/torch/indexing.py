@@ -24,8 +24,8 @@ Indices: TypeAlias = Sequence[Value | None]  # None takes a whole axis
 
 
 def _unsigned(index: Value, size: Dim) -> Value:
-    """opweld counts a negative index from the end. Where torch would not, put it out of range."""
-    return ops.Select()(ops.Less()(index, 0), cast(size, index.dtype), index)
+    """opweld counts a negative index from the end. Where torch would not, it is an error."""
+    return ops.Bounded(most=size - 1)(index)
 
 
 @lowers("embedding")
