@@ -10,6 +10,7 @@ from functools import cache, lru_cache
 from typing import Any
 
 import numpy as np
+from numpy.ma import MaskedArray
 
 from opweld.errors import InvalidError, UnsupportedError, require
 from opweld.jit.target import Target, host
@@ -161,7 +162,7 @@ class _End:
 def _as_array(name: str, value: Any) -> Array:
     """The same memory as a NumPy array."""
     if isinstance(value, np.ndarray | np.generic):
-        require(not isinstance(value, np.ma.MaskedArray), f"{name} is masked; pass its data")
+        require(not isinstance(value, MaskedArray), f"{name} is masked; pass its data")
         return np.asarray(value)
     kind = type(value).__name__
     require(hasattr(value, "__dlpack__"), f"{name} is a {kind}; it must be a NumPy or DLPack array")

@@ -7,11 +7,13 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import onnx
 import pytest
 
 import opweld
 from opweld import ops
 from opweld.runtime.pool import pool
+from tests.frontends.onnx.writing import model
 from tests.helpers import build, compile_for, normal
 
 SETUP = """
@@ -235,6 +237,32 @@ def test_a_child_forked_while_the_onnx_importer_loads_can_use_it():
         print(os.waitpid(child, 0)[1])
     """)
     assert status == "0"
+
+
+def test_nothing_is_imported_where_a_fork_would_not_wait_for_it(tmp_path):
+    onnx.save(model("(float[N] x) => (float[N] y) { y = Relu(x) }"), tmp_path / "relu.onnx")
+    watch = """import pickle, sys, threading, numpy, opweld
+from opweld.support.imports import _importers
+def report(event, details):
+    if event == "import" and threading.get_ident() not in _importers:
+        print(details[0])
+sys.addaudithook(report)"""
+    imported = script(
+        f"""
+        assert fresh(1) and works()
+        opweld.transpose(x, (1, 0))
+        str(program.profile({{"x": x}}, 0)), program.explain(), program._repr_html_()
+        graph.reference({{"x": x}}), graph._repr_html_()
+        pickle.loads(pickle.dumps(opweld.compile(graph, weights="int4"))).run({{"x": x}})
+        graph.save(saved := {str(tmp_path / "graph.json")!r})
+        opweld.compile(saved)
+        session = opweld.InferenceSession({str(tmp_path / "relu.onnx")!r})
+        session.get_inputs(), session.run(None, {{"x": [1.0]}})
+        sys.stdout = None
+        """,
+        before=watch,
+    )
+    assert imported == ""
 
 
 def test_exit_handlers_may_compile_and_wait_for_threads_that_do():

@@ -5,6 +5,7 @@ from difflib import get_close_matches
 from typing import Any
 
 import numpy as np
+from numpy.ma import MaskedArray
 
 from opweld.errors import InvalidError, require
 from opweld.ir.graph import Graph, Key, TensorType, Value
@@ -80,7 +81,7 @@ def as_array(key: Key, value: Any, dtype: DType) -> Array:
     """An array of the given type. Other types are converted where that loses nothing."""
     if type(value) is np.ndarray and value.dtype == dtype.numpy:
         return value
-    masked = isinstance(value, np.ma.MaskedArray)
+    masked = isinstance(value, MaskedArray)
     require(not masked, f"input {key!r} is a masked array; say what to put there with .filled()")
     try:
         array = _numpy(value)

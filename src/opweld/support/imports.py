@@ -1,6 +1,7 @@
 """Imports that are put off until they are needed, and that a fork waits for.
 
 A child that inherited half of a module would wait for ever for the thread that was importing it.
+What a library imports on first use, as NumPy does `numpy.ma`, opweld therefore imports up front.
 """
 
 import logging  # noqa: F401 - a fork takes logging's lock, and must do so after it has waited here
