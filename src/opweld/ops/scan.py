@@ -21,7 +21,7 @@ from opweld.tensor.dtypes import NUMBERS, Array, f32
 
 Times = Callable[[Field, range], list[Field]]  # a vector by the weights of each of some gates
 
-_GATES = {"rnn": 1, "gru": 3, "gru_reset_after": 3, "lstm": 4}
+GATES = {"rnn": 1, "gru": 3, "gru_reset_after": 3, "lstm": 4}
 _ACTIVATIONS = {"rnn": 1, "gru": 2, "gru_reset_after": 2, "lstm": 3}
 
 
@@ -58,7 +58,7 @@ class Recurrence(Op):
     clip: float | None = None
 
     def output_shape(self, inputs: TensorType, *others: TensorType) -> Shape:
-        count, gates, states = _ACTIVATIONS[self.cell], _GATES[self.cell], 1 + (self.cell == "lstm")
+        count, gates, states = _ACTIVATIONS[self.cell], GATES[self.cell], 1 + (self.cell == "lstm")
         require(len(self.activations) == count, f"a {self.cell} cell takes {count} activations")
         require(self.clip is None or self.clip > 0, f"clip is {self.clip}; it must be positive")
         require(inputs.rank == 5, f"inputs are {inputs}; they need 5 axes")
@@ -72,7 +72,7 @@ class Recurrence(Op):
     def step(self, inputs: Field, extra: Field, state: Field, times: Times) -> list[Field]:
         """One batch row's next states."""
         hidden = row(state, 0)
-        products = times(hidden, range(2 if self.cell == "gru" else _GATES[self.cell]))
+        products = times(hidden, range(2 if self.cell == "gru" else GATES[self.cell]))
 
         def activated(which: int, number: int, more: Field) -> Field:
             total = row(inputs, number) + more

@@ -20,11 +20,11 @@ from opweld.frontends.onnx.site import Site, converts
 from opweld.ir.graph import Value
 from opweld.ir.op import Op
 from opweld.ops.channels import require_shape
+from opweld.ops.scan import GATES
 from opweld.tensor.dims import Dim, at_most, maximum
 from opweld.tensor.dtypes import boolean, f32, s64
 
 _ACTIVATIONS = {"RNN": ["Tanh"], "GRU": ["Sigmoid", "Tanh"], "LSTM": ["Sigmoid", "Tanh", "Tanh"]}
-_GATES = {"RNN": 1, "GRU": 3, "LSTM": 4}
 _DIRECTIONS = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}  # backward?
 
 
@@ -111,7 +111,7 @@ def recurrent(site: Site) -> list[Value]:
 
 
 def _check_shapes(site: Site, x: Value, directions: int) -> None:
-    (_, batch, width), gates = x.shape, _GATES[site.op_type]
+    (_, batch, width), gates = x.shape, GATES[site.op_type.lower()]
     units = site.attribute("hidden_size", site.ranked(2, 3).shape[-1])
     require(not at_most(units, 0), f"hidden_size is {units}; it must be positive")
     state = (batch, directions, units) if site.flag("layout") else (directions, batch, units)
@@ -131,7 +131,7 @@ def _check_shapes(site: Site, x: Value, directions: int) -> None:
 
 def _operands(site: Site, x: Value, direction: int, reverse: bool) -> list[Value]:
     """The inputs of `Recurrence`, for one run."""
-    (time, batch, _), units, gates = x.shape, site[2].shape[-1], _GATES[site.op_type]
+    (time, batch, _), units, gates = x.shape, site[2].shape[-1], GATES[site.op_type.lower()]
 
     def given(index: int, *shape: Dim, axis: int = 0) -> Value:
         if not site.has(index):
