@@ -17,7 +17,7 @@ from opweld.jit.target import Target, host
 from opweld.kernels.reorder.standalone import Scaling, Standalone
 from opweld.runtime.arrays import address_of, aligned_bytes
 from opweld.runtime.limits import thread_count
-from opweld.tensor.dims import estimate
+from opweld.tensor.dims import static
 from opweld.tensor.dtypes import Array, as_dtype, s32
 from opweld.tensor.layout import Layout
 from opweld.tensor.shapes import show
@@ -109,20 +109,31 @@ def transpose(
     if view.nbytes == 0:
         return np.empty(view.shape, view.dtype)
     result = np.ndarray(view.shape, view.dtype, aligned_bytes(view.nbytes))
-    plan = _copy(view.shape, view.strides, view.itemsize, host(), count)
-    plan.run(address_of(view), address_of(result))
+    plan, before = _copy(view.shape, view.strides, view.itemsize, host(), count)
+    plan.run(address_of(view) - before, address_of(result))
     return result
 
 
 @lru_cache(_REMEMBERED)
 def _copy(
     shape: tuple[int, ...], strides: tuple[int, ...], itemsize: int, target: Target, threads: int
-) -> Standalone:
-    """Elements move as words of the largest size that divides them and their strides."""
+) -> tuple[Standalone, int]:
+    """The plan, and how many bytes the source's memory starts before its first element.
+
+    Elements move as words of the largest size that divides them and their strides.
+    """
     word = math.gcd(8, itemsize, *(step for step, n in zip(strides, shape, strict=True) if n > 1))
     words, dtype = (*shape, itemsize // word), as_dtype(f"u{8 * word}")
-    src = Layout(words, dtype, strides=(*(stride // word for stride in strides), 1))
-    return Standalone(src, Layout(words, dtype), Scaling(), target, threads)
+    steps = (*(stride // word for stride in strides), 1)
+    offset = -_lowest(Layout(words, dtype, strides=steps))
+    src = Layout(words, dtype, strides=steps, offset=offset)
+    return Standalone(src, Layout(words, dtype), Scaling(), target, threads), offset * word
+
+
+def _lowest(layout: Layout) -> int:
+    """The position of the element that comes first in memory."""
+    reaches = (static((n - 1) * stride) for axis in layout.factors for n, stride in axis)
+    return static(layout.offset) + sum(min(reach, 0) for reach in reaches)
 
 
 class _End:
@@ -135,11 +146,11 @@ class _End:
         require(all(isinstance(n, int) for n in numbers), f"{name} has sizes that are not known")
         if layout.extras != ():
             raise UnsupportedError(f"{name} is {layout}; a reorder cannot read or write extras")
-        lowest = estimate(layout.offset + sum((n - 1) * s for n, s in factors if estimate(s) < 0))
+        lowest = _lowest(layout)
         if lowest < 0 and 0 not in layout.shape:
             fix = f"give it an offset of at least {layout.offset - lowest}"
             raise InvalidError(f"{name} is {layout}, which reaches before its buffer; {fix}")
-        self.layout, self.nbytes = layout, estimate(layout.nbytes)
+        self.layout, self.nbytes = layout, static(layout.nbytes)
         if self.nbytes >= 1 << 62:
             raise UnsupportedError(f"{name} spans {self.nbytes:,} bytes, more than any memory")
         self.start = min(max(lowest, 0) * layout.dtype.bits // 8, self.nbytes)

@@ -14,7 +14,9 @@ import numpy as np
 import pytest
 
 from opweld.errors import InvalidError
+from opweld.jit.bounds import Miss
 from opweld.runtime.arrays import address_of
+from opweld.runtime.kernel import REPORT
 from opweld.runtime.schedule import Schedule
 from opweld.tensor.dims import resolve
 from opweld.tensor.memory import Buffer
@@ -79,8 +81,10 @@ class Guards:
         for buffer in (buffer for kernel in schedule.kernels for buffer in kernel.buffers):
             if buffer not in fences:
                 fences[buffer] = self._fence(buffer, given.get(buffer), buffer in written, number)
+        fences[REPORT] = Fence(8 * Miss.WORDS, self.at_end, 0)
         for kernel, code in zip(schedule.kernels, schedule._codes, strict=True):
-            self._run_kernel(kernel, Task(code.address), fences, number)
+            self._run_kernel(kernel, schedule.target, Task(code.address), fences, number)
+            assert not fences[REPORT].bytes.any(), f"{kernel.describe()} failed a bounds check"
         for buffer, fence in fences.items():
             fence.allow(WRITE)
             if buffer.role == "fault" and fence.bytes[0]:
@@ -101,13 +105,14 @@ class Guards:
         assert number(buffer.nbytes) == 0, "pass arrays from `copy` and `blank`"
         return Fence(0, self.at_end, 0)
 
-    def _run_kernel(self, kernel, call, fences, number):
+    def _run_kernel(self, kernel, target, call, fences, number):
         """Tasks may run in any order, and none may count on what another left in scratch."""
         for buffer in kernel.buffers:
             may_write = buffer in kernel.writes or buffer.role == "fault"
             fences[buffer].allow(WRITE if may_write else READ)
+        parameters = kernel.parameters(target)
         values = np.int64(
-            [fences[a].address if isinstance(a, Buffer) else number(a) for a in kernel.arguments]
+            [fences[p].address if isinstance(p, Buffer) else number(p) for p in parameters]
         )
         slots, tasks = np.arange(values.size, dtype=np.int64), range(number(kernel.tasks))
         scratch = Fence(number(kernel.scratch_bytes), self.at_end, self.poison)

@@ -508,7 +508,7 @@ def test_the_guards_catch_a_read_one_byte_outside(end, offset):
     inside = Place.temporary(Layout([8], "u8"))
     astray = inside.viewed(Layout([8], "u8", strides=[1], offset=offset))
     kernel = plan_reorder(astray, Place.temporary(inside.layout), host())
-    schedule = Schedule([kernel], [], host(), 1)
+    schedule = Schedule([kernel], [], replace(host(), checks_bounds=False), 1)
     if not (child := os.fork()):
         try:
             faulthandler.disable()

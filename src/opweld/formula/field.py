@@ -92,7 +92,7 @@ class Field(Operators):
 
     def checked(self, at: At, complaint: str) -> Expr:
         """One element, at coordinates that come from data. If they lie outside, the run fails."""
-        check = Check(boolean, (self.contains(at),), Buffer("fault", label=complaint))
+        check = Check(boolean, (self.contains(at),), Buffer.fault(complaint))
         value = guarded(self[at], check)
         return value if check in walk([value]) else where(check, value, 0)  # if nothing is loaded
 

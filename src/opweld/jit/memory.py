@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from llvmlite import ir
 
+from opweld.jit.bounds import Bounds
 from opweld.jit.control import word
 from opweld.jit.convert import carrier, narrow, widen
 from opweld.jit.trace import POINTER, VOID, WORD, at_entry, builder, call, current, mangle, once
@@ -27,6 +28,7 @@ class Pointer:
     base: ir.Value
     dtype: DType
     shift: int = 0  # bytes, kept apart as in a `Val`
+    bounds: Bounds | None = None  # in the checking mode, every access is tested against these
 
     @property
     def ir(self) -> ir.Value:
@@ -35,8 +37,8 @@ class Pointer:
         return builder().gep(self.base, [ir.Constant(WORD, self.shift)], source_etype=llvm_type(u8))
 
     @classmethod
-    def at(cls, address: Val, dtype: DType) -> Pointer:
-        return cls(builder().inttoptr(address.ir, POINTER), dtype)
+    def at(cls, address: Val, dtype: DType, bounds: Bounds | None = None) -> Pointer:
+        return cls(builder().inttoptr(address.ir, POINTER), dtype, 0, bounds)
 
     @property
     def address(self) -> Val:
@@ -48,7 +50,7 @@ class Pointer:
             if not offset.is_constant:
                 base = once("gep", base, [offset.base], source_etype=llvm_type(element))
             offset = offset.shift
-        return Pointer(base, self.dtype, self.shift + offset * (element.bits // 8))
+        return Pointer(base, self.dtype, self.shift + offset * (element.bits // 8), self.bounds)
 
     def __getitem__(self, offset: Int) -> Val:
         return (self + offset).load()
@@ -57,7 +59,12 @@ class Pointer:
         (self + offset).store(word(value))
 
     def cast(self, dtype: DType) -> Pointer:
-        return Pointer(self.base, dtype, self.shift)
+        return Pointer(self.base, dtype, self.shift, self.bounds)
+
+    def check(self, raw: DType, lanes: int, mask: Val | None, is_store: bool) -> None:
+        """Emit the bounds check of an access, in the checking mode."""
+        if self.bounds:
+            self.bounds.check(self.address, raw.bits // 8, lanes, mask, is_store)
 
     def load(self, lanes: int = 1, mask: Val | None = None) -> Val:
         return widen(self.load_bits(lanes, mask), self.dtype)
@@ -68,6 +75,7 @@ class Pointer:
     def load_bits(self, lanes: int = 1, mask: Val | None = None) -> Val:
         raw = carrier(self.dtype)
         kind, align = llvm_type(raw, lanes), raw.bits // 8
+        self.check(raw, lanes, mask, is_store=False)
         if mask is not None and mask.lanes > 1:
             args = self.ir, const(align, s32).ir, mask.ir, const(0, raw, lanes).ir
             return Val(call(f"llvm.masked.load.{mangle(kind)}.p0", kind, *args), raw)
@@ -76,6 +84,7 @@ class Pointer:
 
     def store_bits(self, raw: Val, mask: Val | None = None) -> None:
         align = raw.dtype.bits // 8
+        self.check(raw.dtype, raw.lanes, mask, is_store=True)
         if mask is None and (raw.lanes, align) == (3, 1) and current().target.is_arm:
             for lane in range(3):  # as one vector, narrowed from 64 bits, these abort LLVM
                 (self.cast(u8) + lane).store_bits(raw.lane(lane))
@@ -96,6 +105,7 @@ class Pointer:
         for lane, offset in enumerate(offsets):
             pointer = self + offset
             if mask is not None:
+                pointer.check(raw.dtype, 1, mask.lane(lane), is_store=True)
                 address = select(mask.lane(lane), pointer.address, stack(8).address)
                 pointer = Pointer.at(address, self.dtype)
             pointer.store_bits(raw.lane(lane))

@@ -9,6 +9,7 @@ from opweld.jit.values import Val
 
 def stream_bits(pointer: Pointer, raw: Val) -> None:
     """The address must be a multiple of the vector's size, or of 64 if that is less."""
+    pointer.check(raw.dtype, raw.lanes, None, is_store=True)
     store = builder().store(raw.ir, pointer.ir, align=min(raw.lanes * raw.dtype.bits // 8, 64))
     store.set_metadata("nontemporal", current().module.add_metadata([ir.IntType(32)(1)]))
 

@@ -43,6 +43,8 @@ class Target:
     cpu: str = "x86-64"
     features: tuple[str, ...] = field(default=(), repr=False)
 
+    checks_bounds: bool = False  # the checking mode: test each load and store against its buffer
+
     @property
     def is_x86(self) -> bool:
         return self.triple.startswith("x86_64")
@@ -64,7 +66,8 @@ class Target:
     def hosted(self) -> Target:
         """The same plans in this machine's instructions: slow perhaps, but they can be run."""
         here = host()
-        return replace(self, triple=here.triple, cpu=here.cpu, features=here.features)
+        moved = replace(self, triple=here.triple, cpu=here.cpu, features=here.features)
+        return replace(moved, checks_bounds=here.checks_bounds)
 
 
 TARGETS = {
@@ -79,7 +82,10 @@ TARGETS = {
 
 def host() -> Target:
     """This machine, with no more than the instruction set that `OPWELD_MAX_ISA` names."""
-    return _detect(os.environ.get("OPWELD_MAX_ISA", "").lower())
+    found = _detect(os.environ.get("OPWELD_MAX_ISA", "").lower())
+    checking = os.environ.get("OPWELD_CHECK_BOUNDS", "")
+    require(checking in ("", "0", "1"), f"OPWELD_CHECK_BOUNDS is {checking!r}; it must be 0 or 1")
+    return replace(found, checks_bounds=True) if checking == "1" else found
 
 
 @cache

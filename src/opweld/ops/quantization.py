@@ -198,7 +198,7 @@ def check_scales(scales: t.Array) -> None:
 
 
 def _usable(scales: Field) -> Field:
-    fault = Buffer("fault", label="a scale is 0, infinite or NaN; scales must be finite and not 0")
+    fault = Buffer.fault("a scale is 0, infinite or NaN; scales must be finite and not 0")
 
     def element(at: At) -> Expr:
         valid = (abs(scales[at]) > 0) & (abs(scales[at]) < math.inf)

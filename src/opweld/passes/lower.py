@@ -20,7 +20,7 @@ from opweld.partition.verbose import log
 from opweld.passes.wishes import gather_wishes
 from opweld.runtime.kernel import Kernel
 from opweld.tensor.layout import Layout
-from opweld.tensor.memory import Buffer, Place
+from opweld.tensor.memory import Place
 
 
 @dataclass
@@ -52,8 +52,7 @@ def lower(
     graph: Graph, target: Target, threads: int, fusions: Iterable[Fusion] | None = None
 ) -> Lowered:
     def external(key: Key, value: Value) -> Place:
-        layout = graph.layouts.get(key) or Layout(value.shape, value.dtype)
-        return Place(Buffer("external", layout.span * layout.dtype.numpy.itemsize), layout)
+        return Place.external(graph.layouts.get(key) or Layout(value.shape, value.dtype))
 
     inputs = {key: external(key, value) for key, value in graph.inputs.items()}
     outputs = {key: external(key, value) for key, value in graph.outputs.items()}

@@ -14,6 +14,7 @@ from typing import Any
 
 from opweld.formula.expr import Expr, walk
 from opweld.jit import cache
+from opweld.jit.bounds import Bounds, Reporter
 from opweld.jit.control import word
 from opweld.jit.machine import Code, Source
 from opweld.jit.memory import Pointer
@@ -24,6 +25,8 @@ from opweld.support.cached import cached_property
 from opweld.tensor.dims import Atom, Call, Dim, Index, Sym, at_most, evaluate
 from opweld.tensor.dtypes import DType, s64, u8
 from opweld.tensor.memory import Buffer
+
+REPORT = Buffer("external")  # where the checking mode reports a miss; each workspace has its own
 
 
 class Kernel:
@@ -52,7 +55,7 @@ class Kernel:
 
     def describe(self) -> str:
         """One line for `explain()`."""
-        raise NotImplementedError
+        return type(self).__name__
 
     @cached_property
     def fingerprint(self) -> Fingerprint:
@@ -66,12 +69,33 @@ class Kernel:
     def buffers(self) -> list[Buffer]:
         return [argument for argument in self.arguments if isinstance(argument, Buffer)]
 
+    @property
+    def limits(self) -> list[Dim]:
+        """The bytes in each buffer, and then in a task's scratch memory."""
+        sizes = (b.nbytes if b.data is None else b.data.nbytes for b in self.buffers)
+        return [*sizes, self.scratch_bytes]
+
+    def parameters(self, target: Target) -> list[Buffer | Dim]:
+        """What the code finds through its slots. The checking mode adds to the arguments."""
+        return (
+            [*self.arguments, *self.limits, REPORT] if target.checks_bounds else [*self.arguments]
+        )
+
     def source(self, target: Target) -> Source:
         def body(slots: Val, values: Val, task: Val, scratch: Val) -> None:
             with at_entry():
                 numbers, table = Pointer.at(slots, s64), Pointer.at(values, s64)
-                found = {argument: table[numbers[i]] for i, argument in enumerate(self.arguments)}
-            self.emit(Frame(found, Pointer.at(scratch, u8)), task)
+                words = [table[numbers[i]] for i in range(len(self.parameters(target)))]
+            found = dict(zip(self.arguments, words, strict=False))
+            starts = [*(found[buffer] for buffer in self.buffers), scratch]
+            if target.checks_bounds:
+                *limits, report = words[len(found) :]
+                pointers = _checked(starts, limits, Reporter(report, caller=slots))
+            else:
+                pointers = [Pointer.at(start, u8) for start in starts]
+            buffers = dict(zip(self.buffers, pointers, strict=False))
+            sizes = {atom: value for atom, value in found.items() if isinstance(atom, Atom)}
+            self.emit(Frame(buffers, sizes, scratch=pointers[-1]), task)
 
         return Source(body, 4, target)
 
@@ -82,15 +106,21 @@ class Kernel:
         return cache.compiled(self.fingerprint.text, target, lambda: traced or self.source(target))
 
 
+def _checked(starts: list[Val], limits: list[Val], reporter: Reporter) -> list[Pointer]:
+    return [
+        Pointer.at(start, u8, Bounds(start, limit, number, reporter))
+        for number, (start, limit) in enumerate(zip(starts, limits, strict=True))
+    ]
+
+
 class Frame:
     """A kernel's arguments while it is traced."""
 
-    def __init__(self, arguments: Mapping[Buffer | Atom, Val], scratch: Pointer) -> None:
-        self.scratch = scratch
-        self._sizes: dict[Dim, Int] = {k: v for k, v in arguments.items() if isinstance(k, Atom)}
-        self._buffers = {
-            k: Pointer.at(v, u8) for k, v in arguments.items() if isinstance(k, Buffer)
-        }
+    def __init__(
+        self, buffers: Mapping[Buffer, Pointer], sizes: Mapping[Atom, Val], scratch: Pointer
+    ) -> None:
+        self._buffers, self.scratch = buffers, scratch
+        self._sizes: dict[Dim, Int] = {atom: value for atom, value in sizes.items()}
 
     def pointer(self, buffer: Buffer, dtype: DType) -> Pointer:
         return self._buffers[buffer].cast(dtype)

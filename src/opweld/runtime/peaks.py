@@ -1,7 +1,7 @@
 """Measure the most that this machine can do: multiply-adds a second, and bytes read from memory."""
 
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 
 from opweld.jit.control import Var, loop
@@ -71,7 +71,8 @@ def _best(tasks: int, chains: int, reads: bool, threads: int) -> float:
     memory, data = aligned_bytes(ALL_BYTES if reads else TASK_BYTES), Buffer("external")
     memory.fill(0)
     probe = _Probe(data, Argument(tasks), chains, host().lanes, reads)
-    schedule, times = Schedule([probe], [data], host(), threads), list[float]()
+    target = replace(host(), checks_bounds=False)
+    schedule, times = Schedule([probe], [data], target, threads), list[float]()
     while sum(times) < SECONDS or len(times) < 3:
         start = time.perf_counter()
         schedule.run([address_of(memory)], {})

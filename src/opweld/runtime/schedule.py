@@ -11,11 +11,13 @@ from typing import Any
 
 import numpy as np
 
-from opweld.errors import InvalidError
+from opweld.errors import InternalError, InvalidError
+from opweld.jit.bounds import Miss
 from opweld.jit.target import Target
 from opweld.runtime.arena import share_slots
 from opweld.runtime.arrays import address_of, aligned, aligned_bytes
-from opweld.runtime.kernel import Kernel
+from opweld.runtime.checking import POISON, out_of_bounds
+from opweld.runtime.kernel import REPORT, Kernel
 from opweld.runtime.pool import pool
 from opweld.runtime.team import Job, counter_words
 from opweld.runtime.timeline import Timeline, recorder
@@ -59,10 +61,10 @@ class Schedule:
         flush_denormals: bool = True,
     ) -> None:
         self.kernels, self.threads, self.flush_denormals = kernels, threads, flush_denormals
-        self.externals = len(externals)
+        self.externals, self.target = len(externals), target
         self.slots: dict[Buffer | Dim, int] = {buffer: i for i, buffer in enumerate(externals)}
         self._codes = [kernel.compile(target) for kernel in kernels]
-        self._arguments = [_words(list(map(self._slot, k.arguments))) for k in kernels]
+        self._arguments = [_words(list(map(self._slot, k.parameters(target)))) for k in kernels]
         self.tasks, self.scratch = [k.tasks for k in kernels], {k.scratch_bytes for k in kernels}
         steps = zip(self._codes, self._arguments, self.tasks, strict=True)
         self.steps = _words(
@@ -115,8 +117,17 @@ class Schedule:
                 workspace.run(fork)
             else:
                 timelines.append(Timeline(self.kernels, dict(sizes), workspace.run_timed(fork)))
+            if workspace.report and workspace.report[Miss.CALLER]:
+                raise self._miss(workspace.report, workspace.values)
+            workspace.raise_fault()
         finally:
             self._idle.append(workspace)
+
+    def _miss(self, report: Sequence[int], values: Sequence[int]) -> InternalError:
+        """The error for a report. The address of its slots tells which step filled it in."""
+        step = [ctypes.addressof(slots) for slots in self._arguments].index(report[Miss.CALLER])
+        kernel = self.kernels[step]
+        return out_of_bounds(kernel, report, [values[self.slots[n]] for n in kernel.limits])
 
 
 class Workspace:
@@ -134,6 +145,9 @@ class Workspace:
         for buffer in buffers:
             if buffer.data is not None and schedule.slots[buffer] >= schedule.externals:
                 self.values[schedule.slots[buffer]] = address_of(buffer.data)
+        self.report = _words([0] * Miss.WORDS) if REPORT in schedule.slots else None
+        if self.report:
+            self.values[schedule.slots[REPORT]] = ctypes.addressof(self.report)
         self._job = _words([0] * Job.WORDS)
         self._job[Job.STEP_COUNT] = len(schedule.kernels)
         self._job[Job.STEPS] = ctypes.addressof(schedule.steps)
@@ -162,6 +176,9 @@ class Workspace:
     def run(self, fork: Fork | None = None) -> None:
         if self._faults:
             self._flags.fill(0)
+        if self.report:
+            self.report[Miss.CALLER] = 0
+            self._memory.fill(POISON)
         if fork and self._threads > 1:
             ctypes.memset(self._job[Job.COUNTERS], 0, self._counter_bytes)
             self._job[Job.JOINED] = 0
@@ -170,6 +187,9 @@ class Workspace:
             if self._threads > 1:
                 self._pool.staff(self._threads)
             self._pool.run(self._job)
+
+    def raise_fault(self) -> None:
+        """Raise the error for any bad input that the last run met."""
         if self._faults and self._flags.any():
             raise InvalidError(self._faults[int(self._flags.argmax())].label)
 

@@ -12,6 +12,7 @@ import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal, TypeAlias
 
+from opweld.errors import InternalError
 from opweld.support.cached import cached_property
 
 # What planners take an unknown size to be when they compare costs. Never affects results.
@@ -279,6 +280,13 @@ def resolve(dim: Dim, sizes: Callable[[Atom], int]) -> int:
 
     value: int = evaluate(dim, value_of)
     return value
+
+
+def static(dim: Dim) -> int:
+    """The number that `dim` is, where the caller has made sure that it holds no symbol."""
+    if not isinstance(dim, int):
+        raise InternalError(f"the size {dim} is needed while compiling, but is not known")
+    return dim
 
 
 def estimate(dim: Dim) -> int:

@@ -11,6 +11,7 @@ from numpy.lib.stride_tricks import as_strided
 from opweld.tensor.dims import Dim, Shape
 from opweld.tensor.dtypes import Array, DType, as_dtype
 from opweld.tensor.layout import Layout
+from opweld.tensor.shapes import MOST_BYTES
 
 
 @dataclass(eq=False)
@@ -18,13 +19,18 @@ class Buffer:
     """A run of bytes.
 
     A `temporary` lives in the arena, an `external` one is the caller's, and a `constant` holds
-    `data`. A kernel sets a `fault` to report the bad input that `label` describes.
+    `data`. A kernel sets a `fault` to report the bad input that `label` describes. A buffer of
+    no stated size may be as large as any.
     """
 
     role: Literal["temporary", "external", "constant", "fault"]
-    nbytes: Dim = 0
+    nbytes: Dim = MOST_BYTES
     data: Array | None = None
     label: str = ""
+
+    @classmethod
+    def fault(cls, label: str) -> Buffer:
+        return cls("fault", 1, label=label)
 
 
 @dataclass(frozen=True)
@@ -38,6 +44,10 @@ class Place:
     def temporary(cls, layout: Layout) -> Place:
         """Kernels hold 4-bit values one to a byte, as arrays do."""
         return cls(Buffer("temporary", layout.span * layout.dtype.numpy.itemsize), layout)
+
+    @classmethod
+    def external(cls, layout: Layout) -> Place:
+        return cls(Buffer("external", layout.span * layout.dtype.numpy.itemsize), layout)
 
     @classmethod
     def constant(cls, array: Array) -> Place:

@@ -18,7 +18,7 @@ from opweld.runtime.schedule import Schedule
 from opweld.tensor.dtypes import Array
 from opweld.tensor.layout import Layout
 from opweld.tensor.logical import LogicalTensor
-from opweld.tensor.memory import Buffer, Place
+from opweld.tensor.memory import Place
 from opweld.tensor.shapes import MOST_BYTES, show
 
 
@@ -41,7 +41,7 @@ class Port:
                 raise too_large(f"'{tensor}'", tensor.nbytes)
             plain = Layout(layout.shape, layout.dtype)
             sides = (plain, layout) if written else (layout, plain)
-            src, dst = (Place(Buffer("external"), side) for side in sides)
+            src, dst = map(Place.external, sides)
             kernel = plan_reorder(src, dst, host())
             self._reorder = Schedule([kernel], [src.buffer, dst.buffer], host(), threads)
 

@@ -69,7 +69,7 @@ class Standalone:
     def __init__(
         self, src: Layout, dst: Layout, scaling: Scaling, target: Target, threads: int
     ) -> None:
-        self._ends = Place(Buffer("external"), src), Place(Buffer("external"), dst)
+        self._ends = [Place(Buffer("external", end.nbytes), end) for end in (src, dst)]
         self._arithmetic, self._scale_strides = scaling.planned(src, dst)
         self._target, self._threads = target, threads
         self.leaves_gaps = product(dst.padded_shape) * dst.dtype.bits != 8 * dst.nbytes
