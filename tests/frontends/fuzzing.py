@@ -16,7 +16,7 @@ from opweld.ir.interpreter import run_reference
 from opweld.jit.target import host
 from opweld.partition.registry import chosen
 from opweld.passes.lower import lower
-from opweld.tensor.dims import estimate
+from opweld.tensor.estimates import estimate
 from tests.helpers import assert_close, fenced
 
 EDGES = [0, 1, -1, 2, -2, 3, 4, 5, 7, -7, 64, 1000, 2**20, 2**31 - 1, 2**31, -(2**31), 2**32]

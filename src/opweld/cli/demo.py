@@ -5,7 +5,7 @@ import numpy as np
 from opweld import ops
 from opweld.frontends.builder import Graph
 from opweld.ir.graph import Value
-from opweld.tensor.dims import estimate
+from opweld.tensor.dims import static
 
 STAGES = ((64, 3, 1), (128, 4, 2), (256, 6, 2), (512, 3, 2))  # width, blocks, stride
 
@@ -14,7 +14,7 @@ def resnet50() -> Graph:
     rng, relu = np.random.default_rng(0), ops.ReLU()
 
     def conv(x: Value, channels: int, size: int, stride: int = 1, gain: float = 2.0) -> Value:
-        weights = rng.standard_normal((channels, estimate(x.shape[1]), size, size), np.float32)
+        weights = rng.standard_normal((channels, static(x.shape[1]), size, size), np.float32)
         weights *= (gain / weights[0].size) ** 0.5
         return ops.Convolution(
             strides=(stride, stride),

@@ -6,7 +6,7 @@ from opweld.jit.target import Target
 from opweld.runtime.arrays import address_of, aligned, aligned_bytes
 from opweld.runtime.kernel import Kernel
 from opweld.runtime.schedule import Schedule
-from opweld.tensor.dims import Argument, Atom, Symbol, atoms_of, estimate
+from opweld.tensor.dims import Argument, Atom, Symbol, atoms_of, static
 from opweld.tensor.memory import Buffer
 from opweld.tensor.owners import file_of, may_change
 
@@ -16,7 +16,8 @@ BATCH_BYTES = 32 << 20  # of weights in a file, after which their pages are give
 def split_constant(kernels: Sequence[Kernel]) -> tuple[list[Kernel], list[Kernel]]:
     """The kernels to run once, and those to run every time."""
     last_writer = {buffer: i for i, kernel in enumerate(kernels) for buffer in kernel.writes}
-    fixed = {b for b in last_writer if b.role == "temporary"}  # until found to vary
+    # The buffers whose contents never change. Each is taken to be one until it is found to vary.
+    fixed = {b for b in last_writer if b.role == "temporary" and isinstance(b.nbytes, int)}
 
     def is_fixed(argument: Buffer | Atom) -> bool:
         if isinstance(argument, Buffer):
@@ -48,10 +49,10 @@ def precompute(
         if buffer.data is not None and may_change(buffer.data):
             buffer.data = buffer.data.copy()
     # One block, in order of use, is large enough for the system to give it huge pages.
-    memory, start = aligned_bytes(sum(aligned(estimate(b.nbytes)) for b in kept)), 0
+    memory, start = aligned_bytes(sum(aligned(static(b.nbytes)) for b in kept)), 0
     addresses = []
     for buffer in kept:
-        buffer.role, buffer.data = "constant", memory[start : start + estimate(buffer.nbytes)]
+        buffer.role, buffer.data = "constant", memory[start : start + static(buffer.nbytes)]
         addresses.append(address_of(buffer.data))
         start += aligned(buffer.data.size)
     for batch in _batches(once):
@@ -67,7 +68,7 @@ def _batches(kernels: Sequence[Kernel]) -> Iterator[Sequence[Kernel]]:
     start = reach = size = 0
     for i, kernel in enumerate(kernels):
         reach = max([reach, *(last.get(buffer, 0) for buffer in kernel.buffers)])
-        size += sum(estimate(b.nbytes) for b in kernel.buffers if file_of(b.data) is not None)
+        size += sum(static(b.nbytes) for b in kernel.buffers if file_of(b.data) is not None)
         if (size >= BATCH_BYTES and reach <= i) or i == len(kernels) - 1:
             yield kernels[start : i + 1]
             start, size = i + 1, 0

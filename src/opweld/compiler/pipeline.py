@@ -21,6 +21,7 @@ from opweld.passes.lower import lower
 from opweld.passes.private_decoding import private_decoding
 from opweld.runtime.limits import thread_count
 from opweld.runtime.schedule import Schedule
+from opweld.tensor.estimates import guessing
 from opweld.tensor.shapes import show
 
 
@@ -37,6 +38,20 @@ def compile_graph(
     require(progress is None or callable(progress), f"progress is {progress!r}, not a function")
     start, fusions = time.perf_counter(), chosen(fusions)
     graph = bind_constants(graph, constants or {})
+    with guessing(size for value in graph.readers for size in value.shape):
+        program = _compile(graph, threads, target, progress, fusions, weights)
+    log.info("compiled %s, in %.2f s", program.explanation.heading, time.perf_counter() - start)
+    return program
+
+
+def _compile(
+    graph: Graph,
+    threads: int,
+    target: Target,
+    progress: Progress | None,
+    fusions: list[Fusion],
+    weights: str | None,
+) -> Scheduled:
     graph = rewrite(graph, [rule for fusion in fusions for rule in fusion.rules])
     for transform in PASSES:
         graph = transform(graph)
@@ -52,7 +67,6 @@ def compile_graph(
     explanation = explain(lowered, once, target, threads)
     for kernel in kernels if log.isEnabledFor(logging.DEBUG) else ():
         log.debug("kernel: %s", kernel.describe())
-    log.info("compiled %s, in %.2f s", explanation.heading, time.perf_counter() - start)
     return Scheduled(graph, lowered, schedule, explanation)
 
 

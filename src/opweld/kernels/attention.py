@@ -23,8 +23,9 @@ from opweld.ops.matmul import MatMul
 from opweld.ops.quantization import Decoding
 from opweld.ops.softmax import SoftMax
 from opweld.tensor import dims
-from opweld.tensor.dims import Call, Dim, Index, ceil_div, estimate, product, unflatten
+from opweld.tensor.dims import Call, Dim, Index, ceil_div, product, unflatten
 from opweld.tensor.dtypes import s8, u8
+from opweld.tensor.estimates import estimate
 
 VECTORS = 2  # in a row of a tile: more would waste lanes on short sequences
 L1_SHARE = 2  # a panel of values takes at most this part of L1

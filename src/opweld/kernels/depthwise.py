@@ -21,7 +21,7 @@ from opweld.kernels.scope import Loop, Scope, Store
 from opweld.kernels.staging import Sum
 from opweld.runtime.kernel import Frame, Kernel
 from opweld.tensor import dims
-from opweld.tensor.dims import Dim, Index, ceil_div, estimate, product, stride_of, unflatten
+from opweld.tensor.dims import Dim, Index, ceil_div, product, static, stride_of, unflatten
 from opweld.tensor.memory import Buffer
 
 
@@ -41,10 +41,10 @@ class Row:
         return tuple(
             (at, i, tap)
             for i in range(count)
-            for tap in range(estimate(self.tap.extent))
+            for tap in range(static(self.tap.extent))
             if 0
             <= (at := self.first + i * self.stride + tap * self.dilation) + start * self.stride
-            < estimate(self.source.extent)
+            < static(self.source.extent)
         )
 
 
@@ -68,7 +68,7 @@ class Depthwise(Kernel):
     @property
     def _chunk(self) -> int:
         return max(
-            TASK_WORK // max(estimate(self.row.pixel.extent * self.channels.index.extent), 1), 1
+            TASK_WORK // max(static(self.row.pixel.extent * self.channels.index.extent), 1), 1
         )
 
     @property
@@ -90,7 +90,7 @@ class Depthwise(Kernel):
         return f"depthwise {sizes}, window {window}, {self.pixels} pixels at once"
 
     def emit(self, frame: Frame, task: Val) -> None:
-        width, whole = estimate(self.row.pixel.extent), Scope(frame)
+        width, whole = static(self.row.pixel.extent), Scope(frame)
         whole.hoist(store.value for store in self.stores)
         blocks = [
             (start, min(self.pixels, width - start)) for start in range(0, width, self.pixels)
@@ -122,7 +122,7 @@ class Depthwise(Kernel):
             line = scope.bind(dict(zip(self.taps, at, strict=True)))
             with when(self.inside is TRUE or line[self.inside]):
                 weights = [
-                    line.bind({row.tap: tap})[self.b] for tap in range(estimate(row.tap.extent))
+                    line.bind({row.tap: tap})[self.b] for tap in range(static(row.tap.extent))
                 ]
                 for source, pairs in uses.items():
                     value = line.bind({row.source: start * row.stride + source})[self.a]
@@ -150,8 +150,8 @@ def plan_depthwise(loops: Sum, x: Field, y: Field, steps: Steps) -> Pending | No
         return None
     at, ones = (*loops.a_at[:axis], source, *loops.a_at[axis + 1 :]), {channel: 0, loops.column: 0}
     inside, a, b = substitute([x.contains(at), x[at], y[loops.b_at]], ones)
-    total, width = Given(a.dtype, (), "sum"), estimate(pixel.extent)
-    most = max(steps.target.registers * 3 // 4 - estimate(tap.extent) - 1, 4)
+    total, width = Given(a.dtype, (), "sum"), static(pixel.extent)
+    most = max(steps.target.registers * 3 // 4 - static(tap.extent) - 1, 4)
     pixels = -(-width // -(-width // most))
     row = Row(pixel, tap, source, first, stride, dilation)
 

@@ -10,7 +10,8 @@ from opweld.formula.expr import TRUE, ZERO, Load, substitute, walk
 from opweld.jit.target import Target
 from opweld.kernels.axes import Space, as_load
 from opweld.kernels.scope import Loop
-from opweld.tensor.dims import estimate, product, stride_of
+from opweld.tensor.dims import product, stride_of
+from opweld.tensor.estimates import estimate
 
 
 def next_row(loops: Sequence[Loop], space: Space, target: Target) -> tuple[Load, ...]:

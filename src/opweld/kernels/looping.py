@@ -11,7 +11,8 @@ from opweld.kernels.axes import Space
 from opweld.kernels.planning import TASK_WORK
 from opweld.kernels.scope import Folding, Loop
 from opweld.tensor import dims
-from opweld.tensor.dims import Dim, Index, estimate, product, stride_of
+from opweld.tensor.dims import Dim, Index, product, stride_of
+from opweld.tensor.estimates import estimate
 
 MOST_UNROLLED = 9  # terms: a 3x3 window gains from it, and larger ones only cost compile time
 VECTORS_PER_STEP = 2  # independent chains that hide the latency of a long formula
@@ -62,11 +63,11 @@ def stride_estimate(load: Load | None, index: Index) -> float:
     if load is None:
         return 0
     if (stride := stride_of(load.offset, index)) is not None:
-        return abs(estimate(stride))
+        return estimate(stride)
     origin = dict.fromkeys(load.indices, 0)
-    far = max(estimate(index.extent) - 1, 1)
-    ends = [estimate(dims.substitute(load.offset, origin | {index: i})) for i in (0, far)]
-    return abs(ends[1] - ends[0]) / far
+    far = max(round(estimate(index.extent)) - 1, 1)
+    first, last = (dims.substitute(load.offset, origin | {index: i}) for i in (0, far))
+    return estimate(last - first) / far
 
 
 @dataclass(frozen=True)
@@ -98,7 +99,8 @@ def _moves(load: Load, index: Index, target: Target, writing: bool = False) -> f
 
 
 def _lanes(index: Index, target: Target) -> int:
-    return max(1, min(estimate(index.extent), target.lanes))
+    """About how many lanes a vector along the index fills."""
+    return max(1, min(round(estimate(index.extent)), target.lanes))
 
 
 def _access_cost(load: Load, index: Index | None, target: Target, writing: bool = False) -> float:
@@ -108,7 +110,7 @@ def _access_cost(load: Load, index: Index | None, target: Target, writing: bool 
     return _trips(load.indices) * (moves + ARITHMETIC_COST) / _lanes(index, target)
 
 
-def _trips(indices: Iterable[Index]) -> int:
+def _trips(indices: Iterable[Index]) -> float:
     return prod(estimate(index.extent) for index in indices)
 
 

@@ -11,7 +11,8 @@ from opweld.jit.target import Target
 from opweld.jit.values import Val
 from opweld.kernels.nest import Nest
 from opweld.runtime.kernel import Frame, Kernel
-from opweld.tensor.dims import Dim, estimate, maximum
+from opweld.tensor.dims import Dim, maximum
+from opweld.tensor.estimates import estimate
 from opweld.tensor.memory import Buffer
 
 FEWEST_TASKS = 64

@@ -17,8 +17,9 @@ from opweld.formula.expr import (
     walk,
 )
 from opweld.kernels.scope import Loop, Store
-from opweld.tensor.dims import Dim, Index, estimate
+from opweld.tensor.dims import Dim, Index
 from opweld.tensor.dtypes import f32
+from opweld.tensor.estimates import estimate
 
 MOST_NOTED = 1 << 17  # elements: more would leave the second-level cache, and gain nothing
 

@@ -21,7 +21,8 @@ from opweld.kernels.looping import (
 from opweld.kernels.nest import Nest, plan_arranged
 from opweld.kernels.planning import TASK_WORK
 from opweld.kernels.scope import Store
-from opweld.tensor.dims import Call, Dim, Index, at_most, atoms_of, estimate, maximum, product
+from opweld.tensor.dims import Call, Dim, Index, at_most, atoms_of, maximum, product
+from opweld.tensor.estimates import estimate
 from opweld.tensor.layout import Layout
 from opweld.tensor.memory import Place
 

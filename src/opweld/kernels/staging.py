@@ -10,8 +10,9 @@ from opweld.formula.expr import Expr, Reduce, constant
 from opweld.formula.field import At, Field, stored
 from opweld.kernels.nest import plan_fields
 from opweld.kernels.region import Steps
-from opweld.tensor.dims import Dim, Index, estimate, indices_of, stride_of, substitute
+from opweld.tensor.dims import Dim, Index, indices_of, stride_of, substitute
 from opweld.tensor.dtypes import DType, s8, s32, u8
+from opweld.tensor.estimates import estimate
 from opweld.tensor.layout import Layout
 from opweld.tensor.memory import Place
 

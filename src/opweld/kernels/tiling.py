@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from opweld.jit.target import Target
 from opweld.kernels.brgemm import UNROLL, Dot, cycles, tallest
 from opweld.kernels.decoding import NIBBLES
-from opweld.tensor.dims import Dim, estimate
+from opweld.tensor.dims import Dim, at_most
+from opweld.tensor.estimates import estimate
 
 MOST_VECTORS = 8
 DECODED_VECTORS = 3  # each also holds its codes, its scale and its zero point
@@ -76,11 +77,11 @@ class Sizes:
 
 
 def plan_tiling(sizes: Sizes, dot: Dot, target: Target, threads: int) -> Tiling:
-    count, m, n = (max(estimate(size), 1) for size in (sizes.batch, sizes.rows, sizes.columns))
+    count, m, n = map(_about, (sizes.batch, sizes.rows, sizes.columns))
     known_rows = m if isinstance(sizes.rows, int) else None
     most_vectors = DECODED_VECTORS if sizes.decoded else MOST_VECTORS
     height, vectors = _register_tile(known_rows, n, most_vectors, dot.spare + sizes.decoded, target)
-    width, depth = vectors * target.lanes, max(estimate(sizes.taps * sizes.run), 1)
+    width, depth = vectors * target.lanes, _about(sizes.taps * sizes.run)
     one_tile = known_rows is not None and m <= height
     segment, segments = _passes(sizes.taps, sizes.run, one_tile)
     block_depth = min(depth, segment * segments)
@@ -107,7 +108,8 @@ def plan_tiling(sizes: Sizes, dot: Dot, target: Target, threads: int) -> Tiling:
     # Threads each read their own part of one operand, and all of the other.
     large = count * n * depth * sizes.step_bytes > target.l2_bytes / 2
     by_columns = large and (n > m / 4 or not known_rows)
-    whole_turns = depth <= segment or depth % STREAMS == 0  # a last segment has a run-time length
+    # A last segment has a run-time length, and its odd steps could not tell their streams.
+    whole_turns = at_most(sizes.run, segment) or sizes.run % STREAMS == 0
     streamed = by_columns and sizes.streamable and whole_turns and (one_tile or not known_rows)
     blocks = segment, segments, tiles, panels
     return Tiling(height, width, target.lanes, *blocks, by_columns, STREAMS if streamed else 1)
@@ -141,12 +143,17 @@ def _passes(taps: Dim, run: Dim, one_tile: bool) -> tuple[int, int]:
     if not isinstance(run, int):
         return DEEPEST, 1
     if one_tile:  # `b` is read once, so there is nothing to keep in cache
-        return max(run, 1), max(estimate(taps), 1)
+        return max(run, 1), _about(taps)
     pieces = max(-(-run // DEEPEST), 1)
     if pieces > 1:
         return -(-run // (pieces * NIBBLES)) * NIBBLES, 1
-    most, count = DEEPEST // max(run, 1), max(estimate(taps), 1)
+    most, count = DEEPEST // max(run, 1), _about(taps)
     return max(run, 1), -(-count // -(-count // most))
+
+
+def _about(size: Dim) -> int:
+    """A guess, for choosing block sizes. The kernel covers any extent with blocks of any size."""
+    return max(round(estimate(size)), 1)
 
 
 def _clamp(value: int, most: int) -> int:

@@ -12,7 +12,7 @@ from opweld.jit.values import Val, fma, smaller
 from opweld.kernels.planning import TASK_WORK
 from opweld.kernels.scope import Loop, Scope, Store
 from opweld.runtime.kernel import Frame, Kernel
-from opweld.tensor.dims import Dim, Index, ceil_div, estimate, product, unflatten
+from opweld.tensor.dims import Dim, Index, ceil_div, product, static, unflatten
 from opweld.tensor.dtypes import DType, s32
 from opweld.tensor.memory import Buffer
 
@@ -44,7 +44,7 @@ class Transform(Kernel):
 
     @property
     def _chunk(self) -> int:
-        return max(TASK_WORK // (len(self.matrix[0]) ** 2 * estimate(self.channel.extent)), 1)
+        return max(TASK_WORK // (len(self.matrix[0]) ** 2 * static(self.channel.extent)), 1)
 
     @property
     def _count(self) -> Dim:
@@ -53,7 +53,7 @@ class Transform(Kernel):
     @property
     def _pitch(self) -> int:
         """Of the scratch. The gap keeps a tile's elements in different cache sets."""
-        return estimate(self.channel.extent) // LINE_FLOATS * LINE_FLOATS + LINE_FLOATS
+        return static(self.channel.extent) // LINE_FLOATS * LINE_FLOATS + LINE_FLOATS
 
     @property
     def tasks(self) -> Dim:

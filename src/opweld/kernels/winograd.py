@@ -25,8 +25,9 @@ from opweld.kernels.region import Steps
 from opweld.kernels.scope import Store
 from opweld.kernels.staging import Sum
 from opweld.kernels.transform import LINE_FLOATS, Matrix, Transform, result_of
-from opweld.tensor.dims import Dim, Index, at_most, ceil_div, estimate, maximum, minimum, stride_of
+from opweld.tensor.dims import Dim, Index, at_most, ceil_div, maximum, minimum, stride_of
 from opweld.tensor.dtypes import DType, f32, s16
+from opweld.tensor.estimates import estimate
 from opweld.tensor.layout import Layout
 from opweld.tensor.memory import Place
 

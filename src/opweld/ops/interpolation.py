@@ -19,8 +19,9 @@ from opweld.ir.attributes import Floats, Sizes
 from opweld.ir.graph import TensorType
 from opweld.ir.ports import Ports
 from opweld.ops.channels import PerChannel, require_shape
-from opweld.tensor.dims import Dim, Shape, ceil_div, estimate, maximum, minimum
+from opweld.tensor.dims import Dim, Shape, ceil_div, maximum, minimum
 from opweld.tensor.dtypes import FLOATS, Array, DType, f32, s32, s64
+from opweld.tensor.estimates import estimate
 from opweld.tensor.shapes import may_fit, show
 
 HUGE_SCALE = 2.0**63  # no size is this large, and times any size it is still finite in f32

@@ -11,8 +11,8 @@ from opweld.ops.convolution import Convolution
 from opweld.ops.indexing import Gather
 from opweld.ops.quantization import Decoding
 from opweld.ops.reduction import Reduction
-from opweld.tensor.dims import estimate
 from opweld.tensor.dtypes import f32
+from opweld.tensor.estimates import estimate
 
 _constant = WeakKeyDictionary[Value, bool]()  # so that each value is looked into once
 

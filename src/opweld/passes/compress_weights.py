@@ -12,7 +12,7 @@ from opweld import ops
 from opweld.errors import require
 from opweld.ir.graph import Graph, Node, Value
 from opweld.ops.matmul import MatMul
-from opweld.tensor.dims import estimate
+from opweld.tensor.dims import static
 from opweld.tensor.dtypes import DType, bf16, f32, s4, s8
 
 FEWEST_ELEMENTS = 4096  # smaller weights stay in cache, so they would lose accuracy for nothing
@@ -29,8 +29,8 @@ def compress_weights(graph: Graph, weights: str) -> Graph:
         if not isinstance(node.op, MatMul):
             return None
         src, matrix, *bias = (new[value] for value in node.inputs)
-        large = estimate(matrix.type.size) >= FEWEST_ELEMENTS
-        if not (large and matrix.constant is not None and matrix.dtype is f32 and matrix.rank == 2):
+        large = matrix.constant is not None and matrix.constant.size >= FEWEST_ELEMENTS
+        if not (large and matrix.dtype is f32 and matrix.rank == 2):
             return None
         op = node.op.replace(transpose_b=False)
         inputs = src, narrowed(matrix, node.op.transpose_b), *bias
@@ -45,11 +45,11 @@ def _as_bf16(matrix: Value) -> Value:
 
 def _as_int8(matrix: Value) -> Value:
     """One scale for each column."""
-    return _as_codes(matrix, estimate(matrix.shape[0]), s8)
+    return _as_codes(matrix, static(matrix.shape[0]), s8)
 
 
 def _as_int4(matrix: Value) -> Value:
-    depth = estimate(matrix.shape[0])
+    depth = static(matrix.shape[0])
     group = next((size for size in (GROUP, GROUP // 2, GROUP // 4) if depth % size == 0), None)
     return _as_codes(matrix, group, s4) if group else _as_int8(matrix)
 

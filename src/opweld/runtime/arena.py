@@ -7,7 +7,7 @@ so a new input shape only has to add up the slots.
 from collections import defaultdict
 from collections.abc import Sequence
 
-from opweld.tensor.dims import estimate
+from opweld.tensor.estimates import estimate
 from opweld.tensor.memory import Buffer
 
 
@@ -15,7 +15,7 @@ def share_slots(steps: Sequence[Sequence[Buffer]]) -> list[list[Buffer]]:
     """Group the temporaries that `steps` use. Each lives from its first step to its last."""
     last_use = {buffer: number for number, step in enumerate(steps) for buffer in step}
     slots: list[list[Buffer]] = []
-    sizes: list[int] = []
+    sizes: list[float] = []
     slot_of: dict[Buffer, int] = {}
     free: list[int] = []
     expiring = defaultdict[int, list[int]](list)

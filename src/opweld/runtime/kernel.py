@@ -120,7 +120,7 @@ class Frame:
         self, buffers: Mapping[Buffer, Pointer], sizes: Mapping[Atom, Val], scratch: Pointer
     ) -> None:
         self._buffers, self.scratch = buffers, scratch
-        self._sizes: dict[Dim, Int] = {atom: value for atom, value in sizes.items()}
+        self._sizes: dict[Dim, Int] = dict(sizes.items())
 
     def pointer(self, buffer: Buffer, dtype: DType) -> Pointer:
         return self._buffers[buffer].cast(dtype)

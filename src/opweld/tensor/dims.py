@@ -15,9 +15,6 @@ from typing import Any, Literal, TypeAlias
 from opweld.errors import InternalError
 from opweld.support.cached import cached_property
 
-# What planners take an unknown size to be when they compare costs. Never affects results.
-TYPICAL_SIZE = 64
-
 _serials = itertools.count()
 
 
@@ -287,11 +284,6 @@ def static(dim: Dim) -> int:
     if not isinstance(dim, int):
         raise InternalError(f"the size {dim} is needed while compiling, but is not known")
     return dim
-
-
-def estimate(dim: Dim) -> int:
-    """A plausible value, for comparing costs."""
-    return dim if isinstance(dim, int) else resolve(dim, lambda _: TYPICAL_SIZE)
 
 
 def unflatten(flat: Any, extents: Sequence[Any]) -> tuple[Any, ...]:

@@ -16,8 +16,9 @@ from string import ascii_lowercase
 from typing import Any, NamedTuple
 
 from opweld.errors import InvalidError, require
-from opweld.tensor.dims import Dim, Shape, Sym, ceil_div, estimate, product, unflatten
+from opweld.tensor.dims import Dim, Shape, Sym, at_most, ceil_div, maximum, product, unflatten
 from opweld.tensor.dtypes import DType, as_dtype
+from opweld.tensor.estimates import estimate
 from opweld.tensor.shapes import brief, show
 from opweld.tensor.tags import parse_tag, spell_tag
 
@@ -137,13 +138,14 @@ class Layout:
 
     @property
     def may_overlap_itself(self) -> bool:
-        """Whether some stride fails to clear everything that the smaller strides reach."""
-        factors = [(abs(estimate(s)), estimate(n)) for axis in self.factors for n, s in axis]
-        reach = 0
-        for stride, extent in sorted(factors):
-            if stride <= reach and 0 not in self.shape:
+        """False if each stride provably clears everything that the smaller strides reach."""
+        factors = [factor for axis in self.factors for factor in axis]
+        reach: Dim = 0
+        for extent, stride in sorted(factors, key=lambda factor: estimate(factor.stride)):
+            distance = maximum(stride, -stride)
+            if not at_most(reach + 1, distance) and 0 not in self.shape:
                 return True
-            reach += (extent - 1) * stride
+            reach += (extent - 1) * distance
         return False
 
     @property
@@ -156,7 +158,7 @@ class Layout:
     @property
     def order(self) -> tuple[int, ...]:
         """The axes from the outermost to the innermost. Broadcast axes count as outermost."""
-        steps = [abs(estimate(axis[-1].stride)) if axis else 0 for axis in self.factors]
+        steps = [estimate(axis[-1].stride) if axis else 0 for axis in self.factors]
         return tuple(sorted(range(self.rank), key=lambda a: (steps[a] != 0, -steps[a])))
 
     @property
@@ -168,7 +170,7 @@ class Layout:
         levels = [] if 0 in self.shape else sorted(levels, key=lambda x: -estimate(x[0].stride))
         for cut in reversed(range(len(levels) + 1)):  # as few blocks as will do
             order = list(dict.fromkeys(axis for _, axis in levels[:cut]))
-            blocks = [(estimate(f.extent), axis) for f, axis in levels[cut:]]
+            blocks = [(f.extent, axis) for f, axis in levels[cut:] if isinstance(f.extent, int)]
             for axis in range(self.rank):
                 if axis not in order:  # it has one outer step, and so may stand anywhere
                     order.insert(order.index(axis - 1) + 1 if axis else 0, axis)
@@ -178,11 +180,16 @@ class Layout:
 
     @property
     def span(self) -> Dim:
-        """Elements from the start of the buffer up to and including the last one used."""
+        """Elements from the start of the buffer up to and including the last one used.
+
+        At a size that makes the tensor empty, it is 0 for a dense layout, and any number otherwise.
+        """
         if 0 in self.shape:
             return 0
-        factors = [f for axis in self.factors for f in axis if estimate(f.stride) > 0]
-        return self.offset + 1 + sum((f.extent - 1) * f.stride for f in factors)
+        factors = [factor for axis in self.factors for factor in axis]
+        forward = _nonnegative_strides(factors)
+        steps = ((n, stride if stride in forward else maximum(stride, 0)) for n, stride in factors)
+        return self.offset + 1 + sum((extent - 1) * stride for extent, stride in steps)
 
     @property
     def nbytes(self) -> Dim:
@@ -285,6 +292,20 @@ def _packed(
         factors[axis].insert(0, Factor(extent, stride))
         stride = stride * (1 if extent == 0 else extent)
     return factors
+
+
+def _nonnegative_strides(factors: Sequence[Factor]) -> set[Dim]:
+    """Those that cannot be negative because they are products of extents, as in a dense layout.
+
+    An extent such as `n - 255` is never negative, though that cannot be told from its terms.
+    """
+    strides = {stride for _, stride in factors}
+    found: set[Dim] = set()
+    new = {stride for stride in strides if at_most(0, stride)}
+    while new:
+        found |= new
+        new = {extent * stride for extent, stride in factors if stride in new} & strides - found
+    return found
 
 
 def _merged(factors: Iterable[Factor]) -> tuple[Factor, ...]:

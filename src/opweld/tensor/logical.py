@@ -17,7 +17,7 @@ import numpy as np
 
 from opweld.errors import InvalidError, blaming
 from opweld.tensor import layout_ids
-from opweld.tensor.dims import estimate
+from opweld.tensor.dims import at_most
 from opweld.tensor.dtypes import DType, as_dtype, f32, s32, s64
 from opweld.tensor.layout import Layout
 from opweld.tensor.shapes import brief
@@ -84,7 +84,7 @@ class LogicalTensor:
         if self.dtype not in (None, real.dtype) or not self.admits(real.shape):
             raise InvalidError(f"it is {self.type}, but its layout is {real}")
         steps = [real.offset, *(factor.stride for axis in real.factors for factor in axis)]
-        if min(map(estimate, steps)) < 0:
+        if not all(at_most(0, step) for step in steps):
             raise InvalidError(f"its layout {real} has a negative stride or offset")
         vars(self).update(layout_id=int(id), dtype=real.dtype, shape=real.shape)
 

@@ -11,8 +11,9 @@ from opweld.kernels.reorder.nodes import element_boxes, padding_boxes
 from opweld.kernels.reorder.tiling import HALF
 from opweld.runtime.arrays import address_of
 from opweld.runtime.schedule import Schedule
-from opweld.tensor.dims import Symbol, estimate
+from opweld.tensor.dims import Symbol
 from opweld.tensor.dtypes import convert
+from opweld.tensor.estimates import estimate
 from opweld.tensor.memory import Buffer, Place
 from tests.helpers import fenced
 from tests.kernels.reorder import model

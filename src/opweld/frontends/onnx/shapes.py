@@ -14,7 +14,6 @@ from opweld.frontends.onnx.symbolic import Symbolic, Tensor, are_sizes, as_value
 from opweld.ir.graph import Value
 from opweld.ir.op import Op
 from opweld.tensor.dims import (
-    TYPICAL_SIZE,
     Dim,
     Shape,
     at_most,
@@ -23,6 +22,7 @@ from opweld.tensor.dims import (
     minimum,
     product,
 )
+from opweld.tensor.estimates import TYPICAL_SIZE
 from opweld.tensor.shapes import broadcast, may_equal, may_fit, show
 
 ENDLESS = 2**31 - 1  # exporters write this, or more, for "to the end"

@@ -12,7 +12,8 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from opweld.kernels.planning import Declined
-from opweld.tensor.dims import Dim, estimate, product, unflatten
+from opweld.tensor.dims import Dim, product, unflatten
+from opweld.tensor.estimates import estimate
 from opweld.tensor.layout import Factor, Layout
 
 # Padding in an innermost block up to this long is written along with the elements beside it.
@@ -101,9 +102,12 @@ def match(src: Sequence[Factor], dst: Sequence[Factor], scale: int = 0, cut: int
 
 
 def simplified(box: Box) -> Box:
-    """The same moves in the fewest nodes, sorted from the least stride in the result."""
+    """The same moves in the fewest nodes, sorted from the least stride in the result.
+
+    A stride of 1 surely comes first. The order of unknown strides is a guess, and may be any.
+    """
     nodes: list[Node] = []
-    for node in sorted(box.nodes, key=lambda node: abs(estimate(node.dst))):
+    for node in sorted(box.nodes, key=lambda node: (node.dst != 1, estimate(node.dst))):
         if nodes and _continues(nodes[-1], node):
             nodes[-1] = nodes[-1]._replace(extent=nodes[-1].extent * node.extent)
         elif node.extent != 1:

@@ -12,7 +12,8 @@ from opweld.kernels.reorder.arithmetic import Arithmetic
 from opweld.kernels.reorder.move import Loop, Move
 from opweld.kernels.reorder.nodes import Box, Node, element_boxes, padding_boxes
 from opweld.kernels.reorder.tiling import Sizes, Tile, choose_block, choose_tile
-from opweld.tensor.dims import Argument, ceil_div, estimate, maximum, product
+from opweld.tensor.dims import Argument, at_most, ceil_div, maximum, product, static
+from opweld.tensor.estimates import estimate
 from opweld.tensor.memory import Buffer, Place
 
 FEW_ELEMENTS = 64  # a box this small goes one element at a time, in code that all such share
@@ -56,13 +57,15 @@ class Planner:
     def _tiled(self, box: Box, tile: Tile, first: int = 0) -> Iterator[tuple[Box, Tile]]:
         """Peel off the tails that an overlapping tile cannot cover.
 
-        An unknown extent may be shorter than the tile, and a sum must not be added twice.
+        A tile can step back only along an extent that is provably at least as long as the tile, and
+        not at all if it adds to the result.
         """
         steps = tile.steps(len(box.nodes))
         for number in range(first, len(steps)):
             node, step = box.nodes[number], steps[number]
             tail = node.extent % step
-            if tail != 0 and (self.arithmetic.carries or not isinstance(tail, int)):
+            may_step_back = at_most(step, node.extent) and not self.arithmetic.carries
+            if tail != 0 and not may_step_back:
                 rest = box.resized(number, tail).advanced(node, node.extent - tail)
                 yield from self._tiled(rest, tile.without(number), number + 1)
                 box = box.resized(number, node.extent - tail)
@@ -81,7 +84,7 @@ class Planner:
 
         # Loops follow the source: a load that misses holds the CPU up, and a store does not.
         walked = [n for n, node in enumerate(nodes) if node.extent != steps[n]]
-        walked.sort(key=lambda n: abs(estimate(nodes[n].src or nodes[n].dst)) * steps[n])
+        walked.sort(key=lambda n: estimate(nodes[n].src or nodes[n].dst) * steps[n])
         loops = [Loop(n, Argument(block[n]), Argument(counts[n])) for n in walked]
         shared = [_shared(node, n in walked) for n, node in enumerate(nodes)]
         while len(loops) < FEWEST_LOOPS:
@@ -108,7 +111,7 @@ class Planner:
         stored = dict(tile.run + tile.rows + (tile.columns if tile.method == "interleave" else ()))
         starts = [box.dst, prod(stored.values())]
         for number, step in enumerate(tile.steps(len(box.nodes))):
-            extent, stride = estimate(box.nodes[number].extent), box.nodes[number].dst
+            extent, stride = static(box.nodes[number].extent), box.nodes[number].dst
             if extent % step and extent < STREAMED_TILES * step:
                 return False
             starts.append(stride * (extent - step if number in stored else 1))

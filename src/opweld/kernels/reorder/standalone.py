@@ -20,7 +20,7 @@ from opweld.kernels.reorder.plan import Planner
 from opweld.runtime.kernel import Kernel
 from opweld.runtime.schedule import Schedule
 from opweld.support.cached import cached_property
-from opweld.tensor.dims import Argument, estimate, product
+from opweld.tensor.dims import Argument, product, static
 from opweld.tensor.dtypes import Array, f32, s32
 from opweld.tensor.layout import Layout
 from opweld.tensor.memory import Buffer, Place
@@ -52,7 +52,7 @@ class Scaling:
             require(np.isfinite(tables).all(), "dividing by dst_scales overflows f32; is one 0?")
             scales, carries = (Buffer("constant", t.nbytes, t.flatten()) for t in tables)
             layout = Layout(tables[0].shape, f32).stretched(dst.shape)
-            strides = tuple(map(estimate, layout.strides))
+            strides = tuple(map(static, layout.strides))
         tabled = scales if scaled else None, carries if self.beta else None
         zeros = self.src_zero_point, self.dst_zero_point
         arithmetic = Arithmetic(src.dtype, dst.dtype, True, *tabled, *zeros)
@@ -73,7 +73,7 @@ class Standalone:
         self._arithmetic, self._scale_strides = scaling.planned(src, dst)
         self._target, self._threads = target, threads
         self.leaves_gaps = product(dst.padded_shape) * dst.dtype.bits != 8 * dst.nbytes
-        self._streams = estimate(src.nbytes + dst.nbytes) >= STREAMING_BYTES and dst.dtype.bits > 4
+        self._streams = static(src.nbytes + dst.nbytes) >= STREAMING_BYTES and dst.dtype.bits > 4
         self._usual = self._schedule(self._streams)
 
     def run(self, src: int, dst: int) -> None:

@@ -10,13 +10,14 @@ from __future__ import annotations
 import operator
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from math import inf, prod
+from math import ceil, inf, prod
 from typing import Literal, NamedTuple
 
 from opweld.jit.memory import LINE_BYTES
 from opweld.jit.target import Target
 from opweld.kernels.reorder.nodes import Node
-from opweld.tensor.dims import Dim, estimate
+from opweld.tensor.dims import Dim, static
+from opweld.tensor.estimates import estimate
 
 HALF = 16  # bytes that a shuffle reaches cheaply: x86 treats a register as halves of this size
 MOST_ROWS = 32  # each needs an address, and more of them only spill
@@ -85,7 +86,7 @@ def choose_tile(nodes: Sequence[Node], sizes: Sizes, target: Target) -> Tile:
             if isinstance(first.extent, int):  # an unknown one leaves a tail of single elements
                 lanes = max(lanes, 2 * LINE_BYTES // max(sizes))
             return Tile((Span(0, _step(first.extent, lanes, register // max(sizes))),))
-        run = (Span(0, estimate(first.extent)),)
+        run = (Span(0, static(first.extent)),)
     return _matrix(nodes, run, sizes, register)
 
 
@@ -126,7 +127,7 @@ def _chain(
         extent = nodes[number].extent
         barely_over = not spans and isinstance(extent, int) and 2 * extent <= 3 * wanted
         if barely_over or nodes[number].padding:  # such as the 9 taps of a filter
-            count = estimate(extent)
+            count = static(extent)
         else:
             count = _step(extent, 1 << (wanted // size).bit_length() - 1, max(least // size, 1))
         if count > 1:
@@ -148,14 +149,15 @@ def _step(extent: Dim, most: int, least: int) -> int:
 
 
 def choose_block(
-    nodes: Sequence[Node], steps: Sequence[int], sizes: Sizes, budget: int, streams: bool
+    nodes: Sequence[Node], steps: Sequence[int], sizes: Sizes, budget: float, streams: bool
 ) -> list[int]:
     """How far a block of about `budget` bytes reaches along each node.
 
     It grows by doubling whichever are shorter, its runs in the source or those in the result.
+    Any whole number of tiles is correct, so the extents may be guessed.
     """
     extents, block = [estimate(node.extent) for node in nodes], list(steps)
-    src_order = sorted(range(len(nodes)), key=lambda n: abs(estimate(nodes[n].src)) or inf)
+    src_order = sorted(range(len(nodes)), key=lambda n: estimate(nodes[n].src) or inf)
     sides = (src_order, sizes.src), (range(len(nodes)), sizes.dst * STREAMED_BIAS**streams)
 
     def run(order: Iterable[int], length: int) -> tuple[int, int]:
@@ -170,7 +172,7 @@ def choose_block(
         _, number = min(run(*side) for side in sides)
         block[number] *= 2
         if 2 * extents[number] <= 3 * block[number]:  # rather than leave a sliver
-            block[number] = -(-extents[number] // steps[number]) * steps[number]
+            block[number] = ceil(extents[number] / steps[number]) * steps[number]
     return block
 
 
