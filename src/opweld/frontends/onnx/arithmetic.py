@@ -14,6 +14,7 @@ from opweld.frontends.onnx.files import element_type
 from opweld.frontends.onnx.site import Site, converts
 from opweld.frontends.onnx.symbolic import Symbolic, Tensor, is_short, of_sizes
 from opweld.ir.graph import KINDS, TensorType, Value
+from opweld.passes.widen_intermediates import NARROW
 from opweld.tensor import dims
 from opweld.tensor.dims import Dim, at_most
 from opweld.tensor.dtypes import DType, boolean, f32, u8
@@ -191,6 +192,8 @@ def _converted(x: Value, dtype: DType, saturate: bool) -> Value:
     if saturate and dtype.is_float and dtype.bits == 8 and x.dtype is not dtype:
         low, high = dtype.limits
         x = ops.Clamp(min=low, max=high)(cast(x, f32))
+    if dtype in NARROW and x.dtype is not dtype:  # a plain `Cast` to these would be left out
+        return ops.TypeCast()(cast(x, f32), dtype=dtype)
     return cast(x, dtype)
 
 

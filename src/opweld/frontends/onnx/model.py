@@ -24,6 +24,7 @@ from opweld.frontends.onnx.functions import Functions, opsets_of
 from opweld.frontends.onnx.importer import Importer
 from opweld.frontends.onnx.symbolic import Undecided, as_value
 from opweld.ir.graph import Graph, Key, TensorType, Value
+from opweld.passes.widen_intermediates import widen_intermediates
 from opweld.tensor.dims import Dim, Shape, Symbol, substitute
 from opweld.tensor.dtypes import Array
 from opweld.tensor.shapes import assuming, solved
@@ -79,7 +80,7 @@ class Model:
                     graph = self._imported(types, values)
                 except InvalidError as error:  # so some of those sizes are 1, and broadcast
                     raise Underspecified(str(error)) from None
-            return graph
+            return widen_intermediates(graph)
 
     def release(self) -> None:
         """Let go of whatever can be read again, once a program has packed its weights."""

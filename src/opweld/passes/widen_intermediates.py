@@ -1,0 +1,78 @@
+"""Keep the intermediate values of an f16 or bf16 model in f32, as ONNX Runtime does.
+
+Before: every op rounds its result to 16 bits, so a sum of squares in f16 overflows at 65,504.
+After:  only a `TypeCast` and the graph's outputs round. What is 16-bit already, such as weights or
+        a KV cache, stays so until some op computes with it.
+"""
+
+from collections.abc import Mapping, Sequence
+
+from opweld.ir.graph import Graph, Node, Value
+from opweld.ir.op import View
+from opweld.ops.cast import Cast, TypeCast
+from opweld.ops.indexing import Gather, GatherElements, GatherND
+from opweld.ops.matmul import MatMul
+from opweld.ops.movement import Concat
+from opweld.ops.padding import Pad
+from opweld.ops.quantization import Decoding
+from opweld.ops.scatter import Scatter
+from opweld.tensor.dtypes import DType, bf16, f16, f32
+
+NARROW = (f16, bf16)
+FEW_ELEMENTS = 4096  # a constant this small is widened here, so that other passes can read it
+
+
+def widen_intermediates(graph: Graph) -> Graph:
+    if not any(value.dtype in NARROW for value in graph.readers):
+        return graph
+
+    def rewrite(node: Node, new: Mapping[Value, Value]) -> Sequence[Value] | None:
+        if not any(value.dtype in NARROW for value in (*node.inputs, *node.outputs)):
+            return None
+        return _widened(node, [new[value] for value in node.inputs], graph)
+
+    wide = graph.rebuilt(rewrite)
+    outputs = {key: _cast(wide.outputs[key], old.dtype) for key, old in graph.outputs.items()}
+    return Graph(wide.inputs, outputs, wide.layouts, wide.assumptions)
+
+
+def _widened(node: Node, inputs: list[Value], graph: Graph) -> Sequence[Value]:
+    """What replaces the node's outputs. Each of `inputs` has its declared type, or else f32."""
+    declared = [value.dtype for value in node.inputs]
+    dtypes = [_wide(value.dtype) for value in node.outputs]
+    if isinstance(node.op, Cast):
+        rounds = isinstance(node.op, TypeCast)
+        return [_cast(inputs[0], node.outputs[0].dtype if rounds else dtypes[0], node.name)]
+    if _only_moves(node):
+        is_exact = [value.dtype for value in inputs] == declared
+        if is_exact or node.outputs[0] in graph.results:
+            return node.on(list(map(_cast, inputs, declared))).outputs
+    operands = declared if _reads_narrow_operands(node, inputs) else map(_wide, declared)
+    return node.op.node(list(map(_cast, inputs, operands)), dtypes, node.name, node.id).outputs
+
+
+def _only_moves(node: Node) -> bool:
+    if isinstance(node.op, Scatter):
+        return node.op.reduction == "none"
+    return isinstance(node.op, View | Concat | Pad | Gather | GatherElements | GatherND)
+
+
+def _reads_narrow_operands(node: Node, inputs: list[Value]) -> bool:
+    """Scales can be read as they are. So can bf16 weights, by an instruction that needs the other
+    operand in bf16 too. That one comes through memory, and rounding it cannot overflow."""
+    if isinstance(node.op, Decoding):
+        return all(new.dtype is old.dtype for new, old in zip(inputs, node.inputs, strict=True))
+    is_product = isinstance(node.op, MatMul)
+    return is_product and inputs[1].dtype is bf16 and inputs[1].constant is not None
+
+
+def _wide(dtype: DType) -> DType:
+    return f32 if dtype in NARROW else dtype
+
+
+def _cast(value: Value, dtype: DType, name: str = "") -> Value:
+    if value.dtype is dtype:
+        return value
+    if value.constant is not None and value.constant.size <= FEW_ELEMENTS and dtype is f32:
+        return Value.of(value.constant.astype(f32.numpy), value.name)
+    return Cast()(value, dtype=dtype, name=name)
