@@ -1,14 +1,19 @@
 # Each target sets up what it needs in .venv.
 PYTHON ?= python3
 BIN := .venv/bin
+COUNT ?= 5000
 
-.PHONY: run test lint bench
+.PHONY: run test fuzz lint bench
 
 run: .venv/installed
 	@$(BIN)/opweld run $(if $(MODEL),"$(MODEL)") --check
 
 test: .venv/installed-test
 	$(BIN)/pytest -q -n auto
+
+fuzz: .venv/installed-test
+	$(BIN)/python -m tests.generated --count $(COUNT)
+	$(BIN)/python -m tests.frontends.torch.generator --count 300
 
 lint: .venv/installed-test
 	$(BIN)/ruff check .

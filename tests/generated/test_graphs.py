@@ -1,0 +1,44 @@
+import numpy as np
+import pytest
+
+from opweld.tensor import dims
+from tests.generated.builder import Grade, Value
+from tests.generated.cases import generate
+from tests.generated.judging import difference, guessing
+from tests.generated.workers import run_seeds
+
+GRAPHS_PER_TEST = 8
+
+
+@pytest.mark.parametrize("start", range(0, 4 * GRAPHS_PER_TEST, GRAPHS_PER_TEST))
+def test_graphs_are_right_at_every_size_under_every_guess(start):
+    report = run_seeds(range(start, start + GRAPHS_PER_TEST))
+    assert not report.failures, "\n\n".join(report.failures)
+    counts = report.counts
+    compared = counts["general"] + counts["specialised"]
+    assert counts["general"] >= 20 * GRAPHS_PER_TEST
+    assert compared >= 0.9 * (compared + counts["refused"])
+    assert counts["general"] >= 2 * (counts["specialised"] + counts["skipped"])
+
+
+def test_a_seed_always_gives_the_same_case():
+    first, second = generate(7), generate(7)
+    assert (first.model, first.points) == (second.model, second.points)
+    assert first.model != generate(8).model
+
+
+def test_the_guess_reaches_estimates():
+    size = dims.Symbol("n")
+    before = dims.estimate(size)
+    with guessing(4096):
+        assert dims.estimate(size) == 4096
+    assert dims.estimate(size) == before
+
+
+@pytest.mark.parametrize(
+    ("grade", "error"), [(Grade.EXACT, 1e-6), (Grade.ROUNDED, 2e-4), (Grade.LARGE, np.nan)]
+)
+def test_one_wrong_element_is_noticed(grade, error):
+    value, right = Value("y", (3,), "float32", grade), np.ones(3, np.float32)
+    assert difference(value, right, right) is None
+    assert "1 wrong values" in difference(value, right + np.float32([0, error, 0]), right)
