@@ -97,7 +97,7 @@ class Trial:
                 try:
                     problem = self._run_all(guess, turn == self.case.seed % len(GUESSES))
                 except Exception:
-                    problem = traceback.format_exc(limit=-4).strip()
+                    problem = traceback.format_exc(limit=-2).strip()
             if problem:
                 self.report.failures.append(describe_failure(self.case, self.place, problem))
                 break
