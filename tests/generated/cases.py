@@ -55,7 +55,7 @@ def generate(seed):
     while not b.values:
         with b.attempt():
             b.values.append(_first_input(b))
-    for _ in range(b.pick(2, 2, 3, 3, 3, 4, 4, 5, 6)):
+    for _ in range(b.pick(2, 2, 2, 2, 3, 3, 3, 4, 5)):
         _grow(b)
     _choose_outputs(b)
     inputs, points = [value for value, _ in b.inputs], _points(b)

@@ -139,19 +139,16 @@ class Trial:
         counts["no general program"] += general is None
         special = [p for p in case.points if not (general and general.accepts(p.shapes))]
         valid = [point for point in special if point.kind != "invalid"]
-        allowed = [valid[case.seed % len(valid)]] if valid and may_specialise else []
+        skipped = set(valid if may_specialise else special)
+        if valid and may_specialise:
+            skipped.remove(valid[case.seed % len(valid)])
         for point in case.points:
-            if (
-                point in special
-                and point not in allowed
-                and not (may_specialise and point not in valid)
-            ):
-                counts["skipped"] += point.kind != "invalid"
+            if point in skipped:
+                counts["skipped"] += point in valid
                 continue
             self._enter(f"guess {guess}, {point.kind} shapes {point.shapes}")
-            if problem := self._judge(
-                program, point, "specialised" if point in special else "general"
-            ):
+            route = "specialised" if point in special else "general"
+            if problem := self._judge(program, point, route):
                 return problem
         return None
 

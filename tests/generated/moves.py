@@ -59,8 +59,15 @@ def tile(b, x):
 
 
 def stretch(b, x):
-    """Tile an axis and crop it, which gives sizes such as `8*w - 1`, and then transpose."""
-    return transpose(b, crop(b, tile(b, x)))
+    """Tile an axis and trim it, which gives sizes such as `8*w - 1`, and then transpose."""
+    need(x.dtype != "float16")
+    axis = x.rank - 1 if x.rank and b.chance(0.6) else b.axis(x)
+    times, start, cut = b.pick(4, 8, 8, 16, 32), b.pick(0, 0, 0, 1), b.pick(1, 1, 2, 3, 9)
+    n, repeats = x.shape[axis] * times, replaced((1,) * x.rank, axis, times)
+    x = b.add("Tile", [x, b.ints(repeats)], replaced(x.shape, axis, n))
+    bounds = [b.ints([bound]) for bound in (start, -cut, axis)]
+    shape = replaced(x.shape, axis, _sliced_size(n, start, -cut, 1))
+    return transpose(b, b.add("Slice", [x, *bounds], shape))
 
 
 def expand(b, x):

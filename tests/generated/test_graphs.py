@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from opweld.tensor import dims
+from opweld.tensor import dims, estimates
 from tests.generated.builder import Grade, Value
 from tests.generated.cases import generate
 from tests.generated.judging import difference, guessing
@@ -29,10 +29,10 @@ def test_a_seed_always_gives_the_same_case():
 
 def test_the_guess_reaches_estimates():
     size = dims.Symbol("n")
-    before = dims.estimate(size)
+    before = estimates.estimate(size)
     with guessing(4096):
-        assert dims.estimate(size) == 4096
-    assert dims.estimate(size) == before
+        assert estimates.estimate(size) == 4096
+    assert estimates.estimate(size) == before
 
 
 @pytest.mark.parametrize(

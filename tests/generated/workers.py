@@ -1,5 +1,6 @@
 """Run cases in worker processes, so that a crash or a hang costs only its own case."""
 
+import gc
 import multiprocessing
 import os
 import threading
@@ -22,6 +23,8 @@ CASES_PER_PROCESS = 250  # bounds the memory that loaded code takes
 
 def _serve(pipe):
     """Answer each seed with a string before each stage, and then with a report."""
+    gc.freeze()
+    gc.set_threshold(100_000)  # tracing makes many objects, and few of them are garbage
     while True:
         case = generate(pipe.recv())
         try:
