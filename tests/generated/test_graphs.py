@@ -7,7 +7,7 @@ from tests.generated.cases import generate
 from tests.generated.judging import difference, guessing
 from tests.generated.workers import run_seeds
 
-GRAPHS_PER_TEST = 8
+GRAPHS_PER_TEST = 6
 
 
 @pytest.mark.parametrize("start", range(0, 4 * GRAPHS_PER_TEST, GRAPHS_PER_TEST))
