@@ -82,6 +82,8 @@ def norm(b, x):
     need_floats(x, Grade.ROUNDED)
     if x.rank >= 3 and b.chance(0.5):
         op, shape, attributes = "InstanceNormalization", x.shape[1:2], {}
+        for size in x.shape:
+            b.require(size > 0)  # ONNX Runtime crashes otherwise
     else:
         axis = x.rank - 1 if x.rank and b.chance(0.7) else b.axis(x)
         op, shape, attributes = "LayerNormalization", x.shape[axis:], {"axis": axis}

@@ -1,10 +1,12 @@
 import numpy as np
 import pytest
 
+from opweld.compiler.specialize import Specializing
+from opweld.errors import UnsupportedError
 from opweld.tensor import dims, estimates
 from tests.generated.builder import Grade, Value
 from tests.generated.cases import generate
-from tests.generated.judging import difference, guessing
+from tests.generated.judging import Trial, difference, guessing
 from tests.generated.workers import run_seeds
 
 GRAPHS_PER_TEST = 6
@@ -19,6 +21,16 @@ def test_graphs_are_right_at_every_size_under_every_guess(start):
     assert counts["general"] >= 20 * GRAPHS_PER_TEST
     assert compared >= 0.9 * (compared + counts["refused"])
     assert counts["general"] >= 2 * (counts["specialised"] + counts["skipped"])
+
+
+def test_a_refusal_is_listed_by_its_message_and_is_no_failure(monkeypatch):
+    def refuse(*arguments):
+        raise UnsupportedError("node 'v3': a window of 12 overhangs")
+
+    monkeypatch.setattr(Specializing, "run", refuse)
+    report = Trial(generate(7), lambda place: None).run()
+    assert (report.failures, report.counts["general"]) == ([], 0)
+    assert report.refusals["plain: a window of # overhangs"] == [7]
 
 
 def test_a_seed_always_gives_the_same_case():
