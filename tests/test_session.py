@@ -1,5 +1,7 @@
 """Calling a model: as opweld, as ONNX Runtime and as an ONNX backend."""
 
+from itertools import combinations
+
 import numpy as np
 import onnx
 import onnxruntime
@@ -104,3 +106,18 @@ def test_the_backend():
     assert opweld.backend.run_node(node, [SCALE, np.array([2, 2])])[0].tolist() == [[1, 2], [3, 4]]
     with pytest.raises(opweld.OpweldError, match="got 1 inputs"):
         opweld.backend.run_model(SOURCE, [IDS])
+
+
+@pytest.mark.parametrize("names", ["yyz", "xyxww"])
+def test_an_output_that_is_listed_twice_comes_twice(names):
+    outputs = ", ".join(f"float[4] {name}" for name in names)
+    source = model(f"(float[4] x) => ({outputs}) {{ y = Neg (x)  z = Mul (y, w) }}", w=SCALE + 1)
+    ours, theirs, feed = InferenceSession(source), peer(source), {"x": SCALE}
+    assert [output.name for output in ours.get_outputs()] == list(names)
+    for results, request in [
+        (ours.run(None, feed), None),
+        (ours.run(["y", "y"], feed), ["y", "y"]),
+        (opweld.backend.run_model(source, feed), None),
+    ]:
+        np.testing.assert_array_equal(results, theirs.run(request, feed), strict=True)
+        assert not any(np.shares_memory(a, b) for a, b in combinations([SCALE, *results], 2))

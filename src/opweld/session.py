@@ -1,6 +1,6 @@
 """ONNX Runtime's way of calling a model, so that code written for it needs only a new import."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -46,25 +46,24 @@ class InferenceSession:
     ) -> list[Array]:
         """The outputs of these names, or with None all of them."""
         check_names(output_names or (), self.program.outputs, "output")
-        results = self.program.run(input_feed)
-        return [results[name] for name in output_names or results]
+        return self._model.listed(self.program.run(input_feed), output_names)
 
     def get_inputs(self) -> list[NodeArg]:
-        return _described(self._model.inputs)
+        return _described(self._model.inputs.items())
 
     def get_outputs(self) -> list[NodeArg]:
-        return _described(self.program.outputs)
+        return _described((name, self.program.outputs[name]) for name in self._model.output_names)
 
     def get_providers(self) -> list[str]:
         return ["CPUExecutionProvider"]
 
 
-def _described(tensors: Mapping[Key, TensorType]) -> list[NodeArg]:
+def _described(tensors: Iterable[tuple[Key, TensorType]]) -> list[NodeArg]:
     from opweld.frontends.onnx.files import type_name
 
     return [
         NodeArg(
             str(key), type_name(t.dtype), [n if isinstance(n, int) else str(n) for n in t.shape]
         )
-        for key, t in tensors.items()
+        for key, t in tensors
     ]

@@ -82,7 +82,7 @@ class ReduceMean(Reduction):
         return _real(src).mean(axes)
 
     def reduce_reference(self, src: Array, axes: Ints) -> Any:
-        return src.sum(axes) / np.prod([src.shape[axis] for axis in axes])
+        return src.sum(axes, np.float64) / np.prod([src.shape[axis] for axis in axes])
 
 
 class ReduceL1(Reduction):

@@ -8,7 +8,7 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-import opweld
+from opweld.errors import InvalidError, UnsupportedError
 from opweld.frontends.onnx import Model
 from opweld.frontends.onnx.site import CONVERTERS
 from tests.frontends.fuzzing import EDGES, REALS
@@ -80,7 +80,7 @@ def seeds():
 def _with_weights(case):
     """Small inputs after the first become weights, since they decide shapes."""
     made = onnx.ModelProto.FromString(case.model.SerializeToString())
-    with suppress(opweld.OpweldError):
+    with suppress(InvalidError, UnsupportedError):
         Model(made)
         for at, (info, given) in enumerate(
             zip(made.graph.input, case.data_sets[0][0], strict=True)
@@ -258,6 +258,18 @@ def _enormous_constant(made, rng):
         )
 
 
+def _sizes_as_input(made, rng):
+    """So that converters meet symbolic sizes where they expect data or numbers."""
+    node, name = _node(made, rng), f"sizes{len(made.graph.node)}"
+    if node.input:
+        node.input[rng.randrange(len(node.input))] = name
+        shape = [rng.choice(["n", "m", 1, 2]) for _ in range(rng.randrange(4))]
+        made.graph.input.append(helper.make_tensor_value_info(f"{name}.of", 1, shape))
+        made.graph.node.insert(
+            0, helper.make_node(rng.choice(["Shape", "Size"]), [f"{name}.of"], [name])
+        )
+
+
 def _all_constant(made, rng):
     """So that the importer folds the model."""
     given = {tensor.name for tensor in made.graph.initializer}
@@ -292,5 +304,5 @@ def _opset(made, rng):
 
 
 CHANGES = [_attribute_value] * 5 + [_input_shape] * 5 + [_weight_values] * 4 + [_wiring] * 2
-CHANGES += [_all_constant, _all_sizes] * 3
+CHANGES += [_all_constant, _all_sizes] * 3 + [_sizes_as_input] * 2
 CHANGES += [_attribute_kind, _names, _input_type, _weight_storage, _enormous_constant, _op, _opset]

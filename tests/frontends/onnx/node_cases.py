@@ -14,8 +14,8 @@ import onnx
 from onnx.backend.test.loader import load_model_tests
 from onnx.reference import ReferenceEvaluator
 
-import opweld
 import opweld.backend
+from opweld.errors import InvalidError, UnsupportedError
 
 PAGE = Path(__file__).parents[3] / "docs" / "onnx-ops.md"
 
@@ -85,7 +85,7 @@ def outcome(case):
     try:
         prepared = opweld.backend.prepare(case.model, threads=1)
         results = [prepared.run(list(map(_array, inputs))) for inputs, _ in case.data_sets]
-    except opweld.OpweldError:
+    except (InvalidError, UnsupportedError):
         return "refused"
     for got, (inputs, stored) in zip(results, case.data_sets, strict=True):
         feed = dict(zip(prepared.program.inputs, map(_array, inputs), strict=True))

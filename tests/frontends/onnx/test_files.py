@@ -5,6 +5,7 @@ import onnx
 import pytest
 
 import opweld
+from opweld.errors import InvalidError, UnsupportedError
 from tests.frontends.onnx.writing import model
 from tests.helpers import assert_close, normal
 
@@ -30,7 +31,7 @@ def saved(folder, location="w.data", offset=3):
 
 
 def refused(source, message):
-    with pytest.raises(opweld.OpweldError, match=message):
+    with pytest.raises((InvalidError, UnsupportedError), match=message):
         opweld.compile(source)
 
 
@@ -133,3 +134,47 @@ def test_every_unsupported_op_is_listed_at_once():
 def test_a_bad_node_is_named(nodes, opset, message):
     text = f"(float[4, 100] x) => (float[4, 100] y) {{ {nodes} }}"
     refused(model(text, opset, w=np.zeros(3, np.float32)), message)
+
+
+def with_length(folder, length):
+    path = saved(folder)
+    source = onnx.load(path, load_external_data=False)
+    source.graph.initializer[0].external_data.add(key="length", value=str(length))
+    path.write_bytes(source.SerializeToString())
+    return path
+
+
+@pytest.mark.parametrize("length", [WEIGHTS.nbytes, 0])
+def test_external_data_of_the_right_length_or_none(tmp_path, length):
+    assert_close(opweld.compile(with_length(tmp_path, length)).run({"x": X})["y"], X @ WEIGHTS)
+
+
+@pytest.mark.parametrize(
+    ("length", "message"),
+    [
+        (4, r"4 bytes, but f32\[40, 24\] takes 3840"),
+        (3844, "3844 bytes"),
+        (-1, "'-1', not a byte count"),
+    ],
+)
+def test_external_data_of_the_wrong_length(tmp_path, length, message):
+    refused(with_length(tmp_path, length), f"tensor 'w': .*its length is {message}")
+
+
+@pytest.mark.parametrize(
+    ("kind", "data"),
+    [
+        ("INT8", {"raw_data": bytes(3)}),
+        ("INT8", {"raw_data": bytes(5)}),
+        ("INT8", {"int32_data": [0] * 5}),
+        ("INT4", {"raw_data": bytes(1)}),
+        ("INT4", {"raw_data": bytes(3)}),
+        ("INT4", {"int32_data": [0] * 3}),
+    ],
+)
+def test_stored_data_that_disagrees_with_its_shape(kind, data):
+    source = model("() => (y) { y = Cast <to = 1> (w) }", 21)
+    source.graph.initializer.add(
+        name="w", dims=[4], data_type=getattr(onnx.TensorProto, kind), **data
+    )
+    refused(source, "tensor 'w': its data is damaged")

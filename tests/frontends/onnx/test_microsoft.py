@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import opweld
+from opweld.errors import InvalidError
 from tests.frontends.onnx.writing import agree, one_node
 from tests.helpers import assert_close, normal
 
@@ -103,3 +104,70 @@ def test_the_ops_that_onnx_runtime_lacks_on_cpus():
     left, right = np.split(X + VECTORS[0], 2, -1)
     assert_close(run("BiasSplitGelu", X, VECTORS[0]), left * run("Gelu", right))
     assert_close(run("BiasAdd", X, VECTORS[0], X * X), X + VECTORS[0] + X * X)
+
+
+@pytest.mark.parametrize("past", [0, 2])
+def test_a_causal_mask_starts_where_the_past_ends(past):
+    def feed(queries, keys):
+        new = {
+            "q": normal(2, queries, 32),
+            "k": normal(2, keys, 32),
+            "v": normal(2, keys, 32, seed=1),
+        }
+        return new | ({"pk": PAST[0, :, :, :past], "pv": PAST[1, :, :, :past]} if past else {})
+
+    inputs = dict.fromkeys(["q", "k", "v", "bias", "mask", "added"]) | feed(3, 5)
+    free = {"q": [2, "n", 32], "k": [2, "m", 32], "v": [2, "m", 32]}
+    options = {"outputs": "yKV" if past else "y", "num_heads": 2, "unidirectional": 1}
+    op = "com.microsoft.MultiHeadAttention"
+    agree(*one_node(op, inputs, **options))
+    source, _ = one_node(op, inputs, free=free, **options)
+    agree(source, feed(3, 5), feed(5, 3), feed(1, 4), feed(6, 6))
+
+
+def attention_kernels(program):
+    return str(program.explanation).count("run:  attention")
+
+
+@pytest.mark.parametrize(
+    ("length", "past", "filled"), [(1, 8, [6, 3]), (1, 5, [6, 3]), (4, 9, [6]), (5, 8, [5, 2])]
+)
+def test_unused_cache_slots_are_not_read_and_come_back_as_zeros(length, past, filled):
+    source, feed = grouped(length, past, filled)
+    for name, junk in ("x3", np.inf), ("x4", np.nan):
+        feed[name] = feed[name].copy()
+        for row, count in zip(feed[name], filled, strict=True):
+            row[:, max(count - length, 0) :] = junk
+    assert attention_kernels(agree(source, feed)) == 1
+
+
+def test_the_padding_of_a_prompt_is_not_read():
+    source, feed = grouped(5, 0, [5, 2])
+    del source.graph.output[1:]
+    for name in "x1", "x2":
+        feed[name] = feed[name].copy()
+        feed[name][1, 2:] = np.nan
+    assert np.isfinite(agree(source, feed).run(feed)["y"]).all()
+
+
+def test_a_cache_without_new_keys():
+    inputs = normal(2, 1, 64), *[normal(2, 0, 32)] * 2, *PAST, np.int32([2, 2]), np.int32(3)
+    agree(*case("GroupQueryAttention", *inputs, outputs="ykv", num_heads=4, kv_num_heads=2))
+
+
+def test_a_length_beyond_the_cache_is_refused():
+    source, feed = grouped(1, 6, [7, 3])
+    with pytest.raises(InvalidError, match="out of range"):
+        opweld.compile(source).run(feed | {"x5": np.int32([7, 2])})
+
+
+@pytest.mark.parametrize("queries", [1, 5])
+def test_the_standard_attention_does_not_read_unused_slots_either(queries):
+    inputs = {"q": normal(2, 4, queries, 16), "k": PAST[0], "v": PAST[1]}
+    inputs |= dict.fromkeys(["mask", "pk", "pv"]) | {"filled": [3, 1]}
+    source, feed = one_node("Attention", inputs, opset=24)
+    program, spoilt = agree(source, feed), PAST.copy()
+    spoilt[:, 1, :, 1:] = np.nan
+    result = program.run(feed | {"k": spoilt[0], "v": spoilt[1]})["y"]
+    np.testing.assert_array_equal(result, program.run(feed)["y"])
+    assert attention_kernels(program) == 1

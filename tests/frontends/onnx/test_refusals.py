@@ -8,6 +8,8 @@ import onnx
 import pytest
 
 import opweld
+from opweld.errors import InternalError, InvalidError, UnsupportedError
+from opweld.frontends.onnx.site import CONVERTERS
 from opweld.frontends.sources import load
 from tests.frontends.onnx.writing import agree, model, one_node
 from tests.helpers import normal
@@ -25,7 +27,7 @@ def function(name, nodes):
 
 
 def refused(source, message):
-    with pytest.raises(opweld.OpweldError, match=message):
+    with pytest.raises((InvalidError, UnsupportedError), match=message):
         opweld.compile(source)
 
 
@@ -49,6 +51,12 @@ def refused(source, message):
         ("y = CumSum (x, pair)", r"input 1 is s64\[2\]; it must be one number"),
         ("y = Slice (x, pair, pair, one)", "they must be equally long"),
         ("y, z, w = Split (v, pair)", r"it has 3 outputs, but split is \[1, 1\]"),
+        ("y, z = Split <num_outputs = 3> (v)", "it has 2 outputs, but num_outputs is 3"),
+        ("y = Conv <kernel_shape = [3, 3]> (x, x)", r"but the weights' kernel is \[4, 4\]"),
+        ("y = Slice (x, pair, pair, pair)", "names an axis twice"),
+        ("y = Unsqueeze (x, pair)", "names an axis twice"),
+        ("y = Trilu (m2, pair)", r"k is s64\[2\]; it must be one number"),
+        ("s = Shape (free)  y = ReduceProd (s, one)", "axis 1 is out of range"),
         ("y = Range (zero, nan, nan)", "never lead from 0.0 to nan"),
         ("y = Constant ()", "it has 0 values; it needs one"),
         ('y = GridSample <padding_mode = "wrap"> (x, grid)', "padding_mode is 'wrap'"),
@@ -62,6 +70,17 @@ def refused(source, message):
 def test_a_malformed_node(nodes, message):
     floats = {"zero": np.float32(0), "nan": np.float32("nan"), "m2": normal(2, 2)}
     refused(written(nodes, pair=[1, 1], one=[1], grid=normal(1, 1, 1, 2), **floats), message)
+
+
+@pytest.mark.parametrize("fault", [TypeError, AttributeError, IndexError, AssertionError])
+def test_a_fault_in_a_converter_is_not_blamed_on_the_model(monkeypatch, fault):
+    def convert(site):
+        raise fault("oops")
+
+    monkeypatch.setitem(CONVERTERS, "Relu", convert)
+    with pytest.raises(InternalError, match=r"Relu 'y': .*oops.* a bug in opweld") as caught:
+        opweld.compile(written("y = Relu (x)"))
+    assert isinstance(caught.value.__cause__, fault)
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ from opweld.frontends.lowering.tensors import cast, iota, narrow, number, unsque
 from opweld.ir.graph import Value
 from opweld.tensor.dims import Dim
 from opweld.tensor.dtypes import boolean, f32
-from opweld.tensor.shapes import may_equal, may_fit, may_stretch, show
+from opweld.tensor.shapes import MOST_BYTES, may_equal, may_fit, may_stretch, show
 
 
 @dataclass(frozen=True)
@@ -54,9 +54,17 @@ def band(
     By default this is the causal mask. None means no limit.
     """
     own, key = iota(queries, 1) + offset, iota(keys)
+    # No axis is longer than this, and adding it to a position cannot overflow.
+    behind, ahead = (reach and min(reach, MOST_BYTES) for reach in (behind, ahead))
     limits = [] if ahead is None else [ops.LessEqual()(key, own + ahead if ahead else own)]
     limits += [] if behind is None else [ops.LessEqual()(own - behind, key)]
     return limits[0] if len(limits) == 1 else ops.And()(*limits)
+
+
+def cleared(cache: Value, filled: Value) -> Value:
+    """With zeros from position `filled` on. A mask cannot hide a value that is NaN or infinite,
+    since its weight of 0 still multiplies it."""
+    return ops.Select()(ops.Less()(iota(cache.shape[2], 1), filled), cache, number(0, cache.dtype))
 
 
 def attend(

@@ -19,6 +19,12 @@ def axis_of(axis: int, rank: int) -> int:
     return axis % rank
 
 
+def distinct_axes(axes: Sequence[int], rank: int) -> list[int]:
+    found = [axis_of(axis, rank) for axis in axes]
+    require(len(set(found)) == len(found), f"axes is {show(axes)}, which names an axis twice")
+    return found
+
+
 def cast(x: Value, dtype: DType) -> Value:
     return x if x.dtype is dtype else ops.Cast()(x, dtype=dtype)
 
@@ -115,8 +121,8 @@ def pad(
 def triangle(x: Value, upper: bool, diagonal: Any = 0) -> Value:
     """Zero what lies below (if `upper`) or above a diagonal, which is a number or a scalar."""
     require(x.rank >= 2, f"{show(x.shape)} holds no matrix")
-    edge, column = iota(x.shape[-2], 1) + diagonal, iota(x.shape[-1])
-    kept = ops.LessEqual()(*((edge, column) if upper else (column, edge)))
+    own = iota(x.shape[-1]) - iota(x.shape[-2], 1)  # adding to `diagonal` could overflow
+    kept = ops.LessEqual()(*((diagonal, own) if upper else (own, diagonal)))
     return ops.Select()(kept, x, number(0, x.dtype))
 
 

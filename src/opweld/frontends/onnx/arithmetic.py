@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from opweld import ops
-from opweld.frontends.lowering.tensors import cast, cumulative, number, widened
+from opweld.frontends.lowering.tensors import axis_of, cast, cumulative, number, widened
 from opweld.frontends.onnx.files import element_type
 from opweld.frontends.onnx.site import Site, converts
 from opweld.frontends.onnx.symbolic import Symbolic, Tensor, is_short, of_sizes
@@ -123,10 +123,10 @@ def is_inf(site: Site) -> Value:
 @converts("Pow")
 def power(site: Site) -> Value:
     base, exponent = site[0], site[1]
-    if base.dtype.is_float and exponent.scalar is not None and exponent.rank <= base.rank:
-        return ops.Pow(beta=float(exponent.scalar))(base)
-    common = f32 if exponent.dtype.is_float and not base.dtype.is_float else base.dtype.wide
-    return cast(ops.Power()(cast(base, common), cast(exponent, common)), base.dtype)
+    beta = exponent.scalar if base.dtype.is_float and exponent.rank <= base.rank else None
+    if beta is not None and (exponent.dtype.is_float or float(beta) == beta):
+        return ops.Pow(beta=float(beta))(base)
+    return cast(ops.Power()(widened(base), widened(exponent)), base.dtype)
 
 
 @converts("Clip")
@@ -184,7 +184,7 @@ def convert(site: Site) -> Tensor:
     tensor, like = site.tensor(0), site.op_type == "CastLike"
     dtype = site.tensor(1).type.dtype if like else element_type(site.attribute("to"))
     if isinstance(tensor, Symbolic) and dtype.is_integer and dtype.bits >= 32:
-        return Symbolic(tensor.items, dtype)
+        return of_sizes(tensor.items, dtype)
     return _converted(site[0], dtype, site.flag("saturate", True))
 
 
@@ -215,8 +215,10 @@ _REDUCTIONS: dict[str, Callable[..., Value]] = {
 @converts(*_REDUCTIONS, *_DIRECT_REDUCTIONS)
 def reduction(site: Site) -> Tensor:
     axes, keep = site.ints(1, "axes", []), site.flag("keepdims", True)
+    rank = site.tensor(0).type.rank
+    axes = list({axis_of(axis, rank): axis for axis in axes}.values())  # each once
     if not axes and not site.flag("noop_with_empty_axes"):
-        axes = list(range(site.tensor(0).type.rank))
+        axes = list(range(rank))
     if site.op_type == "ReduceProd" and isinstance(sizes := site.tensor(0), Symbolic):
         return of_sizes(sizes.items.prod(tuple(axes), keepdims=keep), sizes.dtype)
     x = site[0]

@@ -15,8 +15,8 @@ from opweld.partition.registry import chosen
 
 
 class Prepared(base.BackendRep):
-    def __init__(self, program: Program) -> None:
-        self.program = program
+    def __init__(self, program: Program, model: Model) -> None:
+        self.program, self._model = program, model
 
     def run(self, inputs: Any, **_: Any) -> tuple[Any, ...]:
         """Inputs by name or in order. The outputs can be indexed by either."""
@@ -25,8 +25,10 @@ class Prepared(base.BackendRep):
             arrays = inputs if isinstance(inputs, list | tuple) else [inputs]
             require(len(arrays) == len(names), f"got {len(arrays)} inputs; the model takes {names}")
             inputs = dict(zip(names, arrays, strict=True))
-        results = self.program.run(inputs)
-        outputs: tuple[Any, ...] = base.namedtupledict("Outputs", list(results))(*results.values())
+        results = self._model.listed(self.program.run(inputs), None)
+        outputs: tuple[Any, ...] = base.namedtupledict("Outputs", self._model.output_names)(
+            *results
+        )
         return outputs
 
 
@@ -39,8 +41,9 @@ class Backend(base.Backend):
     def prepare(cls, model: onnx.ModelProto, device: str = "CPU", **options: Any) -> Prepared:
         """`threads` is the one option."""
         require(cls.supports_device(device), f"the device is {device!r}; opweld runs on the CPU")
-        recipe = Recipe.of(Model(model), {}, Options(options.get("threads"), chosen(None)))
-        return Prepared(recipe.compile())
+        imported = Model(model)
+        recipe = Recipe.of(imported, {}, Options(options.get("threads"), chosen(None)))
+        return Prepared(recipe.compile(), imported)
 
     @classmethod
     def run_node(

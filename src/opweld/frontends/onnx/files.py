@@ -93,18 +93,19 @@ class Tensors:
             if tensor.data_location == onnx.TensorProto.EXTERNAL:
                 array = self._external(tensor, dtype)
             else:
+                _check_stored(tensor, dtype)
                 array = _decoded(tensor)
         array.flags.writeable = False
         return array
 
     def _external(self, tensor: onnx.TensorProto, dtype: DType) -> Array:
         where = {entry.key: entry.value for entry in tensor.external_data}
-        location, start = where.get("location", ""), where.get("offset", "0")
-        check_text(location, start)
-        require(re.fullmatch("[0-9]{1,19}", start), f"its offset is {start!r}, not a byte count")
-        offset = int(start)
+        check_text(location := where.get("location", ""))
+        offset, length = _byte_count(where, "offset"), _byte_count(where, "length")
+        if length:  # to ONNX Runtime, too, 0 means that it is not stated
+            _check_length(tensor, dtype, length)
         data, count = self._file(location), math.prod(tensor.dims)
-        end = offset + -(-count * dtype.bits // 8)
+        end = offset + _needed_bytes(tensor, dtype)
         fits = end <= len(data)
         require(fits, f"it ends at byte {end} of {location!r}, which is truncated at {len(data)}")
         if dtype.bits < 8:
@@ -133,6 +134,28 @@ class Tensors:
                 why = getattr(error, "strerror", error)
                 raise InvalidError(f"cannot read its data file {location!r}: {why}") from None
         return self.files[location]
+
+
+def _byte_count(entries: Mapping[str, str], key: str) -> int:
+    check_text(text := entries.get(key, "0"))
+    require(re.fullmatch("[0-9]{1,19}", text), f"its {key} is {text!r}, not a byte count")
+    return int(text)
+
+
+def _needed_bytes(tensor: onnx.TensorProto, dtype: DType) -> int:
+    return -(-math.prod(tensor.dims) * dtype.bits // 8)
+
+
+def _check_length(tensor: onnx.TensorProto, dtype: DType, length: int) -> None:
+    if length != (needed := _needed_bytes(tensor, dtype)):
+        found = f"its length is {length} bytes, but {dtype}{list(tensor.dims)} takes {needed}"
+        raise InvalidError(f"its data is damaged: {found}; fetch or export it again")
+
+
+def _check_stored(tensor: onnx.TensorProto, dtype: DType) -> None:
+    """onnx notices a wrong length itself, except where two elements share a byte."""
+    if dtype.bits < 8:
+        _check_length(tensor, dtype, len(tensor.raw_data) or len(tensor.int32_data))
 
 
 def _mapped(path: Path) -> MappedFile | bytes:

@@ -11,7 +11,14 @@ from typing import Any
 
 import onnx
 
-from opweld.errors import InvalidError, OpweldError, UnsupportedError, blaming, require
+from opweld.errors import (
+    InternalError,
+    InvalidError,
+    OpweldError,
+    UnsupportedError,
+    blaming,
+    require,
+)
 from opweld.frontends.bounds import check_bounds, check_growth
 from opweld.frontends.onnx.files import Tensors, check_text
 from opweld.frontends.onnx.functions import Functions, check_depth, full_name, opsets_of
@@ -23,9 +30,6 @@ from opweld.passes.fold_constants import folded
 from opweld.tensor.shapes import assuming
 
 _REPEATING = ("Expand", "Tile")
-
-# What a converter raises on a node that breaks a rule which nothing checks.
-_MALFORMED = (TypeError, ValueError, IndexError, KeyError, AttributeError, ArithmeticError)
 
 
 @dataclass(frozen=True)
@@ -82,11 +86,11 @@ class Importer:
                 for value in (result for result in results if isinstance(result, Value)):
                     check_growth(value, filter(None, _types(inputs)), node.op_type in _REPEATING)
                 results = _settled(results, node.name, node.output)
-            except OpweldError:
+            except (OpweldError, MemoryError):
                 raise
-            except _MALFORMED as error:
-                culprits = f"its attributes or its inputs {_types(inputs)}"
-                raise InvalidError(f"{culprits} are malformed: {error}") from error
+            except Exception as error:
+                failure = f"converting it for inputs {_types(inputs)} raised {error!r}"
+                raise InternalError(f"{failure}; this is a bug in opweld") from error
             for name, result in zip_longest(node.output, results):
                 self._define(name, result or f"{label}: its output {name!r} is not supported")
 

@@ -17,7 +17,7 @@ from opweld.frontends.onnx.site import Site, converts
 from opweld.frontends.onnx.symbolic import Tensor
 from opweld.ir.graph import Value
 from opweld.tensor.dtypes import s64
-from opweld.tensor.shapes import may_fit
+from opweld.tensor.shapes import may_equal, may_fit
 
 _FOLDS = {"none": "none", "add": "add", "mul": "multiply", "max": "maximum", "min": "minimum"}
 
@@ -102,7 +102,9 @@ def one_hot(site: Site) -> Value:
 
 @converts("Trilu")
 def trilu(site: Site) -> Value:
-    return triangle(site[0], site.flag("upper", True), site[1] if site.has(1) else 0)
+    diagonal = site[1] if site.has(1) else number(0)
+    require(may_equal(diagonal.type.size, 1), f"k is {diagonal.type}; it must be one number")
+    return triangle(site[0], site.flag("upper", True), cast(diagonal, s64).reshape())
 
 
 @converts("EyeLike")

@@ -11,7 +11,7 @@ from opweld.ir.graph import Value
 from opweld.ir.op import Op
 from opweld.tensor.dims import Dim, product
 from opweld.tensor.dtypes import FLOATS, boolean, f32
-from opweld.tensor.shapes import may_stretch, show
+from opweld.tensor.shapes import may_match, may_stretch, show
 
 
 def window(site: Site) -> dict[str, Any]:
@@ -30,10 +30,17 @@ def window(site: Site) -> dict[str, Any]:
 
 @converts("Conv")
 def conv(site: Site) -> Value:
-    return convolution(site)(*site.values)
+    return convolution(site, site[1])(*site.values)
 
 
-def convolution(site: Site) -> Op:
+def _check_kernel(site: Site, weights: Value) -> None:
+    stated, kernel = tuple(site.attribute("kernel_shape", [])), weights.shape[2:]
+    found = f"kernel_shape is {show(stated)}, but the weights' kernel is {show(kernel)}"
+    require(not stated or may_match(stated, kernel), found)
+
+
+def convolution(site: Site, weights: Value) -> Op:
+    _check_kernel(site, weights)
     return ops.Convolution(**window(site), groups=site.count("group", 1), weights_format="OIX")
 
 
@@ -41,6 +48,7 @@ def convolution(site: Site) -> Op:
 def conv_transpose(site: Site) -> Value:
     """Where the output's size is stated, the pads follow from it. Negative ones add zeros."""
     x, weights, shared = site[0], site.ranked(1, site[0].rank), window(site)
+    _check_kernel(site, weights)
     extra = site.attribute("output_padding", [0] * (x.rank - 2))
     sizes, mode = x.shape[2:], shared["auto_pad"]
     strides, dilations = shared["strides"], shared["dilations"]

@@ -1,5 +1,6 @@
 """The attention ops of the `com.microsoft` domain."""
 
+import math
 from collections.abc import Iterable
 
 from opweld import ops
@@ -18,9 +19,10 @@ from opweld.frontends.lowering.tensors import (
 from opweld.frontends.onnx.sequences import rotated_pairs
 from opweld.frontends.onnx.site import Site, converts
 from opweld.ir.graph import Value
-from opweld.tensor.dims import Dim, maximum
+from opweld.ops.channels import require_shape
+from opweld.tensor.dims import Dim, at_most, maximum
 from opweld.tensor.dtypes import f32, s64
-from opweld.tensor.shapes import may_equal
+from opweld.tensor.shapes import may_equal, may_fit
 
 _MASKING = ("num_heads", "scale", "mask_filter_value", "unidirectional")
 
@@ -29,15 +31,16 @@ _MASKING = ("num_heads", "scale", "mask_filter_value", "unidirectional")
 def attention(site: Site) -> list[Value]:
     """Each of the three projections is a product of its own, so nothing has to be split."""
     _limit(site, 6, (*_MASKING, "qkv_hidden_sizes"))
-    widths = site.attribute("qkv_hidden_sizes", [site.ranked(1, 2).shape[1] // 3] * 3)
+    widths = site.attribute("qkv_hidden_sizes", []) or [site.ranked(1, 2).shape[1] // 3] * 3
     require(len(widths) == 3, f"qkv_hidden_sizes is {widths}; it needs 3 entries")
     parts = [site[0] @ weights for weights in split(site[1], 1, widths)]
     if site.has(2):
         parts = [x + bias for x, bias in zip(parts, split(site[2], 0, widths), strict=True)]
     query, key, value = (a.split_heads(x, site.count("num_heads")) for x in parts)
+    past = site.ranked(4, 5).shape[3] if site.has(4) else 0
     if site.has(4):
         key, value = (_after(pick(site[4], 0, n), x) for n, x in enumerate((key, value)))
-    result = _attended(site, query, key, value, site.optional(3), site.optional(5))
+    result = _attended(site, query, key, value, past, site.optional(3))
     if site.output_count == 1 or key.shape != value.shape:
         return [result]
     return [result, ops.Concat(axis=0)(unsqueeze(key, 0), unsqueeze(value, 0))]
@@ -56,16 +59,17 @@ def multi_head_attention(site: Site) -> list[Value]:
             start += width
             parts[n] = a.split_heads(x, site.count("num_heads"))
     query, key, value = parts
+    past = site.ranked(6, 4).shape[2] if site.has(6) else 0
     if site.has(6):
         key, value = _after(site[6], key), _after(site[7], value)
-    return [_attended(site, query, key, value, site.optional(4), site.optional(5)), key, value]
+    return [_attended(site, query, key, value, past, site.optional(4)), key, value]
 
 
 def _attended(
-    site: Site, query: Value, key: Value, value: Value, mask: Value | None, bias: Value | None
+    site: Site, query: Value, key: Value, value: Value, past: Dim, mask: Value | None
 ) -> Value:
     (batch, _, queries, _), keys = query.shape, key.shape[2]
-    masks = [] if bias is None else [bias]
+    masks = [site[5]] if site.has(5) else []
     if mask is not None:
         if not 1 <= mask.rank <= 3 or (mask.rank == 1 and not may_equal(mask.shape[0], batch)):
             site.refuse(f"a mask of {mask.type} is not supported")
@@ -77,9 +81,17 @@ def _attended(
         penalty = number(site.attribute("mask_filter_value", -10000.0), f32)
         masks.append(ops.Select()(counts, number(0, f32), penalty))
     if site.flag("unidirectional"):
-        masks.append(a.band(queries, keys, number(keys - queries)))
+        masks.append(_causal(queries, keys, past))
     scale = site.attribute("scale", 0.0) or None
     return a.merge_heads(a.attend(query, key, value, masks, scale).result)
+
+
+def _causal(queries: Dim, keys: Dim, past: Dim) -> Value:
+    """The first query follows the past. In ONNX Runtime, the last one sees every key."""
+    earlier = a.band(queries, keys, number(past))
+    if at_most(keys, past + queries):
+        return earlier
+    return ops.Or()(earlier, ops.Equal()(iota(queries, 1), number(queries - 1)))
 
 
 @converts("com.microsoft.GroupQueryAttention")
@@ -101,13 +113,18 @@ def group_query_attention(site: Site) -> list[Value]:
         ids = site.optional(9) or positions.reshape(-1, length)
         cos, sin = (unsqueeze(ops.Gather()(site[table], ids), 1) for table in (7, 8))
         query, key = (a.rotate(x, cos, sin, site.flag("rotary_interleaved")) for x in (query, key))
+    if value.shape[2] == length != 1:
+        value = _finite_padding(value, ops.Less()(positions, filled))
     if site.has(3):
-        key = _written(site.ranked(3, 4), key, positions, total)
-        value = _written(site.ranked(4, 4), value, positions, total)
+        added = key.shape[2]
+        fits = may_equal(value.shape[2], added) and (added == 0 or may_equal(added, length))
+        require(fits, f"with a cache, it takes {length} new keys and values, or none of either")
+        start = filled if added == 0 else first
+        key = _written(site.ranked(3, 4), key, start, total)
+        value = _written(site.ranked(4, 4), value, start, total)
     keys, window = key.shape[2], site.attribute("local_window_size", -1)
-    masks = [ops.Less()(iota(keys), filled)]
-    if site.has(10):
-        masks.append(site[10])
+    masks = [site[10]] if site.has(10) else []
+    masks.append(ops.Less()(iota(keys), filled))
     if site.flag("causal", True):
         masks.append(a.band(length, keys, first, window - 1 if window > 0 else None))
     elif window > 0:
@@ -116,9 +133,31 @@ def group_query_attention(site: Site) -> list[Value]:
     return [a.merge_heads(a.attend(query, key, value, masks, scale, cap).result), key, value]
 
 
-def _written(cache: Value, new: Value, positions: Value, total: Dim) -> Value:
+def _finite_padding(value: Value, is_token: Value) -> Value:
+    """A prompt's padding goes into the cache, where a NaN would spread from behind the mask."""
+    kept = ops.Or()(is_token, ops.Less()(ops.Abs()(value), math.inf))
+    return ops.Select()(kept, value, number(0, value.dtype))
+
+
+def _written(cache: Value, new: Value, first: Value, total: Dim) -> Value:
+    """The cache up to `first`, then `new`, then zeros in place of what the unused slots held.
+
+    Each slot gathers its row of `new`, so that all of this fuses into one pass over the cache.
+    """
+    batch, heads, length, size = new.shape
+    require_shape("the cache", cache.type, (batch, heads, cache.shape[2], size))
     room = pad(cache, [0] * 4, [0, 0, maximum(total - cache.shape[2], 0), 0])
-    return ops.ScatterElements(axis=2)(room, ops.Expand(shape=new.shape)(positions), new)
+    if not may_fit(1, length):
+        return a.cleared(room, first)
+    slots = room.shape[2]
+    require(may_fit(length, slots), f"{length} new tokens do not fit a total length of {slots}")
+    token = iota(slots, 1) - ops.Bounded(most=slots - length)(first)
+    nearest = ops.Minimum()(ops.Maximum()(token, 0), number(length - 1))
+    row = (iota(batch, 3) * number(length) + nearest) * number(heads) + iota(heads, 2)
+    rows = a.merge_heads(new).reshape(batch * length * heads, size)
+    fresh = ops.Gather()(rows, row.reshape(batch, heads, slots))
+    rest = ops.Select()(ops.Equal()(token, nearest), fresh, number(0, new.dtype))
+    return ops.Select()(ops.Less()(token, 0), room, rest)
 
 
 @converts("com.microsoft.RotaryEmbedding")

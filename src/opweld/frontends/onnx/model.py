@@ -2,7 +2,7 @@
 
 import os
 from collections import ChainMap
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from pathlib import Path
 from typing import Any, SupportsIndex
@@ -81,6 +81,13 @@ class Model:
                 except InvalidError as error:  # so some of those sizes are 1, and broadcast
                     raise Underspecified(str(error)) from None
             return widen_intermediates(graph)
+
+    def listed(self, results: Mapping[Key, Array], names: Sequence[str] | None) -> list[Array]:
+        """An array of its own for each name, repeated or not. The default is the file's list."""
+        unused = dict(results)
+        return [
+            unused.pop(n) if n in unused else results[n].copy() for n in names or self.output_names
+        ]
 
     def release(self) -> None:
         """Let go of whatever can be read again, once a program has packed its weights."""

@@ -112,7 +112,7 @@ def integer_product(site: Site) -> Value:
     is_matmul = site.op_type == "MatMulInteger"
     a = _dequantize(site[0], Value.of(ONE), _zero_point(site, 2), -2 if is_matmul else 1, s32)
     b = _dequantize(site[1], Value.of(ONE), _zero_point(site, 3), -1 if is_matmul else 0, s32)
-    return a @ b if is_matmul else convolution(site)(a, b)
+    return a @ b if is_matmul else convolution(site, b)(a, b)
 
 
 @converts("QLinearMatMul")
@@ -127,7 +127,7 @@ def qlinear_conv(site: Site) -> Value:
     src = _dequantize(site[0], site[1], _zero_point(site, 2), 1)
     weights = _dequantize(site[3], site[4], _zero_point(site, 5), 0)
     bias = [_dequantize(site[8], site[1] * site[4], [], 0)] if site.has(8) else []
-    result = convolution(site)(src, weights, *bias)
+    result = convolution(site, weights)(src, weights, *bias)
     return _quantize(result, site[6], _zero_point(site, 7), 1, site[7].dtype)
 
 
@@ -149,7 +149,9 @@ def matmul_n_bits(site: Site) -> Value:
 
 def _unpacked(packed: Value, rows: int, count: Dim, bits: int) -> Value:
     """The first `count` codes of each row. The low half of a byte comes first."""
-    codes = packed.reshape(rows, -1)
+    codes, width = packed.reshape(rows, -1), ceil_div(count * bits, 8)
+    wanted = f"K, N, bits and block_size call for {rows} rows of {width} bytes"
+    require(may_equal(codes.shape[1], width), f"an input is {packed.type}, but {wanted}")
     if bits == 4:
         wide = ops.Cast()(codes.reshape(rows, -1, 1), dtype=s32)
         codes = ops.Cast()(wide / np.array([1, 16], np.int32), dtype=u4).reshape(rows, -1)

@@ -34,22 +34,24 @@ def attention(site: Site) -> list[Value]:
     if query.rank == 3:
         query = a.split_heads(query, site.count("q_num_heads"))
         key, value = (a.split_heads(x, site.count("kv_num_heads")) for x in (key, value))
+    require(key.rank == value.rank == 4, "Q, K and V must have one rank")
     offset = number(site.ranked(4, 4).shape[2] if site.has(4) else 0)
     if site.has(4):
         key, value = ops.Concat(axis=2)(site[4], key), ops.Concat(axis=2)(site[5], value)
     queries, keys = query.shape[2], key.shape[2]
     masks = [_lengthened(site.at_least(3, 1), keys)] if site.has(3) else []
+    used = value
     if site.has(6):
         filled = site[6].reshape(-1, 1, 1, 1)
         masks.append(ops.Less()(iota(keys), filled))
-        offset = filled - number(queries)
+        offset, used = filled - number(queries), a.cleared(value, filled)
     reach = [site.attribute(f"{side}_window_size", -1) for side in ("left", "right")]
     behind, ahead = (None if size < 0 else size for size in reach)
     ahead = 0 if site.flag("is_causal") else ahead
     if (behind, ahead) != (None, None):
         masks.append(a.band(queries, keys, offset, behind, ahead))
     scale, cap = site.attribute("scale", None), site.attribute("softcap", 0.0)
-    done = a.attend(query, key, value, masks, scale, cap)
+    done = a.attend(query, key, used, masks, scale, cap)
     result = a.merge_heads(done.result) if site[0].rank == 3 else done.result
     shown = site.choice("qk_matmul_output_mode", dict(enumerate(done.stages)), 0)
     return [cast(result, query.dtype), key, value, cast(shown, query.dtype)]
@@ -170,7 +172,8 @@ def _results(site: Site, history: Value, reverse: bool) -> list[Value]:
 
 def _cell(site: Site, direction: int) -> Op:
     usual = _ACTIVATIONS[site.op_type]
-    names = site.attribute("activations", usual * 2)[direction * len(usual) :][: len(usual)]
+    names = site.attribute("activations", []) or usual * 2
+    names = names[direction * len(usual) :][: len(usual)]
     if unknown := set(names) - {"Sigmoid", "Tanh", "Relu"}:
         site.refuse(f"the activation {unknown.pop()} is not supported")
     cell = "gru_reset_after" if site.flag("linear_before_reset") else site.op_type.lower()

@@ -8,24 +8,18 @@ from opweld import ops
 from opweld.errors import require
 from opweld.frontends.bounds import check_size
 from opweld.frontends.lowering import tensors as lowering
-from opweld.frontends.lowering.tensors import axis_of
+from opweld.frontends.lowering.tensors import axis_of, distinct_axes
 from opweld.frontends.onnx.site import Site, converts
 from opweld.frontends.onnx.symbolic import Symbolic, Tensor, are_sizes, as_value, is_short, of_sizes
 from opweld.ir.graph import Value
 from opweld.ir.op import Op
-from opweld.tensor.dims import (
-    Dim,
-    Shape,
-    at_most,
-    ceil_div,
-    maximum,
-    minimum,
-    product,
-)
-from opweld.tensor.estimates import TYPICAL_SIZE
-from opweld.tensor.shapes import broadcast, may_equal, may_fit, show
+from opweld.tensor.dims import Dim, Shape, Sym, at_most, ceil_div, maximum, minimum, product
+from opweld.tensor.shapes import MOST_BYTES, broadcast, may_equal, may_fit, show
 
 ENDLESS = 2**31 - 1  # exporters write this, or more, for "to the end"
+# A slice's bound up to this is assumed to lie inside a free axis. It only decides which inputs
+# need a program of their own.
+SMALL_BOUND = 64
 
 
 def moved(op: Op, *tensors: Tensor) -> Tensor:
@@ -111,7 +105,7 @@ def flatten(site: Site) -> Tensor:
 @converts("Unsqueeze")
 def unsqueeze(site: Site) -> Tensor:
     sizes, axes = list(site.tensor(0).type.shape), site.ints(1, "axes")
-    for axis in sorted(axis_of(axis, len(sizes) + len(axes)) for axis in axes):
+    for axis in sorted(distinct_axes(axes, len(sizes) + len(axes))):
         sizes.insert(axis, 1)
     return reshaped(site.tensor(0), sizes)
 
@@ -119,7 +113,7 @@ def unsqueeze(site: Site) -> Tensor:
 @converts("Squeeze")
 def squeeze(site: Site) -> Tensor:
     sizes = site.tensor(0).type.shape
-    if (axes := site.ints(1, "axes", None)) is None:
+    if not (axes := site.ints(1, "axes", [])):
         axes = [axis for axis, size in enumerate(sizes) if size != 0 and not may_fit(2, size)]
     gone = {axis_of(axis, len(sizes)) for axis in axes}
     require(all(may_equal(sizes[axis], 1) for axis in gone), "only axes of length 1 can go")
@@ -149,6 +143,8 @@ def split(site: Site) -> list[Tensor]:
     tensor, parts = site.tensor(0), site.output_count
     axis = axis_of(site.attribute("axis", 0), tensor.type.rank)
     whole = tensor.type.shape[axis]
+    stated = site.attribute("num_outputs", parts)
+    require(stated == parts, f"it has {parts} outputs, but num_outputs is {stated}")
     share = ceil_div(whole, parts)
     sizes = site.sizes(1, "split", None) or [share] * (parts - 1) + [whole - share * (parts - 1)]
     require(len(sizes) == parts, f"it has {parts} outputs, but split is {show(sizes)}")
@@ -167,12 +163,12 @@ def tile(site: Site) -> Value:
 @converts("Pad")
 def pad(site: Site) -> Value:
     x, amounts = site[0], site.sizes(1, "pads")
-    axes = site.ints(3, default=list(range(x.rank)))
+    axes = distinct_axes(site.ints(3, default=list(range(x.rank))), x.rank)
     require(len(amounts) == 2 * len(axes), f"pads {show(amounts)} do not suit {len(axes)} axes")
     before: list[Dim] = [0] * x.rank
     after = before.copy()
     for axis, first, last in zip(axes, amounts, amounts[len(axes) :], strict=False):
-        before[axis_of(axis, x.rank)], after[axis] = first, last
+        before[axis], after[axis] = first, last
     value = site.optional(2) or lowering.number(site.attribute("value", 0.0), x.dtype)
     return lowering.pad(x, before, after, site.attribute("mode", "constant"), value)
 
@@ -204,19 +200,26 @@ def slice_(site: Site) -> Tensor:
     alike = len(firsts) == len(lasts) == len(axes) == len(strides)
     require(alike, f"starts, ends, axes and steps are {lists}; they must be equally long")
     ranges: list[tuple[Dim, Dim, int]] = [(0, size, 1) for size in sizes]
+    axes = distinct_axes(axes, len(sizes))
     for axis, first, last, step in zip(axes, firsts, lasts, strides, strict=True):
         require(step != 0, "a step cannot be 0")
-        size = sizes[axis_of(axis, len(sizes))]
+        size = sizes[axis]
         low, high = (0, size) if step > 0 else (-1, size - 1)
         start, stop = _clamped(first, size, 0, high), _clamped(last, size, low, high)
-        ranges[axis] = start, _steps(start, stop, step), step
+        count = _steps(start, stop, step)
+        # A step that is never taken must not reach the strides, which it could overflow.
+        ranges[axis] = start, count, 1 if abs(step) >= ENDLESS and at_most(count, 1) else step
     starts, counts, steps = zip(*ranges, strict=True)
     return moved(ops.Slice(starts=starts, shape=counts, steps=steps), site.tensor(0))
 
 
 def _steps(start: Dim, stop: Dim, step: int) -> Dim:
     """The length of a range. If it is symbolic, it is assumed not to be negative."""
-    count = ceil_div(stop - start if step > 0 else start - stop, abs(step))
+    span, stride = stop - start if step > 0 else start - stop, abs(step)
+    if isinstance(span, Sym) and stride >= ENDLESS and may_fit(span, stride):
+        count = minimum(span, 1)  # rounding up by such a stride could overflow
+    else:
+        count = ceil_div(span, stride)
     return 0 if at_most(count, 0) or not may_fit(0, count) else count
 
 
@@ -224,11 +227,13 @@ def _clamped(bound: Dim, size: Dim, low: Dim, high: Dim) -> Dim:
     """A slice's bound as a position.
 
     Where sizes are unknown it is assumed to need no clamping, which keeps shapes simple. A large
-    number, though, is most likely a limit that few inputs reach, as in `ids[:, :512]`.
+    number, though, is most likely a limit that few inputs reach, as in `ids[:, :512]`, and is
+    clamped exactly. An endless one is assumed to lie beyond the axis.
     """
-    if isinstance(bound, int) and abs(bound) >= ENDLESS:
-        return high if bound > 0 else low
-    clamps = isinstance(bound, int) and (isinstance(size, int) or abs(bound) > TYPICAL_SIZE)
+    if isinstance(bound, int) and isinstance(size, Sym) and abs(bound) >= ENDLESS:
+        if abs(bound) > MOST_BYTES or may_fit(size + 1, abs(bound)):
+            return high if bound > 0 else low
+    clamps = isinstance(bound, int) and (isinstance(size, int) or abs(bound) > SMALL_BOUND)
     backward = may_fit(bound, -1) if at_most(bound, 0) else not may_fit(0, bound)
     position = bound + size if backward else bound
     if clamps:

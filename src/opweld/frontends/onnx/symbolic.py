@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
@@ -9,10 +10,12 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from opweld.errors import UnsupportedError
+from opweld.frontends.lowering.tensors import cast
 from opweld.ir.graph import TensorType, Value
 from opweld.ops.creation import Sizes as SizesOp
-from opweld.tensor.dims import Sym, terms_of
+from opweld.tensor.dims import Atom, Call, Dim, Sym, at_most, terms_of
 from opweld.tensor.dtypes import Array, DType, convert, s64
+from opweld.tensor.shapes import MOST_BYTES, may_fit
 
 MOST_SIZES = 256  # elements of a `Symbolic`; each becomes code of its own if a kernel reads it
 MOST_TERMS, LONGEST_KEY = 32, 8192  # of a symbolic size; real models stay far below both
@@ -23,7 +26,7 @@ class Symbolic:
     """A small integer tensor of sizes, some unknown until run time. Shape arithmetic is done on
     these while importing, and so costs a run nothing."""
 
-    items: Array  # of `Dim`s
+    items: Array  # of `Dim`s, each proved or assumed to fit `dtype`
     dtype: DType = s64
 
     @property
@@ -50,14 +53,40 @@ def check_simple(sizes: Iterable[object]) -> None:
 
 
 def of_sizes(items: Any, dtype: DType = s64) -> Tensor:
+    """Integers wrap in their type. Symbolic ones stay so if they can be assumed not to."""
     array = np.array(items, dtype=object)
     check_simple(array.flat)
+    low, high = dtype.limits
+    wrapped = (
+        n if isinstance(n, Sym) else (int(n) - low) % (high - low + 1) + low for n in array.flat
+    )
+    array = np.array(list(wrapped), dtype=object).reshape(array.shape)
     numbers = (n for item in array.flat for n in terms_of(item).values())
     if not all(-(2**63) <= n < 2**63 for n in numbers):
         raise Undecided("its arithmetic on sizes overflows 64 bits")
-    if any(isinstance(item, Sym) for item in array.flat):
-        return Symbolic(array, dtype)
-    return Value.of(convert(array.astype(np.int64), dtype))
+    unknown = [item for item in array.flat if isinstance(item, Sym)]
+    if not unknown:
+        return Value.of(convert(array.astype(np.int64), dtype))
+    if low == 0 and not all(at_most(0, size) for size in unknown):
+        return cast(as_value(of_sizes(array)), dtype)  # may well wrap, so the program computes it
+    high = min(high, s64.limits[1])
+    for size in unknown:
+        if _greatest_magnitude(size) > high:
+            may_fit(low, size)
+            may_fit(size, high)
+    return Symbolic(array, dtype)
+
+
+def _greatest_magnitude(size: Dim) -> int:
+    """A bound that holds for any inputs that fit in memory."""
+
+    def of_atom(atom: Atom) -> int:
+        if isinstance(atom, Call):
+            return max(map(_greatest_magnitude, (atom.left, atom.right)))
+        return MOST_BYTES
+
+    terms = terms_of(size).items()
+    return sum(abs(factor) * math.prod(map(of_atom, atoms)) for atoms, factor in terms)
 
 
 def is_short(tensor: TensorType) -> bool:
