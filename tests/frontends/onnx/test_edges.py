@@ -159,6 +159,12 @@ def test_compiled_slices_of_a_free_axis(bounds):
         assert program.run({"x": np.arange(size)})["y"].tolist() == positions(size, *bounds)
 
 
+def test_sizes_can_be_sliced_at_a_free_position():
+    nodes = "s = Shape (x)  n = Shape <end = 1> (x)  m = Add (n, one)  y = Slice (s, n, m)"
+    source = model(f"(float[a, b, 5] x) => (y) {{ {nodes} }}", one=[1])
+    agree(source, *({"x": normal(a, 4, 5)} for a in (1, 2, 3)))
+
+
 def test_a_bound_inside_a_very_long_axis_is_not_its_end():
     size, bounds = 2**32, (2**31, 2**31 + 5, 1)
     assert Model(sliced(size, *bounds)).graph({}, {}).outputs["y"].shape == (5,)

@@ -1,6 +1,10 @@
 """A spoilt ONNX model is refused with an OpweldError, or else computes what it says."""
 
+import pytest
+
+from opweld.errors import InternalError
 from opweld.frontends.onnx import Model
+from opweld.frontends.onnx.site import CONVERTERS
 from tests.frontends.fuzzing import accepted, damaged, is_small, plan, run_against_reference
 from tests.frontends.onnx.mutants import mutant, seed
 
@@ -9,6 +13,13 @@ def imported(data, folder):
     (folder / "data").write_bytes(bytes(64))
     (folder / "model.onnx").write_bytes(data)
     return Model(folder / "model.onnx").graph({}, {})
+
+
+def test_a_fault_in_a_converter_is_no_refusal(tmp_path, monkeypatch):
+    for name in CONVERTERS:
+        monkeypatch.setitem(CONVERTERS, name, lambda site: site.misspelt)
+    with pytest.raises(InternalError, match="misspelt"):
+        accepted(lambda rng: imported(seed(rng), tmp_path), 10)
 
 
 def test_damaged_bytes(tmp_path):

@@ -72,6 +72,12 @@ def test_a_malformed_node(nodes, message):
     refused(written(nodes, pair=[1, 1], one=[1], grid=normal(1, 1, 1, 2), **floats), message)
 
 
+def test_an_op_that_is_newer_than_the_opset_is_checked_too():
+    source, _ = one_node("DFT", {"x": normal(1, 4, 1), "n": np.float32(4)}, opset=13, fixed="n")
+    refused(source, r"input 1 \(dft_length\) is f32\[\]; it must hold integers")
+    agree(*one_node("LayerNormalization", {"x": normal(2, 4), "g": normal(4)}, opset=13, axis=1))
+
+
 @pytest.mark.parametrize("fault", [TypeError, AttributeError, IndexError, AssertionError])
 def test_a_fault_in_a_converter_is_not_blamed_on_the_model(monkeypatch, fault):
     def convert(site):

@@ -22,7 +22,7 @@ from opweld.errors import (
 from opweld.frontends.bounds import check_bounds, check_growth
 from opweld.frontends.onnx.files import Tensors, check_text
 from opweld.frontends.onnx.functions import Functions, check_depth, full_name, opsets_of
-from opweld.frontends.onnx.schemas import Opsets, check_node, schema_for
+from opweld.frontends.onnx.schemas import Opsets, check_node
 from opweld.frontends.onnx.site import CONVERTERS, Site
 from opweld.frontends.onnx.symbolic import Symbolic, Tensor, check_simple
 from opweld.ir.graph import Node, TensorType, Value
@@ -102,7 +102,7 @@ class Importer:
     def _results(self, node: onnx.NodeProto, inputs: list[Tensor | None]) -> Sequence[Any]:
         if self.functions.is_local(node):
             return self._call(node, inputs)
-        check_node(node, schema_for(node, self.opsets), _types(inputs))
+        check_node(node, self.opsets, _types(inputs))
         if full_name(node) not in CONVERTERS:
             return self._call(node, inputs)
         attributes = {a.name: self._attribute(a) for a in node.attribute}

@@ -43,7 +43,18 @@ def _schema(op_type: str, domain: str, opset: int) -> Any:
         return None
 
 
-def check_node(node: onnx.NodeProto, schema: Any, inputs: Sequence[TensorType | None]) -> None:
+@lru_cache(1024)
+def _oldest_schema(op_type: str) -> Any:
+    schemas = (_schema(op_type, "", n) for n in range(1, onnx.defs.onnx_opset_version() + 1))
+    return next(filter(None, schemas), None)
+
+
+def check_node(node: onnx.NodeProto, opsets: Opsets, inputs: Sequence[TensorType | None]) -> None:
+    """An op that is newer than the opset, as ONNX Runtime's optimiser writes LayerNormalization,
+    is held to its oldest schema."""
+    schema = schema_for(node, opsets)
+    if schema is None and not domain_of(node):
+        schema = _oldest_schema(node.op_type)
     names = [attribute.name for attribute in node.attribute]
     if len(set(names)) < len(names):
         raise InvalidError(f"attribute {max(names, key=names.count)} is given twice")

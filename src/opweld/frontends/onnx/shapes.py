@@ -24,7 +24,8 @@ SMALL_BOUND = 64
 
 def moved(op: Op, *tensors: Tensor) -> Tensor:
     """Apply an op that only moves elements, to sizes as well as to values."""
-    if are_sizes(tensors):
+    numbers = (n for value in vars(op).values() if isinstance(value, tuple) for n in value)
+    if are_sizes(tensors) and not any(isinstance(n, Sym) for n in numbers):
         (result,) = op.infer([t.type for t in tensors])
         check_size(result)
         if is_short(result):
