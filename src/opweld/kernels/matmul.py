@@ -28,7 +28,9 @@ def plan_matmul(region: Region, steps: Steps) -> bool:
     product = multiply(loops, parts.operand(src), parts.operand(weights), steps)
     at: At = batch + (row,) * (src.rank > 1) + (column,) * (weights.rank > 1)
     result, order = held(product.total, dst.shape, at), range(len(at))
-    result = result + parts.field(bias[0]) if bias else result
+    if bias:
+        addend = parts.field(bias[0])
+        result = result + (addend if dst.rank else addend.reshape(()))
     fields = follow(dst, result, parts.post_ops(), order, steps)
     product.finish(stores_of(region.outputs, fields, at, order, steps))
     return True

@@ -19,7 +19,8 @@ class MatMul(Op):
     """Multiply the matrices in the last two axes, broadcasting the others, and add `bias`.
 
     A vector counts as one row on the left or one column on the right, and the output lacks that
-    axis. Sums are always kept in f32, which every `accumulation_mode` permits.
+    axis. The product of two vectors is a scalar, even with a bias of shape [1]. Sums are always
+    kept in f32, which every `accumulation_mode` permits.
     """
 
     ports = Ports("src: T, weights: T, bias?: T -> dst: D", T=_TYPES, D=_TYPES)
@@ -48,7 +49,7 @@ class MatMul(Op):
         require(may_equal(a[-1], b[-2]), f"{operands}: {a[-1]} columns do not meet {b[-2]} rows")
         shape = broadcast(a[:-2], b[:-2]) + a[-2:-1] * (src.rank > 1) + b[-1:] * (weights.rank > 1)
         if bias is not None:
-            fits = may_stretch(bias.shape, shape)
+            fits = may_stretch(bias.shape, shape or (1,))
             require(fits, f"bias {show(bias.shape)} does not broadcast to {show(shape)}")
         return shape
 
@@ -56,7 +57,7 @@ class MatMul(Op):
         a = src.mT if self.transpose_a and src.ndim > 1 else src
         b = weights.mT if self.transpose_b and weights.ndim > 1 else weights
         result: Array = a @ b + bias
-        return result
+        return result.reshape(()) if src.ndim == weights.ndim == 1 else result
 
 
 def _swapped(axes: Sequence[T], swap: bool) -> tuple[T, ...]:

@@ -6,13 +6,14 @@ yields the third. A transposed convolution goes from the response to the image, 
 weights are that convolution's "OIX".
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, Self
 
 import numpy as np
 
-from opweld.errors import require
+from opweld.errors import InvalidError, require
 from opweld.ir.attributes import Ints, Sizes
 from opweld.ir.graph import TensorType, Value
 from opweld.ir.ports import Ports
@@ -72,14 +73,32 @@ class Adjoint(Windowed, abstract=True):
         require(image.rank == len(filters) > 2, f"{ranks}; they need one rank, of at least 3")
         return self.forward.output_shape(*(TensorType(image.dtype, shape) for shape in tensors))
 
+    def variants(self, filters: Shape) -> Iterator[Self]:
+        """The ways in which the attributes may pair an image with a response, the best first."""
+        yield self
+
+    def matching(self, image: Shape, filters: Shape, response: Shape) -> Self:
+        """The first variant that has a window for each pixel of the response, or else the first."""
+        if not len(image) == len(filters) == len(response) > 2:
+            return self
+        counts = permuted(response, to_channels_first(self.data_format, len(response)))[2:]
+        for op in self.variants(filters):
+            with suppress(InvalidError):
+                if tuple(s.count for s in op.geometry(image, filters)) == counts:
+                    return op
+        return next(self.variants(filters))
+
+    def geometry(self, image: Shape, filters: Shape) -> list[Slide]:
+        return self.forward.geometry(self.unpadded(image), filters)
+
     def check_response(self, image: TensorType, filters: Shape, response: Shape, name: str) -> None:
-        wanted = self.response_shape(image, filters)
+        wanted = self.matching(image.shape, filters, response).response_shape(image, filters)
         why = f"weights {show(filters)} pair {show(image.shape)} with {show(wanted)}"
         require(may_match(response, wanted), f"{name} is {show(response)}, but {why}")
 
     def windows(self, image: Shape, filters: Shape, response: Shape) -> list[Slide]:
         first = to_channels_first(self.data_format, len(image))
-        slides = self.forward.geometry(self.unpadded(image), filters)
+        slides = self.matching(image, filters, response).geometry(image, filters)
         axes = zip(slides, permuted(image, first)[2:], permuted(response, first)[2:], strict=True)
         return [replace(slide, size=size, count=count) for slide, size, count in axes]
 
@@ -171,6 +190,10 @@ class Transposed(Adjoint, abstract=True):
             pads.append((before, total - before))
         return pads
 
+    def with_explicit_pads(self, weights: Shape) -> Self:
+        before, after = zip(*self.explicit_pads(weights), strict=True)
+        return self.replace(auto_pad="none", pads_begin=before, pads_end=after)
+
 
 class ConvTranspose(Transposed, Spreading):
     """The gradient of a convolution with respect to its input, as a layer that upsamples.
@@ -204,6 +227,18 @@ class ConvTranspose(Transposed, Spreading):
         self.windows(shape, weights.shape, src.shape)
         return shape
 
+    def fitted(self, src: TensorType, weights: TensorType, dst: Sequence[int | None]) -> Self:
+        """With the output padding that gives the sizes of `dst`, where less than a stride does."""
+        if len(dst) != src.rank:
+            return self
+        shape, extra = self.output_shape(src, weights), list(self.extra(src.rank))
+        for at, axis in enumerate(to_channels_first(self.data_format, src.rank)[2:]):
+            size, wanted = shape[axis], dst[axis]
+            if isinstance(size, int) and wanted is not None:
+                if 0 <= extra[at] + wanted - size < self.strides[at]:
+                    extra[at] += wanted - size
+        return self if tuple(extra) == self.extra(src.rank) else self.replace(output_padding=extra)
+
     def windows(self, image: Shape, filters: Shape, response: Shape) -> list[Slide]:
         slides = super().windows(image, filters, response)
         pads = zip(slides, self.explicit_pads(filters), strict=True)
@@ -211,7 +246,11 @@ class ConvTranspose(Transposed, Spreading):
 
 
 class ConvolutionBackwardData(Spreading):
-    """The gradient of a convolution with respect to its input, whose shape is `dst_shape`."""
+    """The gradient of a convolution with respect to its input, whose shape is `dst_shape`.
+
+    The pads are that convolution's. `output_padding` counts only where `dst_shape` is too large
+    for `diff_dst` without it.
+    """
 
     ports = Ports("diff_dst: T, weights: T, dst_shape?: s32 -> diff_src: T", T=FLOATS)
     attribute_inputs: ClassVar[dict[int, str]] = {2: "dst_shape"}
@@ -222,6 +261,11 @@ class ConvolutionBackwardData(Spreading):
         image = TensorType(diff_dst.dtype, self.stated("dst_shape"))
         self.check_response(image, weights.shape, diff_dst.shape, "diff_dst")
         return image.shape
+
+    def variants(self, filters: Shape) -> Iterator[Self]:
+        if any(self.extra(len(filters))):
+            yield self.replace(output_padding=())
+        yield self
 
 
 class ConvolutionBackwardWeights(Correlating):
@@ -236,6 +280,12 @@ class ConvTransposeBackwardWeights(Transposed, Correlating):
 
     image_input = 1
 
+    def variants(self, filters: Shape) -> Iterator[Self]:
+        """Under "same", the image may be larger than `strides` times the response."""
+        yield self
+        if self.auto_pad.startswith("same") and all(isinstance(size, int) for size in filters):
+            yield self.with_explicit_pads(filters)
+
 
 class ConvTransposeBackwardData(Transposed):
     """The gradient of a transposed convolution with respect to its input: a convolution."""
@@ -247,10 +297,7 @@ class ConvTransposeBackwardData(Transposed):
 
     def convolution(self, weights: Shape) -> Convolution:
         """Output padding may give it more windows than are wanted, but moves none."""
-        if not any(self.output_padding):
-            return self.forward
-        before, after = zip(*self.explicit_pads(weights), strict=True)
-        return self.forward.replace(auto_pad="none", pads_begin=before, pads_end=after)
+        return (self.with_explicit_pads(weights) if any(self.output_padding) else self).forward
 
     def expand(self, diff_dst: Value, weights: Value) -> Value:
         whole = self.convolution(weights.shape)(diff_dst, weights)

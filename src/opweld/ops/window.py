@@ -64,7 +64,8 @@ class Windowed(Op, abstract=True):
     def check_attributes(self) -> None:
         require(min(self.strides, default=1) > 0, f"strides {show(self.strides)} must be positive")
         for name, pads in (("pads_begin", self.pads_begin), ("pads_end", self.pads_end)):
-            require(min(pads, default=0) >= 0, f"{name} is {show(pads)}; pads cannot be negative")
+            valid = self.auto_pad != "none" or min(pads, default=0) >= 0  # auto_pad ignores them
+            require(valid, f"{name} is {show(pads)}; pads cannot be negative")
 
     def slides(self, src: Shape, kernel: Shape, dilations: Ints, ceil: bool = False) -> list[Slide]:
         """One for each spatial axis of `src`, which is in the op's own format."""

@@ -4,6 +4,7 @@ A pattern only groups ops. Each keeps its attributes and no kernel is named, so 
 every number type and post-op. A second pattern is what to try if no kernel takes the first.
 """
 
+from opweld.ir.graph import Node
 from opweld.ir.op import Op, Pointwise, View
 from opweld.kernels.attention import multiplies_codes
 from opweld.match.patterns import (
@@ -21,6 +22,7 @@ from opweld.match.patterns import (
     repeat,
     subgraph,
 )
+from opweld.match.state import State
 from opweld.ops.binary import Add, Binary, Maximum, Minimum, Multiply, Select, Subtract
 from opweld.ops.cast import Cast, Reorder
 from opweld.ops.channels import BiasAdd
@@ -231,6 +233,20 @@ def residual_block() -> Pattern:
 @define(Tier.BLOCK, kind="convolution_post_ops", grouping=True)
 def convolution_depthwise() -> Pattern:
     return product(Convolution) >> post_ops >> product(Convolution).where(c.is_grouped) >> post_ops
+
+
+def broadcasts_against_inputs(node: Node, match: State) -> bool:
+    """Where another op computes the larger operand, this op is better as a post-op of that one."""
+    outside = (v.producer for v in node.inputs if v.producer and v.producer not in match.nodes)
+    return not c.keeps_shape(node, match) and all(isinstance(n.op, Decoding) for n in outside)
+
+
+@define(Tier.BLOCK, kind="matmul_post_ops", grouping=True)
+def broadcast_matmul() -> Pattern:
+    """Post-ops that broadcast a product, as a tensor of shape [1] does that of two vectors."""
+    growing = having(Pointwise).at(None).of(rest=operand).given(broadcasts_against_inputs)
+    stage = repeat(post_op.at(None), at_most=MOST_OPS) >> growing
+    return product(MatMul) >> repeat(stage, at_least=1, at_most=4) >> post_ops
 
 
 CATALOGUE = tuple(value for value in globals().values() if isinstance(value, Fusion))

@@ -147,7 +147,12 @@ def test_an_empty_shape_on_a_result_is_left_to_inference():
         (edited({"graph.1.attrs.min": 0}), r"graph\[1\]: attrs.min: found 0"),
         (edited({"graph.2.inputs.1.dtype": None}), r"graph\[2\]: inputs\[1\]: 'dtype' is missing"),
         (edited({"graph.0.inputs.1.shape": "1x1"}), r"inputs\[1\]: 'shape' is '1x1'"),
-        (edited({"graph.0.attrs.pads_end.value": [-1, 0]}), "Convolution 'größe' .* negative"),
+        (
+            edited(
+                {"graph.0.attrs.pads_end.value": [-1, 0], "graph.0.attrs.auto_pad.value": "None"}
+            ),
+            "Convolution 'größe' .* negative",
+        ),
     ],
     ids=lambda value: "",
 )

@@ -7,7 +7,13 @@ from opweld.errors import InvalidError, UnsupportedError, blaming, require
 from opweld.frontends.bounds import check_bounds, check_size, too_large
 from opweld.frontends.onednn.buffers import is_flat
 from opweld.frontends.onednn.listing import Listing
-from opweld.frontends.onednn.operation import Operation, attribute_inputs, check_output, type_of
+from opweld.frontends.onednn.operation import (
+    Operation,
+    attribute_inputs,
+    check_output,
+    fitted,
+    type_of,
+)
 from opweld.ir.graph import Graph, Key, Node, TensorType, Value
 from opweld.ir.signature import as_array
 from opweld.tensor.dims import Shape
@@ -74,6 +80,7 @@ def infer_node(
         for at, name in attribute_inputs(operation).items():
             inputs[at] = _attribute(name, operation.inputs[at].id, inputs[at], constants)
     try:
+        op = fitted(op, [value.type for value in inputs], declared)
         node = op.node(inputs, [tensor.dtype for tensor in declared], operation.name, operation.id)
     except UnsupportedError as error:
         if all(isinstance(value.type.size, int) for value in inputs):

@@ -2,13 +2,14 @@
 
 from collections.abc import Container, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from opweld.errors import InvalidError, UnsupportedError, blaming, require
 from opweld.frontends.onednn.spelling import make_op
 from opweld.ir.graph import TensorType
 from opweld.ir.op import Op
+from opweld.ops.transposed import Adjoint, ConvTranspose
 from opweld.tensor.dims import Symbol
 from opweld.tensor.logical import LogicalTensor, as_id
 
@@ -53,7 +54,7 @@ def make_operation(
         op = make_op(kind, attrs) if isinstance(kind, str) else kind.replace(**attrs)
         operation = Operation(id, name, op, tensors(inputs, "inputs"), tensors(outputs, "outputs"))
         if op.kind != "Wildcard":
-            _check(operation, computed)
+            operation = _checked(operation, computed)
     return operation
 
 
@@ -85,19 +86,33 @@ def check_output(declared: LogicalTensor, inferred: TensorType) -> None:
         raise InvalidError(f"{found}, but the op gives {inferred}")
 
 
-def _check(operation: Operation, computed: Container[int]) -> None:
+def fitted(op: Op, inputs: Sequence[TensorType], outputs: Sequence[LogicalTensor]) -> Op:
+    """Under a stride, results of several sizes suit the same inputs. The declared one counts."""
+    if len(inputs) < 2 or not outputs or not (shape := outputs[0].shape):
+        return op
+    if isinstance(op, ConvTranspose):
+        with suppress(InvalidError):  # inference reports it
+            return op.fitted(inputs[0], inputs[1], shape)
+    if isinstance(op, Adjoint) and len(inputs) == 2 and None not in shape:
+        return op.replace(**dict.fromkeys(op.attribute_inputs.values(), shape))
+    return op
+
+
+def _checked(operation: Operation, computed: Container[int]) -> Operation:
     op, wanted = operation.op, [tensor.dtype for tensor in operation.outputs]
     known = [found for tensor in operation.inputs if (found := type_of(tensor))]
     dtypes = [tensor.dtype for tensor in operation.inputs if tensor.dtype]
     doubtful = any(tensor.shape == () and tensor.id in computed for tensor in operation.inputs)
     if len(known) == len(operation.inputs) and not doubtful and not attribute_inputs(operation):
         with suppress(UnsupportedError):  # it may be supported once every size is known
+            op = fitted(op, known, operation.outputs)
             for declared, inferred in zip(operation.outputs, op.infer(known, wanted), strict=False):
                 check_output(declared, inferred)
     elif len(dtypes) == len(operation.inputs):
         op.output_types(dtypes, wanted)
         if operation.inputs and (first := type_of(operation.inputs[0])) and not doubtful:
             op.check_axes(first)
+    return replace(operation, op=op)
 
 
 def _title(kind: object, name: object, id: int) -> str:
