@@ -1,15 +1,24 @@
+import ast
 import errno
 import gc
 import itertools
 import os
 import subprocess
 import sys
+from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 import pytest
 
 import opweld
+from opweld.compiler.pipeline import lower
+from opweld.ir.graph import KINDS
 from opweld.jit import cache
+from opweld.jit.target import host
+from opweld.onednn import LogicalTensor
+from opweld.runtime.schedule import Schedule
+from opweld.tensor.memory import Buffer
 from tests.helpers import build, normal
 
 factors = itertools.count(1001)
@@ -131,3 +140,101 @@ def test_layers_that_differ_only_in_weights_share_code():
     kept, before = compiled_for(1), cache.statistics.copy()
     assert compiled_for(5).explain() != kept.explain()
     assert (cache.statistics - before)["compiled"] == 0
+
+
+# Each is a user's code, with no source file, for a kernel that stores the global NUMBER.
+PRELUDE = """
+from dataclasses import dataclass
+from typing import NamedTuple
+from opweld.jit.values import const
+from opweld.runtime.kernel import Kernel
+from opweld.tensor.dtypes import f32
+
+@dataclass(frozen=True)
+class Fill(Kernel):
+    dst: object
+    part: object = None
+    tasks = 1
+
+    def emit(self, frame, task):
+        frame.pointer(self.dst, f32).store(const(self.number(), f32))
+
+    def number(self):
+        return self.part[0].number()
+"""
+USERS_CODE = {
+    "method": "Fill.number = lambda self: NUMBER\nmake = Fill",
+    "subclass": "class make(Fill):\n    def number(self): return NUMBER",
+    "closure": "Fill.number = (lambda get: lambda self: get())(lambda: NUMBER)\nmake = Fill",
+}
+# Here the kernel passes for one of opweld's own, and only something in its plan is the user's.
+HOLDS = "\n    def number(self): return NUMBER\nFill.__module__ = 'opweld.kernels.fill'\n"
+USERS_CODE |= {
+    "dataclass": f"@dataclass\nclass Part:{HOLDS}make = lambda dst: Fill(dst, (Part(),))",
+    "tuple": f"class Part(NamedTuple):{HOLDS}make = lambda dst: Fill(dst, (Part(),))",
+    "integer": f"class Part(int):{HOLDS}make = lambda dst: Fill(dst, (Part(),))",
+}
+
+
+@pytest.mark.parametrize("case", USERS_CODE)
+def test_a_users_kernel_runs_the_code_that_it_has_now(case, tmp_path, monkeypatch):
+    monkeypatch.setenv("OPWELD_CACHE_DIR", str(tmp_path))
+    buffer, held = Buffer("external"), []
+
+    def defined(number):
+        names = {"NUMBER": number, "__name__": __name__}
+        exec(PRELUDE + USERS_CODE[case], names)
+        return names
+
+    def stored(kernel):
+        result = np.zeros(1, np.float32)
+        held.append(Schedule([kernel], [buffer], host(), threads=1))
+        held[-1].run([result.ctypes.data], {})
+        return result[0]
+
+    assert [stored(defined(number)["make"](buffer)) for number in (1, 2)] == [1, 2]
+    names = defined(3)
+    assert stored(kernel := names["make"](buffer)) == 3
+    names["NUMBER"] = 4
+    assert stored(kernel) == 4
+    held.clear()
+    gc.collect()
+    before = cache.statistics.copy()
+    assert [stored(defined(number)["make"](buffer)) for number in (1, 5, 5)] == [1, 5, 5]
+    assert cache.statistics - before == {"read": 1, "compiled": 1, "shared": 1}
+
+
+def test_a_users_op_runs_the_formula_that_it_has_now():
+    def results(op):
+        graph, feed = opweld.Graph(), {0: np.float32([1])}
+        graph.add_op(op, [LogicalTensor(0, "f32", (1,))], [LogicalTensor(1, "f32")])
+        held.extend([opweld.compile(graph), graph.partitions()[0].compile()])
+        return [held[-2].run(feed)[1][0], held[-1].execute(feed)[1][0]]
+
+    def Scaled(x):
+        return x * factor
+
+    factor, held = 2, []
+    with patch.dict(KINDS):
+        op = opweld.fusion.pointwise(Scaled)()
+        assert results(op) == [2, 2]
+        factor = 3
+        assert results(op) == [3, 3]
+
+
+def test_opwelds_own_kernels_are_found_without_tracing():
+    def network(x):
+        y = opweld.ops.SoftMax(axis=-1)(x @ normal(16, 16) * 0.3)
+        return opweld.ops.GELU()(y @ x.transpose((1, 0)))
+
+    kernels = lower(build(network, normal(8, 16))[0].to_ir(), host(), 1).kernels
+    assert kernels and all(kernel.fingerprint.determines_code for kernel in kernels)
+
+
+def test_the_digest_covers_all_that_the_generator_imports():
+    root = Path(opweld.__file__).parent
+    files = (path for package in cache._GENERATOR for path in (root / package).rglob("*.py"))
+    nodes = (node for path in files for node in ast.walk(ast.parse(path.read_text())))
+    modules = [node.module.split(".") for node in nodes if isinstance(node, ast.ImportFrom)]
+    imported = {parts[1] for parts in modules if parts[0] == "opweld" and parts[1:]}
+    assert imported - {"errors", "version", "display"} == set(cache._GENERATOR)

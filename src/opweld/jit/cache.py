@@ -16,13 +16,16 @@ from functools import cache
 from pathlib import Path
 from weakref import WeakValueDictionary
 
+import numpy as np
 import platformdirs
 
 from opweld.jit.machine import LLVM_VERSION, Code, Source
 from opweld.jit.target import Target
 from opweld.version import VERSION
 
-_GENERATOR = ("tensor", "formula", "jit", "runtime", "kernels")
+# The packages whose code may run while a kernel is traced.
+_GENERATOR = ("support", "tensor", "formula", "ir", "ops", "jit", "runtime", "kernels")
+_PLAIN = (type(None), bool, int, float, str, tuple, np.float64)
 _DIGEST_BYTES = 32
 MOST_BYTES = 256 << 20  # on disk: the kernels of some hundreds of models
 
@@ -50,6 +53,12 @@ def compiled(description: str, target: Target, source: Callable[[], Source]) -> 
 def holds(description: str, target: Target) -> bool:
     """Whether `compiled` is likely to need no LLVM work."""
     return (description, target) in _loaded or os.path.exists(_path(_name(description, target)))
+
+
+def covers(kind: type) -> bool:
+    """Whether the class is plain data, or entries' names change with its source."""
+    top, package, *_ = *kind.__module__.split("."), ""
+    return kind in _PLAIN or (top == "opweld" and package in _GENERATOR)
 
 
 def folder() -> Path:

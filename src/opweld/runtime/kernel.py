@@ -4,6 +4,9 @@ A kernel is a frozen dataclass that holds every decision of its planner, with an
 traces one task. Its code depends on that plan alone. The buffers and run-time sizes in the plan
 are numbered in order of appearance and become arguments, so all plans that differ only in those
 share one piece of code.
+
+The cache knows the source of opweld's own classes only. A plan that holds any other class may run
+any code while it is traced, so it is traced at each compile and known by its LLVM text.
 """
 
 from __future__ import annotations
@@ -100,9 +103,12 @@ class Kernel:
         return Source(body, 4, target)
 
     def is_cached(self, target: Target) -> bool:
-        return cache.holds(self.fingerprint.text, target)
+        return self.fingerprint.determines_code and cache.holds(self.fingerprint.text, target)
 
     def compile(self, target: Target, traced: Source | None = None) -> Code:
+        if not self.fingerprint.determines_code:
+            source = traced or self.source(target)
+            return cache.compiled(source.text, target, lambda: source)
         return cache.compiled(self.fingerprint.text, target, lambda: traced or self.source(target))
 
 
@@ -165,12 +171,15 @@ class Fingerprint:
         self.arguments: dict[Buffer | Atom, int] = {}
         self._names: dict[object, str] = {}
         self._lines: list[str] = []
+        self._classes: set[type] = set()
         self._lines.append(self._fields(plan))
         self.text = "\n".join(self._lines)
+        self.determines_code = all(map(cache.covers, self._classes))
 
     def _spell(self, item: Any) -> str:
         if type(item) is int:  # the commonest cases come first
             return repr(item)
+        self._classes.add(type(item))
         if isinstance(item, tuple):
             return f"({','.join(map(self._spell, item))})"
         if isinstance(item, Expr):
@@ -195,7 +204,8 @@ class Fingerprint:
 
     def _fields(self, item: Any) -> str:
         values = tuple(getattr(item, name) for name in item.__dataclass_fields__)
-        return type(item).__name__ + self._spell(values)
+        self._classes.add(kind := type(item))
+        return f"{kind.__module__}.{kind.__name__}{self._spell(values)}"
 
     def _define(self, item: object, text: str) -> str:
         self._names[item] = f"%{len(self._lines)}"

@@ -17,6 +17,7 @@ from opweld.frontends.onednn.importer import import_listing
 from opweld.frontends.onednn.operation import Operation, attribute_inputs
 from opweld.ir.graph import Graph, Key
 from opweld.ir.op import Pointwise
+from opweld.jit.cache import covers
 from opweld.runtime.arrays import address_of
 from opweld.tensor.dtypes import Array
 from opweld.tensor.logical import LogicalTensor
@@ -93,12 +94,14 @@ class CompiledPartition:
         constant = (id for id, tensor in inputs.items() if tensor.property == "constant")
         self._constants = [id for id in constant if not self._reads[id].flat]
         self._attributes = [op.inputs[at].id for op in ops for at in attribute_inputs(op)]
+        # A user's op may read globals that change between compiles, so its plans are not shared.
+        self._owner = None if all(covers(type(op.op)) for op in ops) else object()
         self._plan = None if self._attributes else self._planned({})
 
     def _planned(self, attributes: Mapping[Key, Array]) -> Plan:
         described = [tuple(vars(t).values()) for t in (self._inputs | self._outputs).values()]
         values = [array.tobytes() for array in attributes.values()]
-        key = (self._ops, self._threads, *described, *values)
+        key = (self._ops, self._owner, self._threads, *described, *values)
         if plan := compiled_cache.get(key):
             return plan
         plan = Plan(self._ops, self._inputs, self._outputs, attributes, self._threads)
