@@ -1,0 +1,36 @@
+"""Batch inference on a Dask cluster: `python -m examples.dask_batch MODEL.onnx INPUTS.npz...`
+
+A pickled program carries its model, so workers need no shared disk. Each compiles it once, for its
+own CPU.
+"""
+
+import sys
+
+import numpy as np
+from dask.distributed import Client
+
+import opweld
+
+
+def predict(client, program, batches):
+    """The outputs for each batch of inputs, in order."""
+    everywhere = client.scatter(program, broadcast=True, hash=False)
+    return client.gather(client.map(run, batches, program=everywhere, pure=False))
+
+
+def run(batch, program):
+    return program.run(batch)
+
+
+def main(model, *files):
+    batches = [dict(np.load(file)) for file in files]
+    # For a real cluster, give its scheduler's address: Client("tcp://scheduler:8786").
+    with Client(host="127.0.0.1", dashboard_address=None, threads_per_worker=1) as client:
+        for file, outputs in zip(
+            files, predict(client, opweld.compile(model), batches), strict=True
+        ):
+            print(file, {name: array.shape for name, array in outputs.items()})
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
