@@ -4,7 +4,6 @@ A pattern only groups ops. Each keeps its attributes and no kernel is named, so 
 every number type and post-op. A second pattern is what to try if no kernel takes the first.
 """
 
-from opweld.ir.graph import Node
 from opweld.ir.op import Op, Pointwise, View
 from opweld.kernels.attention import multiplies_codes
 from opweld.match.patterns import (
@@ -22,7 +21,6 @@ from opweld.match.patterns import (
     repeat,
     subgraph,
 )
-from opweld.match.state import State
 from opweld.ops.binary import Add, Binary, Maximum, Minimum, Multiply, Select, Subtract
 from opweld.ops.cast import Cast, Reorder
 from opweld.ops.channels import BiasAdd
@@ -105,7 +103,7 @@ def with_post_ops(kind: type[Op]) -> list[Pattern]:
 @define(Tier.BLOCK, kind="sdp")
 def attention() -> list[Pattern]:
     """Scaled, masked, causal, multi-query or grouped-query, with dropout and statistics."""
-    head = repeat(having(View, Decoding, Cast).given(c.is_unshared), at_most=6)
+    head = repeat(having(View, Decoding, Cast, Select).given(c.is_unshared), at_most=6)
     between = subgraph(having(Pointwise, StaticTranspose, StaticReshape), at_most=MOST_OPS)
     softmax = between >> having(SoftMax).exposing(1) >> between
     mix = either(having(MatMul).of(anything(), head), having(MatMul).at(1).of(head))
@@ -235,16 +233,10 @@ def convolution_depthwise() -> Pattern:
     return product(Convolution) >> post_ops >> product(Convolution).where(c.is_grouped) >> post_ops
 
 
-def broadcasts_against_inputs(node: Node, match: State) -> bool:
-    """Where another op computes the larger operand, this op is better as a post-op of that one."""
-    outside = (v.producer for v in node.inputs if v.producer and v.producer not in match.nodes)
-    return not c.keeps_shape(node, match) and all(isinstance(n.op, Decoding) for n in outside)
-
-
 @define(Tier.BLOCK, kind="matmul_post_ops", grouping=True)
 def broadcast_matmul() -> Pattern:
     """Post-ops that broadcast a product, as a tensor of shape [1] does that of two vectors."""
-    growing = having(Pointwise).at(None).of(rest=operand).given(broadcasts_against_inputs)
+    growing = having(Pointwise).at(None).of(rest=operand).given(c.broadcasts_against_inputs)
     stage = repeat(post_op.at(None), at_most=MOST_OPS) >> growing
     return product(MatMul) >> repeat(stage, at_least=1, at_most=4) >> post_ops
 

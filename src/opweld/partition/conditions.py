@@ -44,6 +44,12 @@ def keeps_shape(node: Node, match: State) -> bool:
     return all(value.shape == node.outputs[0].shape for value in _from_match(node, match))
 
 
+def broadcasts_against_inputs(node: Node, match: State) -> bool:
+    """Where another op computes the larger operand, this op is better as a post-op of that one."""
+    outside = (v.producer for v in node.inputs if v.producer and v.producer not in match.nodes)
+    return not keeps_shape(node, match) and all(isinstance(n.op, Decoding) for n in outside)
+
+
 def runs_as_often(node: Node, match: State) -> bool:
     """Work on constants is done once, so it does not join work that every run does."""
     return is_constant(node.outputs[0]) == is_constant(match.nodes[0].outputs[0])

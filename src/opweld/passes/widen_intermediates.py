@@ -9,6 +9,7 @@ from collections.abc import Mapping, Sequence
 
 from opweld.ir.graph import Graph, Node, Value
 from opweld.ir.op import View
+from opweld.ops.binary import Select
 from opweld.ops.cast import Cast, TypeCast
 from opweld.ops.indexing import Gather, GatherElements, GatherND
 from opweld.ops.matmul import MatMul
@@ -54,7 +55,7 @@ def _widened(node: Node, inputs: list[Value], graph: Graph) -> Sequence[Value]:
 def _only_moves(node: Node) -> bool:
     if isinstance(node.op, Scatter):
         return node.op.reduction == "none"
-    return isinstance(node.op, View | Concat | Pad | Gather | GatherElements | GatherND)
+    return isinstance(node.op, View | Concat | Pad | Select | Gather | GatherElements | GatherND)
 
 
 def _reads_narrow_operands(node: Node, inputs: list[Value]) -> bool:
