@@ -1,6 +1,6 @@
 """Resizing, an axis at a time.
 
-Where each output lies in the input, and so its taps and their weights, is worked out by ops in f64.
+Where each output lies in the input, and so its taps and their weights, is worked out by ops.
 With fixed sizes those fold into constant tables; with symbolic ones they are tiny kernels.
 """
 
@@ -16,6 +16,9 @@ from opweld.tensor.dtypes import f32, f64, s64
 
 Rounding: TypeAlias = Literal["floor", "ceil", "round_prefer_floor", "round_prefer_ceil"]
 
+# ONNX Runtime takes a position this close to the middle of two elements for a tie.
+_TIE = 1e-6
+
 
 def source_positions(
     transform: str,
@@ -24,36 +27,43 @@ def source_positions(
     scale: float | None = None,
     region: tuple[float, float] = (0.0, 1.0),
 ) -> Value:
-    """Where each of `count` outputs lies among `size` inputs, under ONNX's names for the rules."""
-    x, old, new = iota(count, dtype=f64), number(size, f64), number(count, f64)
-    width = new if scale is None else old * scale
+    """Where each of `count` outputs lies among `size` inputs, under ONNX's names for the rules.
+
+    Each step rounds as in ONNX Runtime, which is mostly to f32. A scale such as 1/3 is itself
+    rounded, so exact arithmetic would put a position just short of the element that is meant.
+    """
+    x, old, new = iota(count, dtype=f32), number(size, f32), number(count, f32)
+    factor = new / old if scale is None else number(scale, f32)
     several = ops.Less()(1, new)
     match transform:
         case "asymmetric":
-            return x * old / width
+            positions = x / factor
         case "half_pixel":
-            return (x + 0.5) * old / width - 0.5
+            positions = (x + 0.5) / factor - 0.5
         case "tf_half_pixel_for_nn":
-            return (x + 0.5) * old / width
+            positions = (x + 0.5) / factor
         case "half_pixel_symmetric":
-            return old * 0.5 * (1 - new / width) + (x + 0.5) * old / width - 0.5
+            offset = cast(old * 0.5 * (1 - new / (old * factor)), f64)
+            positions = cast(offset + (cast(x, f64) + 0.5) / cast(factor, f64) - 0.5, f32)
         case "pytorch_half_pixel":
-            return ops.Select()(several, (x + 0.5) * old / width - 0.5, number(0, f64))
+            positions = ops.Select()(several, (x + 0.5) / factor - 0.5, number(0, f32))
         case "align_corners":
-            return ops.Select()(several, x * (old - 1) / (new - 1), number(0, f64))
+            positions = ops.Select()(several, x * (old - 1) / (new - 1), number(0, f32))
         case "tf_crop_and_resize":
-            start, end = region
+            start, end = (number(bound, f32) for bound in region)
             spread = start * (old - 1) + x * (end - start) * (old - 1) / (new - 1)
-            return ops.Select()(several, spread, 0.5 * (start + end) * (old - 1))
-    raise InvalidError(f"there is no coordinate transformation {transform!r}")
+            positions = ops.Select()(several, spread, 0.5 * (start + end) * (old - 1))
+        case _:
+            raise InvalidError(f"there is no coordinate transformation {transform!r}")
+    return cast(positions, f64)
 
 
 def nearest(x: Value, axis: int, positions: Value, rounding: Rounding) -> Value:
     whole, shift = {
         "floor": (ops.Floor, 0),
         "ceil": (ops.Ceil, 0),
-        "round_prefer_floor": (ops.Ceil, -0.5),
-        "round_prefer_ceil": (ops.Floor, 0.5),
+        "round_prefer_floor": (ops.Ceil, -0.5 - _TIE),
+        "round_prefer_ceil": (ops.Floor, 0.5 + _TIE),
     }[rounding]
     return ops.Gather(axis=axis)(x, _indices(whole()(positions + shift), x.shape[axis]))
 

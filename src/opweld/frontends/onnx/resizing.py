@@ -11,7 +11,7 @@ import numpy as np
 from opweld import ops
 from opweld.errors import require
 from opweld.frontends.lowering import resize
-from opweld.frontends.lowering.tensors import axis_of, cast, number, pick
+from opweld.frontends.lowering.tensors import axis_of, cast, iota, number, pick
 from opweld.frontends.onnx.site import Site, converts
 from opweld.ir.graph import Value
 from opweld.tensor.dims import Dim, product
@@ -35,12 +35,19 @@ def resize_(site: Site) -> Value:
     crops = transform == "tf_crop_and_resize"
     roi = site.sizes(1) if crops else [0.0] * len(axes) + [1.0] * len(axes)
     require(len(roi) == 2 * len(axes), f"roi is {show(roi)}; it needs two numbers for each axis")
-    targets = _targets(site, [x.shape[axis] for axis in axes])
+    sizes = [x.shape[axis] for axis in axes]
+    targets = _targets(site, sizes)
+    # As in ONNX Runtime, scales that change no size leave the input as it is.
+    kept = [_keeps_size(size, *target) for size, target in zip(sizes, targets, strict=True)]
     for i, (axis, (count, scale)) in enumerate(zip(axes, targets, strict=True)):
         size, region = x.shape[axis], (roi[i], roi[i + len(axes)])
         if count == size and scale in (None, 1) and region == (0, 1):
             continue
         positions = resize.source_positions(transform, size, count, scale, region)  # type: ignore[arg-type]
+        conditions = [kept[i]] if scale is None else kept
+        if not crops and all(conditions):
+            copies = reduce(ops.And(), filter(None, conditions))
+            positions = ops.Select()(copies, iota(count, dtype=f64), positions)
         x = _resampled(site, x, axis, positions, scale)
         if crops:
             last = number(size - 1, f64)
@@ -48,6 +55,14 @@ def resize_(site: Site) -> Value:
             outside = number(site.attribute("extrapolation_value", 0.0), x.dtype)
             x = ops.Select()(inside.reshape(count, *[1] * (x.rank - axis - 1)), x, outside)
     return x
+
+
+def _keeps_size(size: Dim, count: Dim, scale: float | None) -> Value | None:
+    """Whether an axis keeps its size, or None if it cannot."""
+    differs = isinstance(gap := count - size, int) and gap != 0
+    if differs or (scale is not None and not 1 <= scale < 2 and gap != 0):
+        return None
+    return ops.Equal()(number(count), number(size))
 
 
 def _targets(site: Site, sizes: list[Dim]) -> list[tuple[Dim, float | None]]:
@@ -60,8 +75,8 @@ def _targets(site: Site, sizes: list[Dim]) -> list[tuple[Dim, float | None]]:
             return [(count, None) for count in counts]
         require(sizes and 0 not in sizes, f"{show(sizes)} has no aspect ratio to keep")
         ratios = [site.fixed(new) / site.fixed(old) for new, old in zip(counts, sizes, strict=True)]
-        ratio = policy(ratios)
-        return [(int(ratio * site.fixed(size) + 0.5), ratio) for size in sizes]
+        ratio = float(np.float32(policy(ratios)))
+        return [(int(_product(site.fixed(size), ratio) + 0.5), ratio) for size in sizes]
     scales = [float(s) for s in site.ints(1 if site.opset < 11 else 2, "scales")]
     valid = len(scales) == len(sizes) and all(0 < scale < math.inf for scale in scales)
     require(valid, f"scales are {show(scales)}; {show(sizes)} needs a positive one for each axis")
@@ -72,7 +87,12 @@ def _scaled(site: Site, size: Dim, scale: float) -> Dim:
     ratio = Fraction(scale)
     if ratio.denominator <= _SIMPLE_DENOMINATOR:
         return size * ratio.numerator // ratio.denominator
-    return int(np.float32(scale) * np.float32(site.fixed(size)))
+    return int(_product(site.fixed(size), scale))
+
+
+def _product(size: int, scale: float) -> float:
+    """ONNX Runtime scales a size in f32."""
+    return float(np.float32(scale) * np.float32(size))
 
 
 def _resampled(site: Site, x: Value, axis: int, positions: Value, scale: float | None) -> Value:
