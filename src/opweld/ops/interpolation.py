@@ -121,7 +121,7 @@ class Interpolate(Resampling):
             stretch = pending.pop()
             src = (_picked if self.mode == "nearest" else _blended)(src, stretch)
             # Along the last axis elements are gathered one by one: do that once for each row.
-            shrinks = any(estimate(s.size - 2 * s.count) > 0 for s in pending)
+            shrinks = any(estimate(s.size) > 2 * estimate(s.count) for s in pending)
             if stretch.axis == src.rank - 1 and self.mode != "nearest" and pending and not shrinks:
                 src = src.kept()
         return src
