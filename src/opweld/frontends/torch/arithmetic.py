@@ -15,6 +15,7 @@ from opweld.frontends.torch.site import (
     cast,
     decline_unless,
     lowers,
+    promoted,
     reshaped,
 )
 from opweld.frontends.torch.tensors import dtype_of
@@ -22,6 +23,8 @@ from opweld.ir.graph import Value
 from opweld.ir.op import Op
 from opweld.tensor.dims import product
 from opweld.tensor.dtypes import boolean, u8
+
+_PRODUCTS = (-2, -1, -0.5, 0.5, 1, 2, 3)  # exponents that products and roots give exactly
 
 # Functions of operands that have been promoted to the result's type.
 PROMOTING: dict[str, Callable[..., Value]] = {
@@ -35,7 +38,7 @@ PROMOTING: dict[str, Callable[..., Value]] = {
         )
     },
     "neg": ops.Negate(),
-    "sign": lambda x: ops.Select()(ops.IsNaN()(x), 0, ops.Sign()(x)),
+    "sign": lambda x: ops.Select()(ops.Or()(ops.Less()(x, 0), ops.Less()(0, x)), ops.Sign()(x), 0),
     "trunc": lambda x: ops.Select()(ops.Less()(x, 0), ops.Ceil()(x), ops.Floor()(x)),
     "rsqrt": lambda x: ops.Reciprocal()(ops.Sqrt()(x)),
     "log2": lambda x: _logarithm(x, 2),
@@ -44,8 +47,6 @@ PROMOTING: dict[str, Callable[..., Value]] = {
     "prims::fma": lambda a, b, c: a * b + c,
     "silu": lambda x: x * ops.Sigmoid()(x),
     "hardsigmoid": ops.HardSigmoid(alpha=1 / 6, beta=0.5),
-    "mul.Tensor mul.Scalar": ops.Multiply(),
-    "div.Tensor div.Scalar true_divide.Tensor true_divide.Scalar": ops.Divide(),
     "pow.Tensor_Tensor pow.Scalar": ops.Power(),
     "bitwise_and.Tensor bitwise_and.Scalar logical_and": ops.And(),
     "bitwise_or.Tensor bitwise_or.Scalar logical_or": ops.Or(),
@@ -57,7 +58,6 @@ PROMOTING: dict[str, Callable[..., Value]] = {
     "sigmoid_backward": lambda diff, y: ops.SigmoidBackward()(y, diff),
     "hardswish_backward": lambda diff, x: ops.HardSwishBackward()(x, diff),
     "mish_backward": lambda diff, x: ops.MishBackward()(x, diff),
-    "threshold_backward": lambda diff, x, bar: ops.Select()(ops.LessEqual()(x, bar), 0, diff),
 }
 # Functions of operands that have been promoted to each other's type.
 COMPARING: dict[str, Callable[..., Value]] = {
@@ -80,7 +80,7 @@ def _logarithm(x: Value, base: int) -> Value:
 
 
 def _promoting(function: Callable[..., Value]) -> Callable[..., Value]:
-    return lambda site, *operands: function(*map(site.operand, operands))
+    return lambda site, *operands: function(*map(site.promoted, operands))
 
 
 def _comparing(function: Callable[..., Value]) -> Callable[..., Value]:
@@ -88,7 +88,7 @@ def _comparing(function: Callable[..., Value]) -> Callable[..., Value]:
         traced: Any = fx.map_arg(site.node.args, lambda node: node.meta["val"])
         kind = ELEMENTWISE_TYPE_PROMOTION_KIND.DEFAULT
         common = dtype_of(elementwise_dtypes(*traced, type_promotion_kind=kind)[1])
-        return function(*(cast(x, common) for x in operands))
+        return function(*(promoted(x, common) for x in operands))
 
     return lower
 
@@ -102,46 +102,83 @@ def _scaled(site: Site, x: Operand, factor: Operand) -> Value:
     return site.operand(x) if factor == 1 else site.operand(x) * site.operand(factor)
 
 
+def _term(site: Site, x: Operand, alpha: Operand) -> Value:
+    return _scaled(site, site.promoted(x), 1 if alpha == 1 else cast(alpha, site.dtype))
+
+
 @lowers("add.Tensor add.Scalar")
 def add(site: Site, a: Operand, b: Operand, alpha: Operand) -> Value:
-    return site.operand(a) + _scaled(site, b, alpha)
+    return site.promoted(a) + _term(site, b, alpha)
 
 
 @lowers("sub.Tensor sub.Scalar")
 def subtract(site: Site, a: Operand, b: Operand, alpha: Operand) -> Value:
-    return site.operand(a) - _scaled(site, b, alpha)
+    return site.promoted(a) - _term(site, b, alpha)
+
+
+@lowers("rsub.Tensor rsub.Scalar")
+def subtract_from(site: Site, a: Operand, b: Operand, alpha: Operand) -> Value:
+    return subtract(site, b, a, alpha)
+
+
+def _factor(site: Site, b: Operand) -> Value:
+    """torch does not round a second factor or a divisor that is a single number."""
+    single = not isinstance(b, Value) or b.type.size == 1
+    return site.operand(b) if single and site.dtype.is_float else site.promoted(b)
+
+
+@lowers("mul.Tensor mul.Scalar")
+def multiply(site: Site, a: Operand, b: Operand) -> Value:
+    op = ops.And() if site.dtype is boolean else ops.Multiply()
+    return op(site.promoted(a), _factor(site, b))
 
 
 def _divisor(site: Site, b: Operand) -> Value:
+    """In the result's type."""
     safe = site.dtype.is_float or not (isinstance(b, Value) or b == 0)
     decline_unless(safe, "an integer divisor may be zero, which torch reports")
-    return site.operand(b)
+    return site.operand(cast(b, site.dtype))
 
 
 @lowers("remainder.Tensor remainder.Scalar")
 def remainder(site: Site, a: Operand, b: Operand) -> Value:
-    return ops.Remainder()(site.operand(a), _divisor(site, b))
+    return ops.Remainder()(site.promoted(a), _divisor(site, b))
 
 
 @lowers("fmod.Tensor fmod.Scalar")
 def truncated_remainder(site: Site, a: Operand, b: Operand) -> Value:
-    return ops.Remainder(truncated=True)(site.operand(a), _divisor(site, b))
+    return ops.Remainder(truncated=True)(site.promoted(a), _divisor(site, b))
+
+
+@lowers("div.Tensor div.Scalar true_divide.Tensor true_divide.Scalar")
+def true_divide(site: Site, a: Operand, b: Operand) -> Value:
+    return site.promoted(a) / _factor(site, b)
 
 
 @lowers("div.Tensor_mode div.Scalar_mode floor_divide")
 def divide(site: Site, a: Operand, b: Operand, mode: str | None = "floor") -> Value:
-    a, b = site.operand(a), _divisor(site, b)
+    if site.dtype.is_float:
+        decline_unless(mode != "floor", "it floors a quotient of floats")
+        quotient = true_divide(site, a, b)
+        if isinstance(b, Value) and b.type.size != 1:
+            quotient = site.promoted(quotient)
+        return PROMOTING["trunc"](quotient) if mode else quotient
+    a, b = site.promoted(a), _divisor(site, b)
     if mode != "floor":
-        return PROMOTING["trunc"](a / b) if mode and site.dtype.is_float else a / b
-    decline_unless(site.dtype.is_integer, "it floors a quotient of floats")
+        return a / b
     truncated = a / b  # one too high where flooring would leave another remainder
     exact = ops.Equal()(ops.Remainder()(a, b), ops.Remainder(truncated=True)(a, b))
     return ops.Select()(exact, truncated, truncated - 1)
 
 
 @lowers("pow.Tensor_Scalar")
-def power(site: Site, x: Value, exponent: Operand) -> Value:
-    if site.dtype.is_float and exponent in (-2, -1, -0.5, 0.5, 1, 2, 3):  # exact as products
+def rounded_power(site: Site, x: Value, exponent: Operand) -> Value:
+    exponent = exponent if exponent in _PRODUCTS else cast(exponent, site.dtype)
+    return _power(site, site.promoted(x), exponent)
+
+
+def _power(site: Site, x: Value, exponent: Operand) -> Value:
+    if site.dtype.is_float and exponent in _PRODUCTS:
         return ops.Pow(beta=exponent)(site.operand(x))
     return ops.Power()(site.operand(x), site.operand(exponent))
 
@@ -155,6 +192,18 @@ def where(site: Site, condition: Value, a: Operand, b: Operand) -> Value:
 def clamp(site: Site, x: Value, low: Operand | None, high: Operand | None) -> Value:
     x = site.operand(x) if low is None else ops.Maximum()(site.operand(x), site.operand(low))
     return x if high is None else ops.Minimum()(x, site.operand(high))
+
+
+@lowers("threshold")
+def threshold(site: Site, x: Value, bar: Operand, value: Operand) -> Value:
+    """Unlike a comparison, this does not round the threshold."""
+    below = ops.LessEqual()(site.operand(x), site.operand(bar))
+    return ops.Select()(below, cast(value, site.dtype), x)
+
+
+@lowers("threshold_backward")
+def threshold_backward(site: Site, diff: Value, x: Value, bar: Operand) -> Value:
+    return ops.Select()(ops.LessEqual()(site.operand(x), site.operand(bar)), 0, site.operand(diff))
 
 
 @lowers("gelu")
@@ -220,7 +269,7 @@ def norm(site: Site, x: Value, order: float, axes: Sequence[int] | None, *_: obj
         return _reduce(site, "ReduceMax" if order > 0 else "ReduceMin", sizes, axes)
     if order == 0:
         return _reduce(site, "ReduceSum", site.operand(cast(x, boolean)), axes)
-    return power(site, _reduce(site, "ReduceSum", power(site, sizes, order), axes), 1 / order)
+    return _power(site, _reduce(site, "ReduceSum", _power(site, sizes, order), axes), 1 / order)
 
 
 @lowers("var_mean.correction")
@@ -264,9 +313,9 @@ lowers("min.dim")(_extreme("Min"))
 
 @lowers("cumsum")
 def running_sum(site: Site, x: Value, axis: int, *_: object) -> Value:
-    return ops.Cumulative(axis=axis)(site.operand(x))
+    return ops.Cumulative(axis=axis)(site.promoted(x))
 
 
 @lowers("cumprod")
 def running_product(site: Site, x: Value, axis: int, *_: object) -> Value:
-    return ops.Cumulative(axis=axis, fold="multiply")(site.operand(x))
+    return ops.Cumulative(axis=axis, fold="multiply")(site.promoted(x))

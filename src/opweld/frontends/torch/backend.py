@@ -3,23 +3,21 @@
 import itertools
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from functools import cache, partial
+from functools import partial
 from typing import Any
 from weakref import WeakValueDictionary
 
-import torch
 from torch import fx
-from torch._decomp import core_aten_decompositions
 from torch._dynamo.backends.common import aot_autograd
 from torch._guards import TracingContext
 
 from opweld.errors import require
+from opweld.frontends.torch.decompositions import decompositions
 from opweld.frontends.torch.importer import name_of, symbols_in
+from opweld.frontends.torch.resizing import eager_resizing
 from opweld.frontends.torch.segment import Segment
-from opweld.frontends.torch.site import LOWERINGS
 from opweld.frontends.torch.split import Split
-
-aten = torch.ops.aten
+from opweld.frontends.torch.strides import keep_eager_strides
 
 _graphs = WeakValueDictionary[int, "Compiled"]()  # those that torch still holds
 _numbers = itertools.count()
@@ -43,9 +41,11 @@ def backend(
         inference_compiler=partial(_compile, "inference", packs),
         fw_compiler=partial(_compile, "forward", False),
         bw_compiler=partial(_compile, "backward", False),
-        decompositions=dict(_decompositions()),
+        decompositions=dict(decompositions()),
     )
-    return compile_all(module, example_inputs)
+    keep_eager_strides(module)
+    with eager_resizing():
+        return compile_all(module, example_inputs)
 
 
 backend.reset = _graphs.clear  # type: ignore[attr-defined]  # torch.compiler.reset calls it
@@ -105,25 +105,3 @@ def _compile(kind: str, packs: bool, module: fx.GraphModule, inputs: Sequence[An
         mutated = set(facts.mutated_inp_runtime_indices)
         weights = {placeholders[at] for at in facts.static_input_indices if at not in mutated}
     return Compiled(kind, module, {node for node in weights if not symbols_in(node)})
-
-
-@cache
-def _decompositions() -> dict[Any, Callable[..., Any]]:
-    """torch's own, for what has no lowering. Random ops stay whole, to draw what eager draws."""
-    table = {
-        op: function
-        for op, function in core_aten_decompositions().items()
-        if op.name() not in LOWERINGS and torch.Tag.nondeterministic_seeded not in op.tags
-    }
-    return table | {aten.native_dropout.default: _dropout}
-
-
-def _dropout(x: torch.Tensor, p: float, train: bool | None) -> Any:
-    """The mask does not depend on `x`, so torch can draw every mask before the first segment."""
-    if train is False or not 0 < p < 1:
-        return NotImplemented
-    order = torch.empty_like(x).dim_order()  # eager draws in the order of memory
-    blank = torch.empty([x.shape[axis] for axis in order], dtype=x.dtype, device=x.device)
-    drawn = aten.bernoulli.p(blank, 1 - p)
-    mask = drawn.permute([order.index(axis) for axis in range(x.ndim)])
-    return x * mask * (1 / (1 - p)), mask != 0

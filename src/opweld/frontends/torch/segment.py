@@ -10,12 +10,19 @@ from typing import Any
 
 import torch
 from torch import fx
+from torch.utils._pytree import tree_leaves
 
 from opweld.compiler.pipeline import compile_graph
 from opweld.compiler.scheduled import Scheduled
 from opweld.errors import InvalidError, OpweldError
 from opweld.frontends.torch.importer import example, sizes_of, symbols_given, translate
-from opweld.frontends.torch.tensors import array_of, dim_of, symbol_values
+from opweld.frontends.torch.tensors import (
+    array_of,
+    dim_of,
+    rounded_sizes,
+    rounded_values,
+    symbol_values,
+)
 from opweld.frontends.torch.weights import Watch
 from opweld.runtime.schedule import Fork
 from opweld.support.recent import REMEMBERED_SHAPES
@@ -59,6 +66,9 @@ class Segment:
             for position, node in enumerate(placeholders)
             for name, at in symbols_given(node).items()
         }
+        examples = tree_leaves([example(node) for node in body.nodes])
+        numbers = (size for traced in examples for size in sizes_of(traced))
+        self._rounded = {part for size in numbers for part in rounded_sizes(size)}
         ports: Any = [*placeholders, *body.output_node().all_input_nodes]
         traced = {key: example(ports[key]) for key in self._graph.layouts}
         self._ports = {
@@ -89,7 +99,8 @@ class Segment:
 
     def _forms_for(self, numbers: tuple[int, ...]) -> tuple[dict[Atom, int], dict[Any, Form]]:
         """No forms if the sizes break a rule that the program rests on."""
-        sizes = symbol_values(dict(zip(self._symbols, numbers, strict=True)))
+        given = dict(zip(self._symbols, numbers, strict=True))
+        sizes = symbol_values(given | rounded_values(self._rounded, given))
 
         def resolved(dims: Sequence[Any]) -> tuple[int, ...]:
             return tuple(resolve(dim, sizes.__getitem__) for dim in dims)

@@ -21,20 +21,15 @@ from opweld.tensor.dims import Dim, at_most, maximum, minimum
 from opweld.tensor.dtypes import boolean, f64, s64
 
 
-@lowers("alias detach clone lift_fresh lift_fresh_copy")
+@lowers("alias detach clone lift_fresh lift_fresh_copy prims::copy_strided")
+@lowers("_to_copy prims::convert_element_type")
 def same(site: Site, x: Value, *_: object) -> Value:
     return x
 
 
-@lowers("_to_copy prims::convert_element_type")
-def converted(site: Site, x: Value, *_: object) -> Value:
-    """torch takes a float to a narrow integer through a wide one, and so wraps."""
-    return cast(x, s64) if x.dtype.is_float and site.dtype.is_integer else x
-
-
 @lowers("copy")
 def copy(site: Site, old: Value, new: Value, *_: object) -> Value:
-    return stretched(cast(converted(site, new), site.dtype), site.shape)
+    return stretched(cast(new, site.dtype), site.shape)
 
 
 @lowers("view _unsafe_view unsqueeze squeeze squeeze.dim squeeze.dims")
@@ -164,7 +159,7 @@ def filled(site: Site, like: object, value: Operand, *_: object) -> Value:
     return full(site.shape, value, site.dtype)
 
 
-@lowers("scalar_tensor")
+@lowers("scalar_tensor prims::scalar_tensor")
 def scalar(site: Site, value: Operand, *_: object) -> Value:
     return cast(value, site.dtype)
 

@@ -15,10 +15,10 @@ from opweld import ops
 from opweld.errors import UnsupportedError
 from opweld.frontends.lowering import tensors
 from opweld.frontends.torch.tensors import type_of
-from opweld.ir.graph import TensorType, Value, as_values
+from opweld.ir.graph import TensorType, Value
 from opweld.support.cached import cached_property
 from opweld.tensor.dims import Dim, Shape, Sym
-from opweld.tensor.dtypes import DType, boolean, convert, f32
+from opweld.tensor.dtypes import DType, boolean, convert, f32, s32, s64, u8, u32, u64
 
 Operand: TypeAlias = Value | Dim | float
 Results: TypeAlias = Sequence[Value | None]  # None for an output that nothing reads
@@ -66,6 +66,10 @@ class Site:
         """In the type that torch computes this result in, which is f32 for narrower floats."""
         return cast(x, self.dtype.wide if self.dtype.is_float else self.dtype)
 
+    def promoted(self, x: Operand) -> Value:
+        """As `operand`, but rounded or wrapped to the result's own type first."""
+        return self.operand(promoted(x, self.dtype))
+
     def zeros(self, output: int) -> Value:
         return full(self.type(output).shape, 0, self.type(output).dtype)
 
@@ -76,15 +80,40 @@ def decline_unless(condition: object, reason: str) -> None:
 
 
 def cast(x: Operand, dtype: DType) -> Value:
+    """Convert as torch does. A number that torch refuses for the type is declined."""
     if isinstance(x, Sym):
         return tensors.number(x, dtype)
     if isinstance(x, Value):
-        return tensors.cast(x, dtype)
+        truncates = x.dtype.is_float and dtype.is_integer
+        return tensors.cast(_truncated(x, dtype) if truncates else x, dtype)
     if dtype.is_float:
         return Value.of(convert(np.array(float(x)), dtype))
     if dtype is boolean:
         return Value.of(np.array(bool(x)))
-    return as_values([np.zeros((), dtype.numpy), x])[1]
+    low, high = dtype.limits
+    low = -high if low == 0 and isinstance(x, int) else low
+    decline_unless(low <= x <= high, f"{x} does not fit {dtype}")
+    return promoted(int(x), dtype)
+
+
+def promoted(x: Operand, dtype: DType) -> Value:
+    """An operand of arithmetic or of a comparison, where any integer wraps."""
+    if isinstance(x, int) and dtype.is_integer:
+        return Value.of(np.array(x % 2**64, np.uint64).astype(dtype.numpy))
+    return cast(x, dtype)
+
+
+def _truncated(x: Value, dtype: DType) -> Value:
+    """The wide integer through which torch takes a float to `dtype`, so that the result wraps.
+
+    On x86, NaN and what the wide integer cannot hold give its lowest value.
+    """
+    x = tensors.widened(x)
+    if dtype is u64:
+        return ops.Select()(ops.Less()(x, 0), cast(cast(x, s64), u64), tensors.cast(x, u64))
+    wide = s64 if dtype in (u8, u32, s64) else s32
+    lowest = wide.limits[0]
+    return ops.Select()(ops.Less()(x, -float(lowest)), tensors.cast(x, wide), lowest)
 
 
 def reshaped(x: Value, shape: Sequence[Dim]) -> Value:

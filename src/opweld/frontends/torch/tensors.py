@@ -1,13 +1,14 @@
 """torch's number types, sizes and tensors, in opweld's terms."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
 from torch.utils._sympy import functions
+from torch.utils._sympy.value_ranges import bound_sympy
 
 from opweld.errors import UnsupportedError
 from opweld.ir.graph import TensorType
@@ -18,6 +19,7 @@ from opweld.tensor.layout import Layout
 from opweld.tensor.owners import Watched
 
 DTYPES = {getattr(torch, dtype.numpy.name): dtype for dtype in (*dtypes.NUMBERS, dtypes.boolean)}
+_ROUNDINGS = functions.TruncToInt, functions.FloorToInt, functions.CeilToInt, functions.RoundToInt
 
 
 def dtype_of(dtype: torch.dtype) -> DType:
@@ -40,7 +42,25 @@ def symbol_values(numbers: Mapping[str, int]) -> dict[Atom, int]:
     return {symbol: n for pair in pairs for symbol, n in pair.items()}
 
 
+def rounded_sizes(size: object) -> set[Any]:
+    """The parts of a size that were worked out in floats, as in `int(n * 1.3)`.
+
+    Each is a symbol of its own, whose value `rounded_values` gives.
+    """
+    node: Any = size.node if isinstance(size, torch.SymInt) else None
+    return set(node.expr.atoms(*_ROUNDINGS)) if node else set()
+
+
+def rounded_values(sizes: Iterable[Any], numbers: Mapping[str, int]) -> dict[str, int]:
+    def value_of(expr: Any) -> int:
+        return int(expr.subs({symbol: numbers[symbol.name] for symbol in expr.free_symbols}))
+
+    return {str(expr): value_of(expr) for expr in sizes}
+
+
 def _dim_of(expr: Any, ranges: Mapping[Any, Any]) -> Dim:
+    if isinstance(expr, _ROUNDINGS) and bound_sympy(expr, dict(ranges)).lower >= 0:
+        return Symbol(str(expr))
     if expr.is_Integer:
         return int(expr)
     if expr.is_Symbol and expr.is_integer:

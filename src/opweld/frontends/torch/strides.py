@@ -1,0 +1,137 @@
+"""Give a graph's results the strides that they have in eager mode.
+
+Traced strides come from decompositions and shape functions, which often stray from the kernels'.
+Only the kernels know, so the graph is run once while compiling, on zeros. Where a result's axes
+turn out to lie in another order, a copy is traced. It costs nothing in a program, whose kernels
+write straight into the copy's layout.
+"""
+
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, fx
+from torch._ops import OperatorBase, OpOverloadPacket
+from torch._subclasses.fake_tensor import FakeTensor
+from torch.utils._pytree import tree_leaves, tree_map
+
+_PURE_MODULES = {"torch", "_operator", "operator", "math", "builtins"}
+
+
+def keep_eager_strides(module: fx.GraphModule) -> None:
+    """`module` is the graph that Dynamo captured. It is changed in place."""
+    graph = module.graph
+    makers: dict[int, fx.Node] = {}  # the first node that holds each storage
+    for node in graph.nodes:
+        if _is_plain(_example(node)):
+            makers.setdefault(_storage(node), node)
+    outputs = [y for y in graph.output_node().all_input_nodes if _is_plain(_example(y))]
+    results = dict.fromkeys(makers[_storage(y)] for y in outputs)
+    wanted = [y for y in results if y.op.startswith("call") and _example(y).ndim > 1]
+    if not wanted:
+        return
+    rehearsal = _EagerRun(module, wanted)
+    with torch.random.fork_rng([]), torch.set_grad_enabled(torch.is_grad_enabled()):
+        with warnings.catch_warnings(action="ignore"):
+            rehearsal.run()
+    for node, order in rehearsal.orders.items():
+        users = list(node.users)
+        with graph.inserting_after(node):
+            arranged = graph.call_function(_arranged, (node, order))
+        arranged.meta = dict(node.meta)
+        for user in users:
+            user.replace_input_with(node, arranged)
+    module.recompile()
+
+
+def _example(node: fx.Node) -> Any:
+    return node.meta.get("example_value")
+
+
+def _storage(node: fx.Node) -> int:
+    return int(_example(node).untyped_storage()._cdata)
+
+
+def _hint(size: Any) -> Any:
+    """The value at the sizes being compiled for, or None if it depends on data. Adds no guard."""
+    symbolic = isinstance(size, torch.SymInt | torch.SymFloat | torch.SymBool)
+    return size.node.hint if symbolic else size
+
+
+def _is_plain(x: object) -> bool:
+    if type(x) is not FakeTensor or x.layout != torch.strided or x.is_nested or not x.is_cpu:
+        return False
+    wrapped = torch._C._functorch.is_functorch_wrapped_tensor(x)
+    return not wrapped and None not in map(_hint, (*x.shape, *x.stride()))
+
+
+def _lies_in(x: Tensor, order: Sequence[int]) -> bool:
+    """Whether the tensor is dense, with its axes in this order from the outermost."""
+    step = 1
+    for axis in reversed(order):
+        if _hint(x.stride(axis)) != step:
+            return False
+        step *= max(_hint(x.shape[axis]), 1)
+    return True
+
+
+def _arranged(x: Tensor, order: Sequence[int]) -> Tensor:
+    if _lies_in(x, order):
+        return x
+    return torch.empty_permuted(x.shape, order, dtype=x.dtype, device=x.device).copy_(x)
+
+
+def _zeros(example: Any) -> Any:
+    """What stands for a traced value. Its pages take no memory until they are written."""
+    if not _is_plain(example):
+        return None if isinstance(example, Tensor) else _hint(example)
+    shape, strides = [*map(_hint, example.shape)], [*map(_hint, example.stride())]
+    span = 1 + sum(max(size - 1, 0) * step for size, step in zip(shape, strides, strict=True))
+    memory = torch.from_numpy(np.zeros(span * example.itemsize, np.uint8)).view(example.dtype)
+    return memory.as_strided(shape, strides).detach().requires_grad_(example.requires_grad)
+
+
+def _is_torchs(node: fx.Node) -> bool:
+    """Other code, such as a custom op, may have effects that a second call would repeat."""
+    target: Any = node.target
+    if isinstance(target, OpOverloadPacket | OperatorBase):
+        return str(target).startswith(("aten.", "prims.")) and "_print" not in str(target)
+    home = getattr(target, "__module__", None) or ""
+    if home.startswith(("torch._dynamo", "torch.distributed", "torch.autograd")):
+        return False
+    return node.op == "call_method" or home.partition(".")[0] in _PURE_MODULES
+
+
+class _EagerRun(fx.Interpreter):
+    """Finds the order in memory of the axes of each `wanted` node's result."""
+
+    def __init__(self, module: fx.GraphModule, wanted: Sequence[fx.Node]) -> None:
+        super().__init__(module)
+        self._wanted, self.orders = set(wanted), dict[fx.Node, list[int]]()
+
+    def run_node(self, n: fx.Node) -> Any:
+        y = self._result(n)
+        if n in self._wanted and isinstance(y, Tensor):
+            order = sorted(range(y.ndim), key=lambda axis: (-y.stride(axis), y.shape[axis] == 1))
+            if _lies_in(y, order):
+                self.orders[n] = order
+        return y
+
+    def _result(self, node: fx.Node) -> Any:
+        example = _example(node)
+        if node.op.startswith("call") and _is_torchs(node) and not self._is_row_major(node):
+            try:
+                return super().run_node(node)
+            except Exception:  # zeros do not suit every op, nor eager's strides every traced view
+                for source in node.all_input_nodes:
+                    self.orders.pop(source, None)
+        return tree_map(_zeros, example)
+
+    def _is_row_major(self, node: fx.Node) -> bool:
+        """Such a node need not run, which spares most of a model's arithmetic."""
+        if not _is_plain(_example(node)):
+            return False
+        values = tree_leaves([_example(node), *(self.env[x] for x in node.all_input_nodes)])
+        return all(_lies_in(x, range(x.ndim)) for x in values if isinstance(x, Tensor))
