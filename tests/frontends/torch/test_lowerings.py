@@ -190,3 +190,7 @@ def test_torchs_fused_transformer_layers():
 
     padding, later = torch.arange(5) >= torch.tensor([[5], [3]]), torch.ones(5, 5).triu(1).bool()
     check(encoded, torch.randn(2, 5, 8), padding, later)
+
+
+def test_a_free_size_may_be_divided_by_a_shorter_one():
+    check(lambda x: (x[1:] * 2).roll(1, 0), torch.randn(9), dynamic=True)

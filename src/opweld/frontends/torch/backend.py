@@ -12,9 +12,8 @@ from torch._dynamo.backends.common import aot_autograd
 from torch._guards import TracingContext
 
 from opweld.errors import require
-from opweld.frontends.torch.decompositions import decompositions
+from opweld.frontends.torch.decompositions import decompositions, own_composites
 from opweld.frontends.torch.importer import name_of, symbols_in
-from opweld.frontends.torch.resizing import eager_resizing
 from opweld.frontends.torch.segment import Segment
 from opweld.frontends.torch.split import Split
 from opweld.frontends.torch.strides import keep_eager_strides
@@ -44,7 +43,7 @@ def backend(
         decompositions=dict(decompositions()),
     )
     keep_eager_strides(module)
-    with eager_resizing():
+    with own_composites():
         return compile_all(module, example_inputs)
 
 

@@ -3,14 +3,17 @@
 Most decompositions are torch's own. Those here replace the ones whose results are not eager's.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cache, partial
 from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
+from torch._C import DispatchKey
 from torch._decomp import core_aten_decompositions
 from torch._prims_common import ELEMENTWISE_TYPE_PROMOTION_KIND, elementwise_dtypes
+from torch._refs.nn.functional import softshrink
 
 from opweld.frontends.torch import resizing
 from opweld.frontends.torch.site import LOWERINGS
@@ -37,14 +40,46 @@ def decompositions() -> dict[Any, Decomposition]:
             table[op] = partial(_with_rounded_operands, op, table[op])
     corrections = {
         aten.addcdiv.default: _in_f32,
-        aten.softshrink.default: _in_f32,
         aten.addr.default: _addr,
         aten.linspace.default: _linspace,
         aten.logit.default: _logit,
         aten.select_scatter.default: _select_scatter,
     }
     table |= {op: partial(correct, table[op]) for op, correct in corrections.items()}
-    return table | resizing.DECOMPOSITIONS | {aten.native_dropout.default: _dropout}
+    return (
+        table
+        | resizing.DECOMPOSITIONS
+        | resizing.COMPOSITES
+        | {aten.native_dropout.default: _dropout}
+    )
+
+
+@contextmanager
+def own_composites() -> Iterator[None]:
+    """Replace the decompositions that torch applies before it consults a backend's table.
+
+    They are kernels of the Python dispatcher. `torch.export` replaces them in the same way. An op
+    whose kernels are only removed reaches the table, and stays whole if the table declines it.
+    """
+    keys = DispatchKey.Autograd, DispatchKey.CompositeImplicitAutograd
+    composites = resizing.COMPOSITES | {aten.softshrink.default: partial(_in_f32, softshrink)}
+    saved = {op: dict(op.py_kernels) for op in (*composites, *resizing.DECOMPOSITIONS)}
+
+    def install(op: Any, kernels: dict[Any, Any]) -> None:
+        op.py_kernels.clear()
+        op.py_kernels.update(kernels)
+        op._dispatch_cache.clear()
+
+    try:
+        for op, kernels in saved.items():
+            others = {key: kernel for key, kernel in kernels.items() if key not in keys}
+            install(
+                op, others | dict.fromkeys(keys, composites[op]) if op in composites else others
+            )
+        yield
+    finally:
+        for op, kernels in saved.items():
+            install(op, kernels)
 
 
 def _rounded(x: Any, dtype: torch.dtype) -> Tensor:

@@ -4,15 +4,13 @@ torch's own decompositions round positions differently, and lack the kernels' sp
 axis that keeps or doubles its size. Here sizes are tensors, so symbolic ones stay in the program.
 """
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial, reduce
 from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
-from torch._C import DispatchKey
 from torch._decomp.decompositions import upsample_compute_output_size
 from torch._prims_common import suggest_memory_format
 
@@ -157,32 +155,5 @@ def _resized_by(op: Any, x: Tensor, sizes: Sequence[int] | None, *rest: Any) -> 
     return op.default(*arguments) if y is NotImplemented else y
 
 
-DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
-    **{op.default: partial(_resized, mode) for op, mode in _MODES.items()},
-    **{op.vec: partial(_resized_by, op) for op in _MODES},
-}
-
-
-@contextmanager
-def eager_resizing() -> Iterator[None]:
-    """Trace with these decompositions.
-
-    torch registers its own with the Python dispatcher, which runs before a backend's table is
-    consulted. They are set aside for the duration, as `torch.export` does to keep an op whole.
-    """
-    keys = DispatchKey.Autograd, DispatchKey.CompositeImplicitAutograd
-    saved = {op: dict(op.py_kernels) for op in DECOMPOSITIONS}
-
-    def install(op: Any, kernels: dict[Any, Any]) -> None:
-        op.py_kernels.clear()
-        op.py_kernels.update(kernels)
-        op._dispatch_cache.clear()
-
-    try:
-        for op in _MODES:
-            install(op.default, {k: f for k, f in saved[op.default].items() if k not in keys})
-            install(op.vec, saved[op.vec] | dict.fromkeys(keys, DECOMPOSITIONS[op.vec]))
-        yield
-    finally:
-        for op, kernels in saved.items():
-            install(op, kernels)
+DECOMPOSITIONS = {op.default: partial(_resized, mode) for op, mode in _MODES.items()}
+COMPOSITES = {op.vec: partial(_resized_by, op) for op in _MODES}

@@ -58,8 +58,14 @@ def rounded_values(sizes: Iterable[Any], numbers: Mapping[str, int]) -> dict[str
     return {str(expr): value_of(expr) for expr in sizes}
 
 
+def _is_nonnegative(expr: Any, ranges: Mapping[Any, Any]) -> bool:
+    return bool(
+        bound_sympy(expr, {symbol: ranges[symbol] for symbol in expr.free_symbols}).lower >= 0
+    )
+
+
 def _dim_of(expr: Any, ranges: Mapping[Any, Any]) -> Dim:
-    if isinstance(expr, _ROUNDINGS) and bound_sympy(expr, dict(ranges)).lower >= 0:
+    if isinstance(expr, _ROUNDINGS) and _is_nonnegative(expr, ranges):
         return Symbol(str(expr))
     if expr.is_Integer:
         return int(expr)
@@ -77,7 +83,7 @@ def _dim_of(expr: Any, ranges: Mapping[Any, Any]) -> Dim:
     if isinstance(expr, functions.Max | functions.Min):
         extreme = dims.maximum if isinstance(expr, functions.Max) else dims.minimum
         return functools.reduce(extreme, terms)
-    if len(terms) == 2 and dims.at_most(0, terms[1]):
+    if len(terms) == 2 and _is_nonnegative(expr.args[1], ranges):
         if isinstance(expr, functions.FloorDiv):
             return terms[0] // terms[1]
         if isinstance(expr, functions.Mod | functions.PythonMod):
