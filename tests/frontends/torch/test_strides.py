@@ -3,6 +3,7 @@
 import pytest
 import torch
 from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
 
 from tests.frontends.torch.common import check, compiled
 
@@ -45,7 +46,10 @@ def test_views_and_writes_see_the_result_where_eager_puts_it():
 
 
 def test_training():
-    assert_strides(lambda x: [x.roll(1, 2)], channels_last(2, 4, 6, 8).requires_grad_())
+    def function(x):
+        return x.roll(1, 2), checkpoint(lambda y: y.roll(1, 3).sin(), x, use_reentrant=False)
+
+    assert_strides(function, channels_last(2, 4, 6, 8).requires_grad_())
 
 
 def test_finding_the_strides_has_no_effects():

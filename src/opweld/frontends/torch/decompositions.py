@@ -38,7 +38,7 @@ def decompositions() -> dict[Any, Decomposition]:
     for op in table:
         if getattr(op, "overloadpacket", None) in _ROUNDING:
             table[op] = partial(_with_rounded_operands, op, table[op])
-    corrections = {
+    corrections: dict[Any, Decomposition] = {
         aten.addcdiv.default: _in_f32,
         aten.addr.default: _addr,
         aten.linspace.default: _linspace,

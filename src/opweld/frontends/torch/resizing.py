@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 from torch._decomp.decompositions import upsample_compute_output_size
 from torch._prims_common import suggest_memory_format
+from torch.fx.experimental.symbolic_shapes import optimization_hint
 
 aten = torch.ops.aten
 
@@ -114,17 +115,13 @@ def _along(vector: Tensor, trailing: int) -> Tensor:
     return vector.reshape(vector.shape[0], *[1] * trailing)
 
 
-def _blended(x: Tensor, axes: Sequence[Taps], chosen: Sequence[Tensor] = ()) -> Tensor:
-    """The weighted sum over the taps of `axes`, at the indices `chosen` for the axes before."""
-    if not axes:
-        picked: Tensor = aten._unsafe_index(x, [None, None, *chosen])
-        return picked
-    taps, *rest = axes
+def _blended(x: Tensor, axis: int, taps: Taps) -> Tensor:
     terms = (
-        _blended(x, rest, [*chosen, _along(index, len(rest))]) * _along(weight, len(rest))
+        aten._unsafe_index(x, [*[None] * axis, index]) * _along(weight, x.ndim - 1 - axis)
         for index, weight in taps
     )
-    return reduce(torch.add, terms)
+    total: Tensor = reduce(torch.add, terms)
+    return total
 
 
 def _resized(mode: str, x: Tensor, counts: Sequence[int], *rest: Any) -> Any:
@@ -139,18 +136,22 @@ def _resized(mode: str, x: Tensor, counts: Sequence[int], *rest: Any) -> Any:
     if nearest:
         kernel = _has_channels_last_kernel(x, counts)
         indices = [_nearest(axis, mode != "nearest", dtype, kernel) for axis in axes]
-        y = _blended(x, [], [_along(index, len(axes) - 1 - a) for a, index in enumerate(indices)])
+        grid = [_along(index, len(axes) - 1 - at) for at, index in enumerate(indices)]
+        y = aten._unsafe_index(x, [None, None, *grid])
     else:
-        taps = _linear if mode == "linear" else _cubic
-        y = _blended(x.to(dtype), [taps(axis, dtype) for axis in axes]).to(x.dtype)
-    return y.contiguous(memory_format=suggest_memory_format(x))
+        y, taps = x.to(dtype), _linear if mode == "linear" else _cubic
+        # Gathers along the last axis are the slowest, so they go where there are fewest rows.
+        shrinks = optimization_hint(counts[0]) < optimization_hint(x.shape[2])
+        for at in sorted(range(len(axes)), reverse=not shrinks):
+            y = _blended(y, 2 + at, taps(axes[at], dtype))
+    return y.to(x.dtype).contiguous(memory_format=suggest_memory_format(x))
 
 
 def _resized_by(op: Any, x: Tensor, sizes: Sequence[int] | None, *rest: Any) -> Any:
     """The overload that `interpolate` calls, with either sizes or scales."""
     *flags, scales = rest
-    counts = upsample_compute_output_size(x.shape, sizes, scales)  # type: ignore[no-untyped-call]
-    arguments = x, counts, *flags, *(scales or ())
+    counts = upsample_compute_output_size(x.shape, sizes, scales)
+    arguments = [x, counts, *flags, *(scales or ())]
     y = _resized(_MODES[op], *arguments)
     return op.default(*arguments) if y is NotImplemented else y
 

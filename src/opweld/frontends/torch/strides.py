@@ -17,7 +17,11 @@ from torch._ops import OperatorBase, OpOverloadPacket
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.utils._pytree import tree_leaves, tree_map
 
-_PURE_MODULES = {"torch", "_operator", "operator", "math", "builtins"}
+_PURE_MODULES = {"_operator", "builtins", "torch", "torch._tensor", "torch.functional"}
+_PURE_MODULES |= {
+    "torch.nn.functional",
+    *(f"torch._C._{n}" for n in ("nn", "fft", "linalg", "special")),
+}
 
 
 def keep_eager_strides(module: fx.GraphModule) -> None:
@@ -32,11 +36,10 @@ def keep_eager_strides(module: fx.GraphModule) -> None:
     wanted = [y for y in results if y.op.startswith("call") and _example(y).ndim > 1]
     if not wanted:
         return
-    rehearsal = _EagerRun(module, wanted)
-    with torch.random.fork_rng([]), torch.set_grad_enabled(torch.is_grad_enabled()):
-        with warnings.catch_warnings(action="ignore"):
-            rehearsal.run()
-    for node, order in rehearsal.orders.items():
+    eager = _EagerRun(module, wanted)
+    with torch.random.fork_rng([]), torch.no_grad(), warnings.catch_warnings(action="ignore"):
+        eager.run()
+    for node, order in eager.orders.items():
         users = list(node.users)
         with graph.inserting_after(node):
             arranged = graph.call_function(_arranged, (node, order))
@@ -80,28 +83,32 @@ def _lies_in(x: Tensor, order: Sequence[int]) -> bool:
 def _arranged(x: Tensor, order: Sequence[int]) -> Tensor:
     if _lies_in(x, order):
         return x
-    return torch.empty_permuted(x.shape, order, dtype=x.dtype, device=x.device).copy_(x)
+    return torch.empty_permuted(x.shape, list(order), dtype=x.dtype, device=x.device).copy_(x)
 
 
 def _zeros(example: Any) -> Any:
     """What stands for a traced value. Its pages take no memory until they are written."""
+    if isinstance(example, torch.Size):
+        return tuple(map(_hint, example))
     if not _is_plain(example):
         return None if isinstance(example, Tensor) else _hint(example)
     shape, strides = [*map(_hint, example.shape)], [*map(_hint, example.stride())]
     span = 1 + sum(max(size - 1, 0) * step for size, step in zip(shape, strides, strict=True))
     memory = torch.from_numpy(np.zeros(span * example.itemsize, np.uint8)).view(example.dtype)
-    return memory.as_strided(shape, strides).detach().requires_grad_(example.requires_grad)
+    return memory.as_strided(shape, strides)
 
 
-def _is_torchs(node: fx.Node) -> bool:
-    """Other code, such as a custom op, may have effects that a second call would repeat."""
+def _is_pure(node: fx.Node) -> bool:
+    """Whether it is one of torch's own tensor ops. A custom op may have effects to repeat."""
     target: Any = node.target
-    if isinstance(target, OpOverloadPacket | OperatorBase):
-        return str(target).startswith(("aten.", "prims.")) and "_print" not in str(target)
-    home = getattr(target, "__module__", None) or ""
-    if home.startswith(("torch._dynamo", "torch.distributed", "torch.autograd")):
+    results = [x for x in tree_leaves(_example(node)) if isinstance(x, Tensor)]
+    if not results or not all(map(_is_plain, results)):
         return False
-    return node.op == "call_method" or home.partition(".")[0] in _PURE_MODULES
+    if node.op == "call_method":
+        return _is_plain(_example(node.all_input_nodes[0]))
+    if isinstance(target, OpOverloadPacket | OperatorBase):
+        return str(target).startswith(("aten.", "prims."))
+    return node.op == "call_function" and getattr(target, "__module__", None) in _PURE_MODULES
 
 
 class _EagerRun(fx.Interpreter):
@@ -114,20 +121,28 @@ class _EagerRun(fx.Interpreter):
     def run_node(self, n: fx.Node) -> Any:
         y = self._result(n)
         if n in self._wanted and isinstance(y, Tensor):
-            order = sorted(range(y.ndim), key=lambda axis: (-y.stride(axis), y.shape[axis] == 1))
+            keys = [(-step, size == 1) for size, step in zip(y.shape, y.stride(), strict=True)]
+            order = sorted(range(y.ndim), key=keys.__getitem__)
             if _lies_in(y, order):
                 self.orders[n] = order
         return y
 
     def _result(self, node: fx.Node) -> Any:
-        example = _example(node)
-        if node.op.startswith("call") and _is_torchs(node) and not self._is_row_major(node):
+        if node.op == "placeholder" and (given := next(self.args_iter, None)) is not None:
+            return given
+        if node.target is torch.ops.higher_order.tag_activation_checkpoint:
+            body: Any = node.args[0]
+            inner = _EagerRun(self.fetch_attr(body.target), [])
+            return inner.run(*self.map_nodes_to_values(node.args[1:], node))
+        if node.op == "output":
+            return super().run_node(node)
+        if _is_pure(node) and not self._is_row_major(node):
             try:
                 return super().run_node(node)
-            except Exception:  # zeros do not suit every op, nor eager's strides every traced view
-                for source in node.all_input_nodes:
-                    self.orders.pop(source, None)
-        return tree_map(_zeros, example)
+            except Exception:  # zeros do not suit every op
+                if node.target in ("view", "view_as"):  # it was traced for the other strides
+                    self.orders.pop(node.all_input_nodes[0], None)
+        return tree_map(_zeros, _example(node))
 
     def _is_row_major(self, node: fx.Node) -> bool:
         """Such a node need not run, which spares most of a model's arithmetic."""
