@@ -75,3 +75,8 @@ def test_a_kept_aspect_ratio(policy, shape, sizes):
     agree(
         *one_node("Resize", inputs, fixed=["sizes"], axes=[2, 3], keep_aspect_ratio_policy=policy)
     )
+
+
+def test_antialiasing_skips_an_axis_that_keeps_its_size():
+    inputs = {"x": ramp(4, 9), "roi": None, "scales": np.float32([1, 1, 1.1, 0.6])}
+    agree(*one_node("Resize", inputs, fixed=["scales"], mode="linear", antialias=1))

@@ -37,14 +37,15 @@ def resize_(site: Site) -> Value:
     require(len(roi) == 2 * len(axes), f"roi is {show(roi)}; it needs two numbers for each axis")
     sizes = [x.shape[axis] for axis in axes]
     targets = _targets(site, sizes)
-    # As in ONNX Runtime, scales that change no size leave the input as it is.
+    # As in ONNX Runtime, scales that change no size leave the input as it is. With
+    # antialiasing, that holds for each axis by itself.
     kept = [_keeps_size(size, *target) for size, target in zip(sizes, targets, strict=True)]
     for i, (axis, (count, scale)) in enumerate(zip(axes, targets, strict=True)):
         size, region = x.shape[axis], (roi[i], roi[i + len(axes)])
         if count == size and scale in (None, 1) and region == (0, 1):
             continue
         positions = resize.source_positions(transform, size, count, scale, region)  # type: ignore[arg-type]
-        conditions = [kept[i]] if scale is None else kept
+        conditions = [kept[i]] if scale is None or site.flag("antialias") else kept
         if not crops and all(conditions):
             copies = reduce(ops.And(), filter(None, conditions))
             positions = ops.Select()(copies, iota(count, dtype=f64), positions)
