@@ -151,7 +151,7 @@ def _resized_by(op: Any, x: Tensor, sizes: Sequence[int] | None, *rest: Any) -> 
     """The overload that `interpolate` calls, with either sizes or scales."""
     *flags, scales = rest
     counts = upsample_compute_output_size(x.shape, sizes, scales)
-    arguments = [x, counts, *flags, *(scales or ())]
+    arguments: list[Any] = [x, counts, *flags, *(scales or ())]
     y = _resized(_MODES[op], *arguments)
     return op.default(*arguments) if y is NotImplemented else y
 

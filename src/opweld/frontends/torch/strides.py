@@ -131,9 +131,9 @@ class _EagerRun(fx.Interpreter):
         if node.op == "placeholder" and (given := next(self.args_iter, None)) is not None:
             return given
         if node.target is torch.ops.higher_order.tag_activation_checkpoint:
-            body: Any = node.args[0]
-            inner = _EagerRun(self.fetch_attr(body.target), [])
-            return inner.run(*self.map_nodes_to_values(node.args[1:], node))
+            body = self.fetch_attr(str(node.all_input_nodes[0].target))
+            arguments, _ = self.fetch_args_kwargs_from_env(node)
+            return _EagerRun(body, []).run(*arguments[1:])
         if node.op == "output":
             return super().run_node(node)
         if _is_pure(node) and not self._is_row_major(node):
