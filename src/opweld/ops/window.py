@@ -92,7 +92,10 @@ class Windowed(Op, abstract=True):
             before = (total + (self.auto_pad == "same_lower")) // 2
             after = total - before
         room = size + before + after - width
-        require(may_fit(0, room), f"a window of {width} does not fit {size} and its padding")
+        overhang = stride - 1 if ceil else 0
+        require(
+            may_fit(-overhang, room), f"a window of {width} does not fit {size} and its padding"
+        )
         count = room // stride + 1
         if ceil:  # a last window may overhang, as long as it starts before the input ends
             starts_inside = ceil_div(size + before, stride)

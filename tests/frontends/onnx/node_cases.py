@@ -58,7 +58,7 @@ DISPUTED = {
         "expects 0 for values out of range, which ONNX leaves undefined; opweld saturates",
         saturated,
     ),
-    r"logsoftmax_small_log_probability_float(16|32)_axis_-?\d_expanded(_ver18)?": (
+    r"logsoftmax_small_log_probability_float32_axis_-?\d_expanded(_ver18)?": (
         "expects more digits than the spelled-out graph keeps; opweld agrees with ONNX's evaluator",
         by_onnx_evaluator,
     ),

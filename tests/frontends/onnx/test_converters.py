@@ -1,6 +1,7 @@
 """What ONNX's node tests leave out: older opsets, free sizes and functions."""
 
 import numpy as np
+import onnx
 import pytest
 
 import opweld
@@ -141,3 +142,18 @@ def test_a_window_of_nothing_but_padding_has_no_position(order):
         "MaxPool", {"x": normal(1, 2, 2, 3)}, "yi", storage_order=order, **window
     )
     assert opweld.compile(source).run(feed)["i"].tolist() == [[[[-1] * 3]] * 2]
+
+
+@pytest.mark.parametrize("op", ["MaxPool", "AveragePool"])
+@pytest.mark.parametrize("free", [None, {"x": (1, 1, "n")}])
+def test_the_only_window_may_overhang_in_ceil_mode(op, free):
+    x, window = np.float32([[[1, 2]]]), {"kernel_shape": [3], "strides": [2], "ceil_mode": 1}
+    made, feed = one_node(op, {"x": x}, free=free, **window)
+    assert agree(made, feed).run(feed)["y"].item() == (2 if op == "MaxPool" else 1.5)
+
+
+def test_resizing_along_an_empty_list_of_axes_takes_them_all():
+    inputs = {"x": normal(2, 3), "roi": None, "scales": np.float32([2, 2])}
+    made, feed = one_node("Resize", inputs, fixed=["scales"])
+    made.graph.node[0].attribute.add(name="axes", type=onnx.AttributeProto.INTS)
+    assert agree(made, feed).run(feed)["y"].shape == (4, 6)

@@ -29,7 +29,7 @@ _MOST_TAPS = 64  # cubic in three dimensions; each is a gather of its own
 @converts("Resize", "Upsample")
 def resize_(site: Site) -> Value:
     x = site[0]
-    axes = [axis_of(axis, x.rank) for axis in site.attribute("axes", range(x.rank))]
+    axes = [axis_of(axis, x.rank) for axis in (site.attribute("axes", []) or range(x.rank))]
     usual = "asymmetric" if site.opset < 11 else "half_pixel"
     transform = site.attribute("coordinate_transformation_mode", usual)
     crops = transform == "tf_crop_and_resize"
