@@ -7,7 +7,7 @@ import numpy as np
 
 import opweld
 from benchmarks.engines import times_of
-from opweld.runtime.peaks import fma_peak
+from opweld.compiler.report.roofline import fma_peak
 
 SIDE, TURNS, TURN_SECONDS = 1024, 40, 0.15
 

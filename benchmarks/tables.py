@@ -3,8 +3,8 @@
 import argparse
 import statistics
 
+from opweld.compiler.report.roofline import fma_peak
 from opweld.jit.target import host
-from opweld.runtime.peaks import fma_peak
 
 
 def parse_spec(spec):

@@ -7,8 +7,8 @@ from opweld import ops
 from opweld.compiler.pipeline import compile_graph
 from opweld.jit.target import host
 from tests.helpers import assert_close, build, compile_for, normal
-from tests.kernels.test_low_precision import ALL, codes
-from tests.kernels.test_surplus import trained
+from tests.kernels.gemm.test_formats import ALL, codes
+from tests.kernels.gemm.test_int8_saturating import trained
 
 WINDOW = {"strides": (1, 1), "dilations": (1, 1), "pads_begin": (1, 1), "pads_end": (1, 1)}
 

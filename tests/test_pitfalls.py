@@ -15,7 +15,7 @@ from opweld.onednn import LogicalTensor, constant_cache
 from tests.frontends.onnx.writing import one_node
 from tests.frontends.torch.common import check as check_torch
 from tests.helpers import build, fenced
-from tests.kernels.test_low_precision import ALL, integers
+from tests.kernels.gemm.test_formats import ALL, integers
 
 INF, NAN = np.inf, np.nan
 POOL = {"kernel": (2, 2), "strides": (2, 2), "pads_begin": (0, 0), "pads_end": (0, 0)}

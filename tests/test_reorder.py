@@ -113,7 +113,7 @@ def test_tiles_are_read_and_written_past_32_bits():
 
 @pytest.mark.parametrize("shift", [0, 4])
 def test_large_results_stream_if_they_are_aligned(monkeypatch, shift):
-    monkeypatch.setattr(standalone, "STREAMING_BYTES", 1024)
+    monkeypatch.setattr(standalone, "NONTEMPORAL_BYTES", 1024)
     array, out = normal(160, 72), aligned_bytes(160 * 72 * 4 + shift)[shift:].view(np.float32)
     reorder = Reorder(Layout(array.shape, "f32"), Layout(array.shape, "f32", "ba"))
     assert "streamed" in reorder.explain()

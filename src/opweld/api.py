@@ -3,9 +3,9 @@
 from collections.abc import Iterable, Mapping
 from typing import Any, Literal
 
-from opweld.compiler.generate import Progress
+from opweld.compiler.compile_kernels import Progress
 from opweld.compiler.program import Program
-from opweld.compiler.recipe import Options, Recipe
+from opweld.compiler.recipe import CompileRequest, Options
 from opweld.frontends.sources import as_model
 from opweld.partition.registry import Fusion, chosen
 
@@ -29,4 +29,4 @@ def compile(
     """
     options = Options(threads, chosen(fusions), weights)
     constants = {} if constants is None else constants
-    return Recipe.of(as_model(source, constants), constants, options).compile(progress)
+    return CompileRequest.of(as_model(source, constants), constants, options).compile(progress)

@@ -14,7 +14,7 @@ from numpy.ma import MaskedArray
 
 from opweld.errors import InvalidError, UnsupportedError, require
 from opweld.jit.target import Target, host
-from opweld.kernels.reorder.standalone import Scaling, Standalone
+from opweld.kernels.reorder.standalone import ReorderScaling, StandaloneReorder
 from opweld.runtime.arrays import address_of, aligned_bytes
 from opweld.runtime.limits import thread_count
 from opweld.tensor.dims import static
@@ -52,7 +52,7 @@ class Reorder:
         shapes = f"src has shape {show(src.shape)} and dst {show(dst.shape)}"
         require(src.shape == dst.shape, f"{shapes}; a reorder keeps the shape")
         require(not dst.may_overlap_itself, f"dst is {dst}, whose strides overlap; spread them out")
-        scaling = Scaling(
+        scaling = ReorderScaling(
             _scales("src_scales", src_scales, src),
             _scales("dst_scales", dst_scales, dst),
             _zero_point("src_zero_point", src_zero_point),
@@ -60,7 +60,7 @@ class Reorder:
             _beta(beta),
         )
         self._scaling, self._threads = scaling, threads
-        self._plan = Standalone(src, dst, scaling, host(), thread_count(threads))
+        self._plan = StandaloneReorder(src, dst, scaling, host(), thread_count(threads))
 
     def __call__(self, src: object, out: object = None) -> Array:
         """Both buffers are contiguous and in physical order. Returns `out`, or a new flat array."""
@@ -117,7 +117,7 @@ def transpose(
 @lru_cache(_REMEMBERED)
 def _copy(
     shape: tuple[int, ...], strides: tuple[int, ...], itemsize: int, target: Target, threads: int
-) -> tuple[Standalone, int]:
+) -> tuple[StandaloneReorder, int]:
     """The plan, and how many bytes the source's memory starts before its first element.
 
     Elements move as words of the largest size that divides them and their strides.
@@ -127,7 +127,9 @@ def _copy(
     steps = (*(stride // word for stride in strides), 1)
     offset = -_lowest(Layout(words, dtype, strides=steps))
     src = Layout(words, dtype, strides=steps, offset=offset)
-    return Standalone(src, Layout(words, dtype), Scaling(), target, threads), offset * word
+    return StandaloneReorder(
+        src, Layout(words, dtype), ReorderScaling(), target, threads
+    ), offset * word
 
 
 def _lowest(layout: Layout) -> int:

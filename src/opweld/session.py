@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from opweld.compiler.recipe import Options, Recipe
+from opweld.compiler.recipe import CompileRequest, Options
 from opweld.frontends.sources import onnx_model
 from opweld.ir.graph import Key, TensorType
 from opweld.ir.signature import check_names
@@ -36,7 +36,7 @@ class InferenceSession:
     ) -> None:
         self._model = onnx_model(path_or_bytes)
         threads = getattr(sess_options, "intra_op_num_threads", 0) or None
-        self.program = Recipe.of(self._model, {}, Options(threads, chosen(None))).compile()
+        self.program = CompileRequest.of(self._model, {}, Options(threads, chosen(None))).compile()
 
     def run(
         self,

@@ -10,7 +10,7 @@ from onnx import TensorProto, helper
 from opweld import fusion, ops
 from opweld.partition import registry
 from tests.cli.models import WEIGHTS, save_model
-from tests.compiler.pages import parsed, rows
+from tests.compiler.report.pages import parsed, rows
 from tests.helpers import assert_close, build, normal
 
 

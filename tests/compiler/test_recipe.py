@@ -138,9 +138,9 @@ def test_a_local_fusion_and_another_version_are_refused(monkeypatch):
 def test_dropping_a_program_frees_its_code_and_weights(kind):
     graph = build(lambda x: x @ W.copy() * 1234.5, X)[0]
     program = opweld.compile(graph if kind == "graph" else model(2345))
-    schedule = program.schedule
-    packed = [b.data for kernel in schedule.kernels for b in kernel.buffers if b.data is not None]
-    held = [weakref.ref(x) for x in (*schedule._codes, *packed, *(array.base for array in packed))]
-    del program, graph, schedule, packed
+    executable = program.executor.executable
+    codes, packed = [step.code for step in executable.steps], list(executable.constants.values())
+    held = [weakref.ref(x) for x in (*codes, *packed, *(array.base for array in packed))]
+    del program, graph, executable, codes, packed
     gc.collect()
     assert len(held) >= 3 and not any(reference() is not None for reference in held)

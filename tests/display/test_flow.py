@@ -2,7 +2,7 @@ import re
 
 from opweld.display import flow
 from opweld.display.flow import Row, arranged, notebook_flow, terminal
-from tests.compiler.pages import parsed, rows
+from tests.compiler.report.pages import parsed, rows
 
 
 def test_inputs_and_outputs_stand_next_to_the_rows_that_use_them():

@@ -14,8 +14,8 @@ from opweld.compiler.pipeline import compile_graph
 from opweld.errors import InvalidError, UnsupportedError
 from opweld.ir.interpreter import run_reference
 from opweld.jit.target import host
+from opweld.lowering.lower import lower
 from opweld.partition.registry import chosen
-from opweld.passes.lower import lower
 from opweld.tensor.estimates import estimate
 from tests.helpers import assert_close, fenced
 

@@ -100,13 +100,13 @@ def test_a_writer_that_is_killed_or_cut_short_leaves_no_entry(tmp_path, mishap):
     printed = start(tmp_path, mishap).communicate()[0]
     assert printed.startswith("[3. 6. 9.]") == ("kill" not in mishap)
     assert not list(tmp_path.glob("*.o"))
-    assert start(tmp_path).communicate()[0] == "[3. 6. 9.] ['compiled', 'shared']\n"
+    assert start(tmp_path).communicate()[0] == "[3. 6. 9.] ['compiled']\n"
 
 
 def test_eight_processes_race_for_one_folder(tmp_path):
     racers = [start(tmp_path / "new") for _ in range(8)]
     assert all(racer.communicate()[0].startswith("[3. 6. 9.]") for racer in racers)
-    assert start(tmp_path / "new").communicate()[0] == "[3. 6. 9.] ['read', 'shared']\n"
+    assert start(tmp_path / "new").communicate()[0] == "[3. 6. 9.] ['read']\n"
     assert not list(tmp_path.glob("new/*.draft"))
 
 

@@ -8,10 +8,10 @@ import pytest
 from opweld.formula.field import stored
 from opweld.formula.operators import call
 from opweld.jit.target import host
-from opweld.kernels.nest import plan_fields
+from opweld.kernels.loopnest.kernel import plan_fields
 from opweld.runtime.schedule import Schedule
 from opweld.tensor.layout import Layout
-from opweld.tensor.memory import Buffer, Place
+from opweld.tensor.memory import Buffer, TensorView
 
 SPECIAL = [0.0, -0.0, 1.0, -1.0, 0.5, -0.5, 1.5, 2.0, 2.5, -2.0, 3.0, -3.0, np.inf, -np.inf, np.nan]
 ERF, ERFC = (np.vectorize(f, otypes=[float]) for f in (math.erf, math.erfc))
@@ -41,7 +41,7 @@ def compute(request, monkeypatch):
     def compute(function, *arrays):
         result = np.empty_like(arrays[0])
         *sources, dst = (
-            Place(Buffer("external"), Layout(result.shape, "f32")) for _ in (*arrays, 0)
+            TensorView(Buffer("external"), Layout(result.shape, "f32")) for _ in (*arrays, 0)
         )
         kernel = plan_fields([(dst, call(function, *map(stored, sources)))], target)
         buffers = [place.buffer for place in (*sources, dst)]

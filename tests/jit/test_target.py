@@ -7,8 +7,8 @@ from opweld import OpweldError, ops
 from opweld.jit import target as targets
 from opweld.jit.machine import Source
 from opweld.jit.target import TARGETS, host
-from opweld.passes.lower import lower
-from opweld.runtime import team
+from opweld.lowering.lower import lower
+from opweld.runtime import scheduler
 from tests.helpers import build, check, normal
 
 
@@ -43,7 +43,7 @@ def test_the_thread_pool_and_a_small_network_compile_for_every_cpu(isa):
 
     target, (graph, _) = TARGETS[isa], build(network, normal(1, 9, 9, 5), shapes=[("n", 9, "w", 5)])
     sources = [kernel.source(target) for kernel in lower(graph.to_ir(), target, 2).kernels]
-    sources += [Source(team.lead, 1, target), Source(team.serve, 1, target)]
+    sources += [Source(scheduler.run_job, 1, target), Source(scheduler.worker_loop, 1, target)]
     assert all(source.object_code().startswith(b"\x7fELF") for source in sources)
 
 
@@ -63,7 +63,7 @@ def test_arm_dot_products_are_found(triple, flags, dots, tmp_path, monkeypatch):
 
 
 def test_arm_times_steps_by_the_counter_that_programs_may_read():
-    assert "CNTVCT_EL0" in Source(team.lead, 1, TARGETS["neon"]).assembly()
+    assert "CNTVCT_EL0" in Source(scheduler.run_job, 1, TARGETS["neon"]).assembly()
 
 
 def test_the_name_of_an_arm_cpu_does_not_turn_sve_on():

@@ -16,8 +16,9 @@ import pytest
 from opweld.errors import InvalidError
 from opweld.jit.bounds import Miss
 from opweld.runtime.arrays import address_of
-from opweld.runtime.kernel import REPORT
-from opweld.runtime.schedule import Schedule
+from opweld.runtime.executor import Executor
+from opweld.runtime.kernel import MISS_REPORT
+from opweld.runtime.link import Linker
 from opweld.tensor.dims import resolve
 from opweld.tensor.memory import Buffer
 
@@ -52,6 +53,7 @@ class Guards:
     poison: int
     kernels: list = field(default_factory=list)  # those that have run a task
     _given: dict = field(default_factory=dict)
+    _linked: list = field(default_factory=list)
 
     def copy(self, array):
         """For an input."""
@@ -68,38 +70,54 @@ class Guards:
     @contextmanager
     def installed(self):
         """In place of the pool and the arena, also for the kernels that run while compiling."""
+        link = Linker.link
+
+        def recording(linker, kernels, *rest):
+            executable = link(linker, kernels, *rest)
+            self._linked.append((executable, kernels, linker.target))
+            return executable
+
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(Schedule, "run", lambda schedule, *given: self._run(schedule, *given))
+            patch.setattr(Linker, "link", recording)
+            patch.setattr(Executor, "run", lambda own, *given: self._run(own.executable, *given))
             yield self
 
-    def _run(self, schedule, addresses, sizes):
+    def _run(self, executable, addresses, sizes):
         def number(dim):
             return resolve(dim, sizes.__getitem__)
 
-        written = {buffer for kernel in schedule.kernels for buffer in kernel.writes}
-        given, fences = dict(zip(schedule.slots, addresses, strict=False)), {}
-        for buffer in (buffer for kernel in schedule.kernels for buffer in kernel.buffers):
-            if buffer not in fences:
-                fences[buffer] = self._fence(buffer, given.get(buffer), buffer in written, number)
-        fences[REPORT] = Fence(8 * Miss.WORDS, self.at_end, 0)
-        for kernel, code in zip(schedule.kernels, schedule._codes, strict=True):
-            self._run_kernel(kernel, schedule.target, Task(code.address), fences, number)
-            assert not fences[REPORT].bytes.any(), f"{kernel.describe()} failed a bounds check"
-        for buffer, fence in fences.items():
-            fence.allow(WRITE)
-            if buffer.role == "fault" and fence.bytes[0]:
-                raise InvalidError(buffer.label)
-            if buffer.role == "constant" and buffer in written:
-                buffer.data[:] = fence.bytes
+        kernels, target = next(rest for own, *rest in self._linked if own is executable)
+        steps = list(zip(kernels, executable.steps, strict=True))
+        slots = {
+            buffer: slot
+            for kernel, step in steps
+            for buffer, slot in zip(kernel.arguments, step.slots, strict=False)
+            if isinstance(buffer, Buffer)
+        }
+        written = {buffer for kernel in kernels for buffer in kernel.writes}
+        given, fences = dict(enumerate(addresses)), {}
+        for buffer, slot in slots.items():
+            data = None if buffer in written else executable.constants.get(slot)
+            fences[buffer] = self._fence(buffer, given.get(slot), data, number)
+        fences[MISS_REPORT] = report = Fence(8 * Miss.WORDS, self.at_end, 0)
+        for kernel, step in steps:
+            self._run_kernel(kernel, target, Task(step.code.address), fences, number)
+            assert not report.bytes.any(), f"{kernel.describe()} failed a bounds check"
+        for buffer, slot in slots.items():
+            fences[buffer].allow(WRITE)
+            if slot in executable.faults and fences[buffer].bytes[0]:
+                raise InvalidError(executable.faults[slot])
+            if slot in executable.constants and buffer in written:
+                executable.constants[slot][:] = fences[buffer].bytes
 
-    def _fence(self, buffer, address, is_written, number):
+    def _fence(self, buffer, address, data, number):
         if buffer.role == "external":  # NumPy gives an empty array any address
             return self._given.get(address) or self._empty(buffer, number)
         if buffer.role == "fault":
             return Fence(1, self.at_end, 0)
-        if buffer.data is None or is_written:
+        if data is None:
             return Fence(number(buffer.nbytes), self.at_end, self.poison)
-        return Fence(buffer.data.nbytes, self.at_end, np.frombuffer(buffer.data.tobytes(), "u1"))
+        return Fence(data.nbytes, self.at_end, np.frombuffer(data.tobytes(), "u1"))
 
     def _empty(self, buffer, number):
         assert number(buffer.nbytes) == 0, "pass arrays from `copy` and `blank`"

@@ -17,30 +17,30 @@ import pytest
 from opweld import Layout, Reorder, ops
 from opweld.compiler.pipeline import compile_graph
 from opweld.jit.target import TARGETS, host
-from opweld.kernels import winograd
-from opweld.kernels.contraction import Contraction
-from opweld.kernels.decompressing import Decompressing
-from opweld.kernels.depthwise import Depthwise
-from opweld.kernels.dots import HALVES, SATURATING, Pairs, Quads
-from opweld.kernels.flash import Attention
-from opweld.kernels.nest import Nest
-from opweld.kernels.paired import Paired
-from opweld.kernels.recurrent import Recurrent
-from opweld.kernels.reorder import plan_reorder
-from opweld.kernels.reorder.move import Move, Moves
-from opweld.kernels.reorder.nibbles import Nibbles
-from opweld.kernels.serial import Serial
-from opweld.kernels.top_k import Selection
-from opweld.kernels.transform import Transform
+from opweld.kernels.attention.flash import FlashAttention
+from opweld.kernels.conv import winograd
+from opweld.kernels.conv.depthwise import Depthwise
+from opweld.kernels.conv.winograd_transform import WinogradTransform
+from opweld.kernels.gemm.formats.weight_only import WeightOnlyFormat
+from opweld.kernels.gemm.kernel import Gemm
+from opweld.kernels.loopnest.interleave import InterleavedNests
+from opweld.kernels.loopnest.kernel import LoopNest
+from opweld.kernels.microkernel.dots import BF16_DOT, SATURATING_DOT, Int8Dot, Int16Dot
+from opweld.kernels.reorder.int4 import Int4Repack
+from opweld.kernels.reorder.kernel import MoveBox, MoveBoxes
+from opweld.kernels.reorder.plan import plan_reorder
+from opweld.kernels.sequential.kernel import SequentialNest
+from opweld.kernels.sequential.rnn import RecurrentLayer
+from opweld.kernels.sequential.top_k import HeapTopK
 from opweld.runtime.kernel import Kernel
 from opweld.runtime.schedule import Schedule
-from opweld.tensor.memory import Place
+from opweld.tensor.memory import TensorView
 from tests.helpers import assert_close, build, normal
+from tests.kernels.attention.test_attention import attention, causal
+from tests.kernels.gemm.test_formats import ALL, codes, integers
+from tests.kernels.gemm.test_int8_saturating import bright, trained
 from tests.kernels.guards import both_ends
 from tests.kernels.reorder import model
-from tests.kernels.test_attention import attention, causal
-from tests.kernels.test_low_precision import ALL, codes, integers
-from tests.kernels.test_surplus import bright, trained
 from tests.test_reorder import packed
 
 BF16, S4, U4 = ml_dtypes.bfloat16, ml_dtypes.int4, ml_dtypes.uint4
@@ -87,8 +87,12 @@ def check(case, isa):
                     assert_close(out[key], array, case.tolerance)
                     results[-1].append(out[key].tobytes())
     assert results[0] == results[1], "the poison or the order of tasks has changed some bits"
-    meant = [k for k in guards.kernels if type(k) is case.kind and case.is_meant(k)]
+    meant = [k for k in guards.kernels if case.kind in kinds_of(k) and case.is_meant(k)]
     assert meant, [kernel.describe() for kernel in guards.kernels]
+
+
+def kinds_of(kernel):
+    return {type(kernel), type(kernel.format)} if isinstance(kernel, Gemm) else {type(kernel)}
 
 
 def floats(dtype):
@@ -112,7 +116,7 @@ def exactly_times(weights):
     return lambda x: with_zero_point(x) @ integers(weights)
 
 
-def times_decoded(dtype, depth, columns, groups):
+def times_dequantized(dtype, depth, columns, groups):
     parts = codes(dtype, depth, columns), abs(normal(*groups)) + 0.1, codes(dtype, *groups, seed=1)
     return lambda x: x @ ops.DynamicDequantize(qtype="per_group")(*parts)
 
@@ -130,7 +134,7 @@ def says(text):
     return lambda kernel: text in kernel.describe()
 
 
-def with_cache_decoded(q, k, v, scales):
+def with_cache_dequantized(q, k, v, scales):
     decode = ops.DynamicDequantize(qtype="per_group", group_shape=(1, 8))
     return attention(q, *(decode(x, scales / 16, dtype="f32") for x in (k, v)))
 
@@ -169,166 +173,172 @@ def norm_gradients(x, diff, mean, gamma):
 
 CASES = {
     "paired": Case(
-        Paired, norm_gradients, [(771, 1021), (771, 1021), (771,), (1021,)], l2_bytes=SMALL_CACHE
+        InterleavedNests,
+        norm_gradients,
+        [(771, 1021), (771, 1021), (771,), (1021,)],
+        l2_bytes=SMALL_CACHE,
     ),
     "f32 product with post-ops": Case(
-        Contraction,
+        Gemm,
         lambda a, b, bias, residual: ops.ReLU()(a @ b + bias + residual),
         [(7, 5), (5, 19), (19,), (7, 19)],
         on=EVERYWHERE,
     ),
     "product of any sizes": Case(
-        Contraction,
+        Gemm,
         lambda a, b, bias: a @ b + bias,
         [("b", "m", "k"), ("b", "k", "n"), ("n",)],
         sizes={"b": (1, 2, 2, 1), "m": (1, 7, 14, 4), "k": (1, 5, 1030, 0), "n": (1, 17, 41, 3)},
     ),
     "transposed operands": Case(
-        Contraction, ops.MatMul(transpose_a=True, transpose_b=True), [(13, 11), (37, 13)]
+        Gemm, ops.MatMul(transpose_a=True, transpose_b=True), [(13, 11), (37, 13)]
     ),
     "sums that wait in scratch": Case(
-        Contraction, times(normal(1031, 19)), [(13, 1031)], lambda k: k.scratch_bytes
+        Gemm, times(normal(1031, 19)), [(13, 1031)], lambda k: k.scratch_bytes
     ),
     "a last tile that overlaps": Case(
-        Contraction, times(normal(3, 15)), [(197, 3)], lambda k: k.tiling.overlaps(k.row_count)
+        Gemm, times(normal(3, 15)), [(197, 3)], lambda k: k.space.blocking.overlaps(k.space.m)
     ),
     "streams, one row": Case(
-        Contraction,
+        Gemm,
         times(normal(37, 83)),
         [(1, 37)],
-        lambda k: k.tiling.streams > 1,
+        lambda k: k.space.blocking.streams > 1,
         on=EVERYWHERE,
         l2_bytes=SMALL_CACHE,
     ),
-    "streams, any rows and several passes": Case(
-        Contraction,
+    "streams, any rows and several K blocks": Case(
+        Gemm,
         times(normal(1028, 19)),
         [("m", 1028)],
-        lambda k: k.tiling.streams > 1 and k.scratch_bytes,
+        lambda k: k.space.blocking.streams > 1 and k.scratch_bytes,
         sizes=ROWS,
         l2_bytes=SMALL_CACHE,
     ),
     "bf16 widened": Case(
-        Contraction,
+        Gemm,
         lambda a, b: ops.MatMul()(a, b, dtype="f32"),
         [(5, 7), (7, 19)],
-        lambda k: k.b.stored.bits == 16,
+        lambda k: k.b.dtype.bits == 16,
         draws=(floats(BF16), floats(BF16)),
     ),
     "bf16 in pairs": Case(
-        Contraction,
+        Gemm,
         lambda a: ops.MatMul()(a, floats(BF16)(10, 19), dtype="f32"),
         [(3, 10)],
-        lambda k: k.dot is HALVES,
+        lambda k: k.format.dot is BF16_DOT,
         draws=(floats(BF16),),
         on=("avx512vnni", "dotprod"),
     ),
     "int8 in pairs": Case(
-        Contraction,
+        Gemm,
         lambda a, b: with_zero_point(a) @ with_zero_point(b),
         [(5, "k"), ("k", 19)],
-        lambda k: isinstance(k.dot, Pairs),
+        lambda k: isinstance(k.format.dot, Int16Dot),
         sizes={"k": (1, 2, 7)},
         draws=(U8, S8),
         on=("avx2", "neon"),
     ),
     "int8 in quads": Case(
-        Contraction,
+        Gemm,
         exactly_times(S8(13, 19)),
         [(3, 13)],
-        lambda k: isinstance(k.dot, Quads),
+        lambda k: isinstance(k.format.dot, Int8Dot),
         draws=(U8,),
         on=("avxvnni", "dotprod"),
     ),
     "int8 without a surplus": Case(
-        Contraction,
+        Gemm,
         exactly_times(S8(13, 19) // 4),
         [(5, 13)],
-        lambda k: k.dot is SATURATING and not k.surplus,
+        lambda k: k.format.dot is SATURATING_DOT and not k.format.outliers,
         draws=(U8,),
     ),
-    "int8 with a surplus in its last step and column": Case(
-        Contraction,
+    "int8 with outliers in its last step and column": Case(
+        Gemm,
         exactly_times(np.pad(np.full((3, 1), 127, np.int8), ((40, 0), (18, 0)), constant_values=1)),
         [(3, 43)],
-        lambda k: k.surplus,
+        lambda k: k.format.outliers,
         draws=(U8,),
         on=("avx2", "avx512"),
     ),
-    "int8 with a surplus, in streams": Case(
-        Contraction,
+    "int8 with outliers, in streams": Case(
+        Gemm,
         exactly_times(trained(130, 37)),
         [("m", 130)],
-        lambda k: k.surplus and k.tiling.streams > 1,
+        lambda k: k.format.outliers and k.space.blocking.streams > 1,
         sizes=ROWS,
         draws=(lambda *shape: bright(np.int8, *shape),),
         l2_bytes=SMALL_CACHE,
     ),
-    "int8 decoded, in streams": Case(
-        Decompressing,
-        times_decoded(np.int8, 66, 43, (1, 43)),
+    "int8 dequantized, in streams": Case(
+        WeightOnlyFormat,
+        times_dequantized(np.int8, 66, 43, (1, 43)),
         [(1, 66)],
-        lambda k: k.tiling.streams > 1,
+        lambda k: k.space.blocking.streams > 1,
         l2_bytes=SMALL_CACHE,
     ),
-    "int4 decoded by groups": Case(
-        Decompressing,
-        times_decoded(U4, 48, 19, (3, 19)),
+    "int4 dequantized by groups": Case(
+        WeightOnlyFormat,
+        times_dequantized(U4, 48, 19, (3, 19)),
         [("m", 48)],
         sizes={"m": [0, 1, 2, 5, 12, 13, 31]},
         on=EVERYWHERE,
     ),
     "int4 of an odd depth": Case(
-        Decompressing, times_decoded(S4, 21, 11, (1, 11)), [("m", 21)], sizes={"m": [1, 3, 14]}
+        WeightOnlyFormat,
+        times_dequantized(S4, 21, 11, (1, 11)),
+        [("m", 21)],
+        sizes={"m": [1, 3, 14]},
     ),
-    "int8 decoded into the cache, in passes": Case(
-        Decompressing,
-        times_decoded(np.uint8, 1061, 35, (1, 35)),
+    "int8 dequantized into the cache, in K blocks": Case(
+        WeightOnlyFormat,
+        times_dequantized(np.uint8, 1061, 35, (1, 35)),
         [(19, 1061)],
-        lambda k: k.scratch_bytes > k.waiting_bytes > 0,
+        lambda k: k.scratch_bytes > k.space.partial_sum_bytes > 0,
     ),
     "convolution": Case(
-        Contraction,
+        Gemm,
         convolved(normal(3, 2, 3, 19), strides=(2, 1), dilations=(1, 2)),
         [("n", "h", "w", 3)],
-        lambda k: k.taps,
+        lambda k: k.space.taps,
         sizes=IMAGES,
     ),
     "grouped convolution, channels first": Case(
-        Contraction,
+        Gemm,
         convolved(normal(3, 3, 3, 10), groups=2, data_format="NCX"),
         [(1, 6, 5, 7)],
-        lambda k: k.batch,
+        lambda k: k.space.batch,
     ),
     "int8 convolution of three channels": Case(
-        Contraction,
+        Gemm,
         convolved(S8(3, 3, 3, 11), operand=with_zero_point),
         [(1, 5, 7, 3)],
-        lambda k: k.dot.depth > 1,
+        lambda k: k.format.dot.depth > 1,
         draws=(U8,),
         on=("avx2", "avxvnni"),
     ),
-    "int8 convolution with a surplus": Case(
-        Contraction,
+    "int8 convolution with outliers": Case(
+        Gemm,
         convolved(trained(3, 2, 14, 57), operand=with_zero_point, groups=3),
         [(1, 3, 3, 42)],
-        lambda k: k.surplus,
+        lambda k: k.format.outliers,
         draws=(U8,),
     ),
     "transposed convolution": Case(
-        Contraction,
+        Gemm,
         convolved(normal(3, 3, 5, 3), ops.ConvTranspose, strides=(2, 1)),
         [(1, 3, 5, 3)],
     ),
     "gradient of the weights": Case(
-        Contraction,
+        Gemm,
         ops.ConvolutionBackwardWeights(
             strides=(2,), dilations=(1,), pads_begin=(1,), pads_end=(1,), weights_shape=(3, 5, 11)
         ),
         [(2, 7, 5), (2, 4, 11)],
     ),
     "winograd": Case(
-        Transform,
+        WinogradTransform,
         convolved(normal(3, 3, 13, 19)),
         [("n", "h", "w", 13)],
         says("6x6"),
@@ -336,7 +346,7 @@ CASES = {
         on=("avx2", "neon"),
     ),
     "winograd of integers": Case(
-        Transform,
+        WinogradTransform,
         convolved(S8(3, 3, 6, 11), operand=with_zero_point),
         [(1, 4, 5, 6)],
         says("4x4"),
@@ -353,40 +363,48 @@ CASES = {
         draws=(U8,),
     ),
     "attention by panels": Case(
-        Attention, attention, [(7, 13), (37, 13), (37, 21), (7, 37)], says("tile"), on=EVERYWHERE
+        FlashAttention,
+        attention,
+        [(7, 13), (37, 13), (37, 21), (7, 37)],
+        says("tile"),
+        on=EVERYWHERE,
     ),
     "attention by rows": Case(
-        Attention, attention, [(2, 13), (37, 13), (37, 21)], says("row by row"), on=("avx2", "neon")
+        FlashAttention,
+        attention,
+        [(2, 13), (37, 13), (37, 21)],
+        says("row by row"),
+        on=("avx2", "neon"),
     ),
     "causal attention of any length": Case(
-        Attention,
+        FlashAttention,
         causal,
         QKV,
         lambda k: k.mask is not None,
         sizes={"q": (1, 3, 5, 101, 4), "k": (1, 531, 17, 600, 0)},
     ),
     "attention with keys and values transposed": Case(
-        Attention,
+        FlashAttention,
         lambda q, k, v: attention(q, k.transpose(1, 0), v.transpose(1, 0)),
         [("q", 5), (5, 19), (11, 19)],
         sizes={"q": (1, 7)},
     ),
     "attention to a 4-bit cache": Case(
-        Attention,
-        with_cache_decoded,
+        FlashAttention,
+        with_cache_dequantized,
         [("q", 24), (19, 24), (19, 24), (19, 3)],
         sizes={"q": (1, 7)},
         draws=(normal, coded(S4), coded(S4)),
     ),
     "pointwise, with a broadcast and a gather of lanes": Case(
-        Nest,
+        LoopNest,
         lambda a, b, c: a.transpose(1, 0) * b + c,
         [("n", "m"), ("m", "n"), ("m", 1)],
         sizes={"m": (1, 3, 37), "n": (1, 35, 9)},
         on=EVERYWHERE,
     ),
     "narrow tails": Case(
-        Nest,
+        LoopNest,
         lambda a, b: ops.Cast()(
             ops.Cast()(a, dtype="f32") + ops.Cast()(b, dtype="f32"), dtype="s8"
         ),
@@ -394,9 +412,9 @@ CASES = {
         sizes={"n": (1, 7, 45)},
         draws=(U8, floats(np.float16)),
     ),
-    "strided and reversed loads": Case(Nest, sliced, [(2, 37)], draws=(floats(BF16),)),
+    "strided and reversed loads": Case(LoopNest, sliced, [(2, 37)], draws=(floats(BF16),)),
     "rows that are kept in scratch": Case(
-        Nest,
+        LoopNest,
         normalised,
         [("m", "n")],
         lambda k: k.scratch_bytes != 0,
@@ -404,55 +422,55 @@ CASES = {
         on=("avx2", "avx512"),
     ),
     "rows that fetch the next": Case(
-        Nest, normalised, [(31, 45)], lambda k: k.ahead, l2_bytes=SMALL_CACHE
+        LoopNest, normalised, [(31, 45)], lambda k: k.prefetches, l2_bytes=SMALL_CACHE
     ),
     "a reduction in pieces": Case(
-        Nest,
+        LoopNest,
         ops.ReduceMax(axes=[0]),
         [("n",)],
-        lambda k: k.folds and k.tasks != 1,
+        lambda k: k.reductions and k.tasks != 1,
         sizes={"n": (5, 70_001)},
     ),
-    "pooling": Case(Nest, pooled, [(1, 2, 5, 71)], lambda k: k.interior),
+    "pooling": Case(LoopNest, pooled, [(1, 2, 5, 71)], lambda k: k.interior),
     "padding and resizing": Case(
-        Nest,
+        LoopNest,
         lambda x: ops.Interpolate(mode="linear", scales=[1.7], data_format="NCX")(
             ops.Pad(before=(0, 0, 3), after=(0, 1, 2))(x)
         ),
         [(1, 2, 11)],
     ),
     "gathers": Case(
-        Nest,
+        LoopNest,
         lambda i: [ops.Gather(axis=axis)(normal(11, 11), i) for axis in (0, 1)],
         [("n",)],
         sizes={"n": (1, 19)},
         draws=(positions(11),),
     ),
     "transpose": Case(
-        Move, lambda x: x.transpose(1, 0), [(67, 45)], says("transpose"), on=EVERYWHERE
+        MoveBox, lambda x: x.transpose(1, 0), [(67, 45)], says("transpose"), on=EVERYWHERE
     ),
     "three channels of bytes": Case(
-        Move, lambda x: x.transpose(1, 0), [(131, 3)], says("deinterleave"), draws=(U8,)
+        MoveBox, lambda x: x.transpose(1, 0), [(131, 3)], says("deinterleave"), draws=(U8,)
     ),
     "transpose of any size": Case(
-        Moves,
+        MoveBoxes,
         lambda x: x.transpose(1, 0),
         [("m", "n")],
         sizes={"m": (1, 3, 37), "n": (1, 35, 19)},
     ),
     "running sum": Case(
-        Serial, ops.Cumulative(axis=0), [("m", "n")], sizes={"m": (1, 5), "n": (1, 19)}
+        SequentialNest, ops.Cumulative(axis=0), [("m", "n")], sizes={"m": (1, 5), "n": (1, 19)}
     ),
     "scatter": Case(
-        Serial,
+        SequentialNest,
         lambda i, x, updates: ops.ScatterND(reduction="add")(x, i, updates),
         [(5, 1), (7, 19), (5, 19)],
         draws=(positions(7),),
     ),
-    "recurrence": Case(Recurrent, recurrent, [(2, 5, 3, 4, 11)], on=EVERYWHERE),
-    "recurrence of several tiles": Case(Recurrent, recurrent, [(2, 5, 11, 4, 11)]),
+    "recurrence": Case(RecurrentLayer, recurrent, [(2, 5, 3, 4, 11)], on=EVERYWHERE),
+    "recurrence of several tiles": Case(RecurrentLayer, recurrent, [(2, 5, 11, 4, 11)]),
     "top-k": Case(
-        Selection,
+        HeapTopK,
         lambda x: ops.TopK(k=3, axis=1).node([x]).outputs,
         [(2, "n")],
         sizes={"n": (3, 4, 19)},
@@ -464,18 +482,18 @@ CASES = {
     ("name", "isa"), [(n, isa) for n, case in CASES.items() for isa in case.on]
 )
 def test_programs(name, isa, monkeypatch):
-    if CASES[name].kind is Transform:  # it is chosen only for layers that are slow to check
-        monkeypatch.setattr(winograd, "tile_size", lambda loops, fixed, whole, _: 2 if whole else 4)
+    if CASES[name].kind is WinogradTransform:  # it is chosen only for layers that are slow to check
+        monkeypatch.setattr(winograd, "tile_size", lambda spec, a, *_: 2 if a.quantized else 4)
     check(CASES[name], isa)
 
 
 REORDERS = [
-    (Move, (3, 131), "u8 ab", "u8 ba", None),
-    (Move, (2, 11, 7), "f32 abc", "bf16 aBc8b", None),
-    (Move, (2, 11, 7), "f32 aBc8b", "s8 acb", np.exp2(np.arange(11) % 3)[:, None]),
-    (Move, (19, 5), "s8 Ab3a", "s8 Ab8a", None),  # through a temporary
-    (Nibbles, (7, 37), "s4 ab", "s8 ba", None),
-    (Nibbles, (7, 37), "s8 ab", "u4 Ba8b", None),
+    (MoveBox, (3, 131), "u8 ab", "u8 ba", None),
+    (MoveBox, (2, 11, 7), "f32 abc", "bf16 aBc8b", None),
+    (MoveBox, (2, 11, 7), "f32 aBc8b", "s8 acb", np.exp2(np.arange(11) % 3)[:, None]),
+    (MoveBox, (19, 5), "s8 Ab3a", "s8 Ab8a", None),  # through a temporary
+    (Int4Repack, (7, 37), "s4 ab", "s8 ba", None),
+    (Int4Repack, (7, 37), "s8 ab", "u4 Ba8b", None),
 ]
 
 
@@ -486,9 +504,9 @@ def test_reorders(kind, shape, src, dst, scales):
     values = source[model.positions(src, shape)].astype(np.float32)
     values = values if scales is None else values * scales
     expected = packed(model.placed(model.rounded(values, dst.dtype), dst, before))
-    reorder = Reorder(src, dst, src_scales=scales)
     for guards in both_ends():
         with guards.installed():
+            reorder = Reorder(src, dst, src_scales=scales)
             result = reorder(guards.copy(packed(source)), out=guards.copy(packed(before)))
         model.assert_same_bits(result, expected)
         assert kind in map(type, guards.kernels)
@@ -499,22 +517,22 @@ def test_every_kind_of_kernel_has_a_case():
         return {kind for child in base.__subclasses__() for kind in (child, *kinds(child))}
 
     ours = {kind for kind in kinds(Kernel) if kind.__module__.startswith("opweld.kernels.")}
-    assert ours == {case.kind for case in CASES.values()} | {kind for kind, *_ in REORDERS}
+    tested = {case.kind for case in CASES.values()} | {kind for kind, *_ in REORDERS}
+    assert ours | {WeightOnlyFormat} == tested
 
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 @pytest.mark.parametrize(("end", "offset"), [(0, 1), (1, -1)])
 def test_the_guards_catch_a_read_one_byte_outside(end, offset):
-    inside = Place.temporary(Layout([8], "u8"))
+    inside = TensorView.temporary(Layout([8], "u8"))
     astray = inside.viewed(Layout([8], "u8", strides=[1], offset=offset))
-    kernel = plan_reorder(astray, Place.temporary(inside.layout), host())
-    schedule = Schedule([kernel], [], replace(host(), checks_bounds=False), 1)
+    kernel = plan_reorder(astray, TensorView.temporary(inside.layout), host())
     if not (child := os.fork()):
         try:
             faulthandler.disable()
             resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
             with both_ends()[end].installed():
-                schedule.run([], {})
+                Schedule([kernel], [], replace(host(), checks_bounds=False), 1).run([], {})
         finally:
             os._exit(0)
     assert -os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) in (signal.SIGSEGV, signal.SIGBUS)

@@ -2,6 +2,7 @@
 
 import os
 import zlib
+from functools import partial
 
 import numpy as np
 import pytest
@@ -11,12 +12,13 @@ from opweld import fusion, ops
 from opweld.compiler.pipeline import compile_graph
 from opweld.ir.graph import Graph
 from opweld.jit.target import TARGETS, host
-from opweld.kernels.general import plan_general
-from opweld.kernels.region import Region, Steps
+from opweld.kernels.context import PlanContext
+from opweld.kernels.generic import plan_generic
+from opweld.kernels.region import Region
 from opweld.runtime.arrays import address_of
 from opweld.runtime.schedule import Schedule
 from opweld.tensor.layout import Layout
-from opweld.tensor.memory import Buffer, Place
+from opweld.tensor.memory import TensorView
 from tests.helpers import assert_close, build, check, fenced, fused
 from tests.ops.cases import CASES, Dice
 
@@ -88,15 +90,15 @@ def test_on_a_blocked_input(kind):
     case = CASES[kind](Blocking(3))
     graph, feed = build(case.apply, *case.arrays)
     inner, blocked = graph.to_ir(), Layout((2, 6, 7, 9), "f32", "aBCd4c4b")
-    steps = Steps(host(), 2, {})
-    plain = [Place.constant(array) for array in case.arrays]
-    places = [steps.arranged(plain[0], blocked), *plain[1:]]
-    steps.places.update(zip(inner.inputs.values(), places, strict=True))
+    context = PlanContext(host(), 2, {})
+    plain = [TensorView.constant(array) for array in case.arrays]
+    views = [context.reordered(plain[0], blocked), *plain[1:]]
+    context.views.update(zip(inner.inputs.values(), views, strict=True))
     result, expected = inner.outputs["y0"], graph.reference(feed)["y0"]
-    plan_general(Region(inner.nodes, (result,)), steps)
-    out, got = Place(Buffer("external"), Layout(result.shape, "f32")), np.empty(result.shape, "f4")
-    steps.copy(steps.place(result), out)
-    Schedule(steps.kernels, [out.buffer], host(), 2).run([address_of(got)], {})
+    kernels = context.plan(partial(plan_generic, Region(inner.nodes, (result,))))
+    out, got = TensorView.external(Layout(result.shape, "f32")), np.empty(result.shape, "f4")
+    kernels += context.plan_copy(context.view(result), out)
+    Schedule(kernels, [out.buffer], host(), 2).run([address_of(got)], {})
     assert_close(got, expected)
 
 

@@ -4,8 +4,8 @@ import numpy as np
 
 from opweld import ops
 from opweld.jit.target import host
-from opweld.passes.lower import lower
-from opweld.runtime.arena import share_slots
+from opweld.lowering.lower import lower
+from opweld.runtime.arena import plan_arena
 from tests.helpers import build, check, fused, normal
 
 relu, IMAGE = ops.ReLU(), normal(1, 16, 5, 5)
@@ -72,7 +72,8 @@ def test_memory_is_reused_by_lifetime():
         return x
 
     kernels = lower(build(deep, normal(4, 8))[0].to_ir(), host(), 1).kernels
-    assert (len(kernels), len(share_slots([kernel.buffers for kernel in kernels]))) == (20, 2)
+    temporaries = [[b for b in kernel.buffers if b.role == "temporary"] for kernel in kernels]
+    assert (len(kernels), len(plan_arena(temporaries))) == (20, 2)
 
 
 def test_one_value_can_be_several_outputs_and_an_input_too():

@@ -8,7 +8,7 @@ import pytest
 import opweld
 from opweld.errors import InternalError, InvalidError
 from opweld.jit.lanes import ramp
-from opweld.jit.streaming import stream_bits
+from opweld.jit.nontemporal import store_nontemporal
 from opweld.jit.target import host
 from opweld.jit.values import const
 from opweld.runtime.arrays import address_of, aligned_bytes
@@ -37,7 +37,7 @@ ACCESSES = {
     "masked store": (lambda p: p.store(const(1, f32, 8), lanes_2_and_3()), 2, 3),
     "scatter": (lambda p: p.scatter([0, 7], const(1, f32, 2)), 0, 7),
     "masked scatter": (lambda p: p.scatter([*range(8)], const(1, f32, 8), lanes_2_and_3()), 2, 3),
-    "stream": (lambda p: stream_bits(p, const(1, s32)), 0, 0),
+    "non-temporal store": (lambda p: store_nontemporal(p, const(1, s32)), 0, 0),
 }
 
 
@@ -84,7 +84,7 @@ def test_every_access_is_checked_to_the_element(access):
     ("buffer", "name"),
     [
         (Buffer("temporary", 4 * ELEMENTS), "temporary buffer"),
-        (Buffer("constant", data=np.zeros(ELEMENTS, "f4")), "constant buffer"),
+        (Buffer("constant", 4 * ELEMENTS, np.zeros(ELEMENTS, "f4")), "constant buffer"),
         (None, "scratch memory"),
     ],
 )

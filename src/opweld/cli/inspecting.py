@@ -8,8 +8,8 @@ from typing import Any
 from opweld.cli.job import Job
 from opweld.cli.options import Request
 from opweld.cli.report import Report
-from opweld.compiler.explain import Explanation
-from opweld.compiler.page import page, work_of_entries
+from opweld.compiler.report.explain import Explanation
+from opweld.compiler.report.page import page, work_of_entries
 from opweld.compiler.verify import verify_graph
 from opweld.frontends.instance import input_types, instance
 from opweld.ir.graph import Key

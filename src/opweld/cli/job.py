@@ -11,7 +11,7 @@ from opweld.api import compile
 from opweld.cli.arrays import gather_inputs
 from opweld.cli.demo import resnet50
 from opweld.cli.options import Request
-from opweld.compiler import generate
+from opweld.compiler import compile_kernels
 from opweld.compiler.program import Program
 from opweld.ir.graph import Key, TensorType
 from opweld.partition.registry import select
@@ -42,7 +42,7 @@ class Job:
 
 
 @contextmanager
-def _progress_bar() -> Iterator[generate.Progress]:
+def _progress_bar() -> Iterator[compile_kernels.Progress]:
     console = Console(stderr=True)
     if not console.is_terminal:
         yield lambda done, total: None

@@ -1,12 +1,15 @@
-"""Run the kernels that read only constants once, while compiling: so weights are packed."""
+"""Run the kernels that read only constants once, while compiling. This packs the weights."""
 
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Container, Iterator, Sequence
 
-from opweld.jit.target import Target
-from opweld.runtime.arrays import address_of, aligned, aligned_bytes
+from opweld.analysis.constants import ConstantAnalysis
+from opweld.runtime.arrays import aligned, aligned_bytes
+from opweld.runtime.executor import Executor
 from opweld.runtime.kernel import Kernel
-from opweld.runtime.schedule import Schedule
+from opweld.runtime.link import Linker
 from opweld.tensor.dims import Argument, Atom, Symbol, atoms_of, static
+from opweld.tensor.dtypes import Array
 from opweld.tensor.memory import Buffer
 from opweld.tensor.owners import file_of, may_change
 
@@ -15,59 +18,70 @@ BATCH_BYTES = 32 << 20  # of weights in a file, after which their pages are give
 
 def split_constant(kernels: Sequence[Kernel]) -> tuple[list[Kernel], list[Kernel]]:
     """The kernels to run once, and those to run every time."""
+    # A buffer may have several writers, as a Concat's does. Its contents depend on every kernel
+    # that uses it up to the last of those, so if one of them runs every time, all must.
     last_writer = {buffer: i for i, kernel in enumerate(kernels) for buffer in kernel.writes}
-    # The buffers whose contents never change. Each is taken to be one until it is found to vary.
-    fixed = {b for b in last_writer if b.role == "temporary" and isinstance(b.nbytes, int)}
+    makers = defaultdict[Buffer, list[int]](list)
+    for i, kernel in enumerate(kernels):
+        for buffer in kernel.buffers:
+            if i <= last_writer.get(buffer, -1):
+                makers[buffer].append(i)
 
-    def is_fixed(argument: Buffer | Atom) -> bool:
-        if isinstance(argument, Buffer):
-            return argument in fixed or argument.role in ("constant", "fault")
-        value = argument.value if isinstance(argument, Argument) else argument
-        return not any(isinstance(atom, Symbol) for atom in atoms_of(value))
+    def sources(i: int) -> list[int] | None:
+        if any(map(_is_given_at_run_time, kernels[i].arguments)):
+            return None
+        return [maker for buffer in kernels[i].buffers for maker in makers[buffer]]
 
-    def runs_once(kernel: Kernel) -> bool:
-        return fixed.issuperset(kernel.writes) and all(map(is_fixed, kernel.arguments))
+    is_constant = ConstantAnalysis[int](sources, {})
+    once = [kernel for i, kernel in enumerate(kernels) if is_constant(i)]
+    return once, [kernel for i, kernel in enumerate(kernels) if not is_constant(i)]
 
-    # A buffer may have several writers, as a Concat's does. If one runs every time, all must.
-    count = None
-    while count != len(fixed):
-        count = len(fixed)
-        for i, kernel in enumerate(kernels):
-            if not runs_once(kernel):
-                fixed.difference_update(b for b in kernel.buffers if last_writer.get(b, -1) >= i)
-    return [k for k in kernels if runs_once(k)], [k for k in kernels if not runs_once(k)]
+
+def _is_given_at_run_time(argument: Buffer | Atom) -> bool:
+    if isinstance(argument, Buffer):
+        return argument.role == "external" or not isinstance(argument.nbytes, int)
+    value = argument.value if isinstance(argument, Argument) else argument
+    return any(isinstance(atom, Symbol) for atom in atoms_of(value))
 
 
 def precompute(
-    once: Sequence[Kernel], always: Sequence[Kernel], target: Target, threads: int
-) -> None:
-    """Run `once`, and turn those of its results that `always` reads into constants."""
+    once: Sequence[Kernel], always: Sequence[Kernel], linker: Linker
+) -> dict[Buffer, Array]:
+    """Run `once`. Returns the contents of its results that `always` reads, and copies of those
+    constants that the caller could still change."""
     read = dict.fromkeys(buffer for kernel in always for buffer in kernel.buffers)
     written = {buffer for kernel in once for buffer in kernel.writes}
-    kept = [buffer for buffer in read if buffer in written]
-    for buffer in read:
-        if buffer.data is not None and may_change(buffer.data):
-            buffer.data = buffer.data.copy()
-    # One block, in order of use, is large enough for the system to give it huge pages.
-    memory, start = aligned_bytes(sum(aligned(static(b.nbytes)) for b in kept)), 0
-    addresses = []
-    for buffer in kept:
-        buffer.role, buffer.data = "constant", memory[start : start + static(buffer.nbytes)]
-        addresses.append(address_of(buffer.data))
-        start += aligned(buffer.data.size)
-    for batch in _batches(once):
-        Schedule(batch, kept, target, threads).run(addresses, {})
+    results = _allocated([buffer for buffer in read if buffer in written])
+    for batch in _batches(once, results):
+        Executor(linker.link(batch, (), results)).run((), {})
         for file in {file_of(buffer.data) for kernel in batch for buffer in kernel.buffers}:
             if file is not None:
                 file.release()
+    copies = {b: b.data.copy() for b in read if b.data is not None and may_change(b.data)}
+    return results | copies
 
 
-def _batches(kernels: Sequence[Kernel]) -> Iterator[Sequence[Kernel]]:
+def _allocated(buffers: Sequence[Buffer]) -> dict[Buffer, Array]:
+    """One block, in order of use, which is large enough for the system to give it huge pages."""
+    memory = aligned_bytes(sum(aligned(static(buffer.nbytes)) for buffer in buffers))
+    parts, start = {}, 0
+    for buffer in buffers:
+        parts[buffer] = memory[start : start + static(buffer.nbytes)]
+        start += aligned(static(buffer.nbytes))
+    return parts
+
+
+def _batches(kernels: Sequence[Kernel], results: Container[Buffer]) -> Iterator[Sequence[Kernel]]:
     """Runs of kernels that share no temporary, so that no model is held both raw and packed."""
-    last = {b: i for i, k in enumerate(kernels) for b in k.buffers if b.role == "temporary"}
+    last_use = {
+        buffer: i
+        for i, kernel in enumerate(kernels)
+        for buffer in kernel.buffers
+        if buffer.role == "temporary" and buffer not in results
+    }
     start = reach = size = 0
     for i, kernel in enumerate(kernels):
-        reach = max([reach, *(last.get(buffer, 0) for buffer in kernel.buffers)])
+        reach = max([reach, *(last_use.get(buffer, 0) for buffer in kernel.buffers)])
         size += sum(static(b.nbytes) for b in kernel.buffers if file_of(b.data) is not None)
         if (size >= BATCH_BYTES and reach <= i) or i == len(kernels) - 1:
             yield kernels[start : i + 1]

@@ -4,23 +4,24 @@ import logging
 import time
 from collections.abc import Iterable, Mapping
 
+from opweld.compiler.compile_kernels import Progress, compile_kernels
 from opweld.compiler.constants import precompute, split_constant
-from opweld.compiler.explain import explain
-from opweld.compiler.generate import Progress, generate
 from opweld.compiler.passes import PASSES
+from opweld.compiler.report.explain import explain
 from opweld.compiler.scheduled import Scheduled
 from opweld.errors import require
 from opweld.ir.graph import Graph, Key, Value
 from opweld.ir.signature import as_array, check_names
 from opweld.jit.target import Target, host
+from opweld.lowering.lower import lower
 from opweld.match.rewrite import rewrite
 from opweld.partition.registry import Fusion, chosen
-from opweld.partition.verbose import log
 from opweld.passes.compress_weights import compress_weights
-from opweld.passes.lower import lower
-from opweld.passes.private_decoding import private_decoding
+from opweld.passes.duplicate_dequantize import duplicate_dequantize
+from opweld.runtime.executor import Executor
 from opweld.runtime.limits import thread_count
-from opweld.runtime.schedule import Schedule
+from opweld.runtime.link import Linker
+from opweld.support.log import log
 from opweld.tensor.estimates import guessing
 from opweld.tensor.shapes import show
 
@@ -56,18 +57,20 @@ def _compile(
     for transform in PASSES:
         graph = transform(graph)
     if weights is not None:
-        graph = private_decoding(compress_weights(graph, weights))
+        graph = duplicate_dequantize(compress_weights(graph, weights))
     lowered = lower(graph, target, threads, fusions)
     kernels = lowered.kernels
-    _loaded = generate(kernels, target, threads, progress)
+    if log.isEnabledFor(logging.DEBUG):
+        for kernel in kernels:
+            log.debug("kernel: %s", kernel.describe())
+    codes = compile_kernels(kernels, target, threads, progress)
+    linker = Linker(
+        target=target, threads=threads, codes=codes, fault_messages=lowered.fault_messages
+    )
     once, always = split_constant(kernels)
-    precompute(once, always, target, threads)
-    places = [*lowered.inputs.values(), *lowered.outputs.values()]
-    schedule = Schedule(always, [place.buffer for place in places], target, threads)
-    explanation = explain(lowered, once, target, threads)
-    for kernel in kernels if log.isEnabledFor(logging.DEBUG) else ():
-        log.debug("kernel: %s", kernel.describe())
-    return Scheduled(graph, lowered, schedule, explanation)
+    externals = [view.buffer for view in (*lowered.inputs.values(), *lowered.outputs.values())]
+    executable = linker.link(always, externals, precompute(once, always, linker))
+    return Scheduled(graph, lowered, Executor(executable), explain(lowered, once, target, threads))
 
 
 def bind_constants(graph: Graph, constants: Mapping[Key, object]) -> Graph:

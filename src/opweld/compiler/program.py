@@ -3,8 +3,8 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from opweld.compiler.explain import Explanation
-from opweld.compiler.profile import Profile, profile
+from opweld.compiler.report.explain import Explanation
+from opweld.compiler.report.profile import Profile, profile
 from opweld.errors import UnsupportedError
 from opweld.ir.graph import Key, TensorType
 from opweld.tensor.dtypes import Array
@@ -16,7 +16,7 @@ class Program:
     inputs: dict[Key, TensorType]
     outputs: dict[Key, TensorType]
     explanation: Explanation
-    reduction: Callable[[], tuple[Any, ...]] | None = None  # set by its `Recipe`
+    reduction: Callable[[], tuple[Any, ...]] | None = None  # set by its `CompileRequest`
 
     def run(
         self, inputs: Mapping[Any, object], out: Mapping[Any, Array] | None = None

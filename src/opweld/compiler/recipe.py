@@ -14,7 +14,7 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 
-from opweld.compiler.generate import Progress
+from opweld.compiler.compile_kernels import Progress
 from opweld.compiler.pipeline import bind_constants, compile_graph
 from opweld.compiler.program import Program
 from opweld.compiler.specialize import Template, compile_template, frozen_constants
@@ -24,7 +24,7 @@ from opweld.ir.graph import Graph, Key
 from opweld.partition.registry import Fusion
 from opweld.support.locks import new_lock
 from opweld.tensor.dtypes import Array
-from opweld.tensor.memory import Place
+from opweld.tensor.memory import TensorView
 from opweld.version import VERSION
 
 _programs = WeakValueDictionary[uuid.UUID, Program]()
@@ -38,7 +38,7 @@ class Options(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Recipe:
+class CompileRequest:
     source: Flat | Template
     constants: dict[Key, Array]  # of a template
     options: Options
@@ -48,7 +48,7 @@ class Recipe:
     @classmethod
     def of(
         cls, source: Graph | Template, constants: Mapping[Key, object], options: Options
-    ) -> "Recipe":
+    ) -> "CompileRequest":
         if not isinstance(source, Graph):
             return cls(source, frozen_constants(source, constants), options)
         flat = Flat.of(bind_constants(source, constants))
@@ -88,7 +88,7 @@ def _check_version(theirs: str) -> None:
         raise UnsupportedError(f"{found}; use one version throughout, or compile the model here")
 
 
-def _load(version_check: None, recipe: Recipe) -> Program:
+def _load(version_check: None, recipe: CompileRequest) -> Program:
     with _loading:
         if found := _programs.get(recipe.token):
             return found
@@ -99,6 +99,6 @@ def _checksum(source: Flat | Template) -> int:
     checksum = 0
     for value in source.values if isinstance(source, Flat) else ():
         if value.constant is not None:
-            span = Place.constant(value.constant).buffer.data
+            span = TensorView.constant(value.constant).buffer.data
             checksum = zlib.crc32(np.asarray(span).view(np.uint8).data, checksum)
     return checksum

@@ -6,40 +6,41 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from opweld.compiler.explain import Explanation
-from opweld.compiler.forms import Form
+from opweld.compiler.array_spec import Form
 from opweld.compiler.program import Program
+from opweld.compiler.report.explain import Explanation
 from opweld.errors import InvalidError, require
 from opweld.ir.graph import Graph, Key
-from opweld.ir.signature import ShapeError, Signature, Sizes, check_names
-from opweld.passes.lower import Lowered
+from opweld.ir.signature import ShapeError, Signature, check_names
+from opweld.lowering.lower import Lowered
 from opweld.runtime.arrays import address_of
-from opweld.runtime.recycling import Recycler
-from opweld.runtime.schedule import Schedule
+from opweld.runtime.executor import Executor
+from opweld.runtime.output_pool import OutputPool
 from opweld.support.recent import ByShape
+from opweld.tensor.dims import SymbolValues
 from opweld.tensor.dtypes import Array
 
 Shapes = tuple[tuple[int, ...], ...]  # of the inputs, in order
 
 
 class _Prepared(NamedTuple):
-    sizes: Sizes
+    sizes: SymbolValues
     reads: list[Form]
     writes: dict[Key, Form]
 
 
 class Scheduled(Program):
     def __init__(
-        self, graph: Graph, lowered: Lowered, schedule: Schedule, explanation: Explanation
+        self, graph: Graph, lowered: Lowered, executor: Executor, explanation: Explanation
     ) -> None:
-        self._signature, self.schedule, self.explanation = Signature(graph), schedule, explanation
+        self._signature, self.executor, self.explanation = Signature(graph), executor, explanation
         self.inputs = self._signature.inputs
         self.outputs = {key: value.type for key, value in graph.outputs.items()}
         self.in_place: frozenset[tuple[Key, Key]] = frozenset()  # inputs that may be an output too
         self._layouts = [
             [p.layout for p in side.values()] for side in (lowered.inputs, lowered.outputs)
         ]
-        self._memory = {key: Recycler().take for key in self.outputs}
+        self._memory = {key: OutputPool().take for key in self.outputs}
         self._shapes = ByShape[_Prepared]()
 
     def run(
@@ -61,7 +62,7 @@ class Scheduled(Program):
                 key: results[key] if key in results else form.allocate(self._memory[key])
                 for key, form in writes.items()
             }
-        self.schedule.run([*addresses, *map(address_of, results.values())], sizes)
+        self.executor.run([*addresses, *map(address_of, results.values())], sizes)
         if out:
             for key in late:
                 out[key][...], results[key] = results[key], out[key]

@@ -8,8 +8,8 @@ known. Such a run gets a program of its own, and the most recently used of those
 from collections.abc import Callable, Mapping
 from typing import Any, Protocol
 
-from opweld.compiler.explain import Explanation
 from opweld.compiler.program import Program
+from opweld.compiler.report.explain import Explanation
 from opweld.compiler.scheduled import Scheduled
 from opweld.errors import InvalidError, UnsupportedError, require
 from opweld.ir.graph import Graph, Key, TensorType
@@ -140,7 +140,7 @@ class Specializing(Program):
     def _idle_bytes(self) -> int:
         *idle, _ = self._programs.values()
         programs = (p for p in idle if isinstance(p, Scheduled) and p is not self.general)
-        return sum(program.schedule.nbytes for program in programs)
+        return sum(program.executor.nbytes for program in programs)
 
     def _compiled(
         self, shapes: dict[Key, Shape], values: dict[Key, Array]

@@ -63,6 +63,12 @@ class Expr(Operators, metaclass=_Interning):
         """The same operation on other arguments, with `change` applied to its own `Dim`s."""
         return self
 
+    @property
+    def operand(self) -> Expr:
+        """The argument of an expression that has just one."""
+        (only,) = self.args
+        return only
+
     @classmethod
     def apply(cls, function: str, *operands: Any) -> Any:
         return _apply(function, operands)
@@ -104,11 +110,28 @@ class Position(Expr):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Load(Expr):
-    """`buffer[offset + shift]` where `guard` holds, and 0 elsewhere. `args` is (guard, shift)."""
+    """`buffer[offset + shift]` where `guard` holds, and 0 elsewhere."""
 
     buffer: Buffer
     stored: DType
     offset: Dim
+
+    @classmethod
+    def plain(cls, buffer: Buffer, stored: DType, offset: Dim) -> Load:
+        return cls(stored.wide, (TRUE, ZERO), buffer, stored, offset)
+
+    @property
+    def guard(self) -> Expr:
+        return self.args[0]
+
+    @property
+    def shift(self) -> Expr:
+        """The part of the position that comes from data."""
+        return self.args[1]
+
+    @property
+    def is_plain(self) -> bool:
+        return self.guard is TRUE and self.shift is ZERO
 
     def _own_indices(self) -> frozenset[Index]:
         return indices_of(self.offset)
@@ -132,7 +155,8 @@ class Convert(Expr):
     stored: DType
 
     def rebuilt(self, args: tuple[Expr, ...], change: Callable[[Dim], Dim]) -> Expr:
-        return args[0].astype(self.stored)
+        (operand,) = args
+        return operand.astype(self.stored)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -144,7 +168,7 @@ class Reduce(Expr):
 
     @cached_property
     def indices(self) -> frozenset[Index]:
-        return self.args[0].indices - frozenset(self.over)
+        return self.operand.indices - frozenset(self.over)
 
     @property
     def identity(self) -> float:
@@ -154,7 +178,8 @@ class Reduce(Expr):
     def rebuilt(self, args: tuple[Expr, ...], change: Callable[[Dim], Dim]) -> Expr:
         over = frozenset().union(*(indices_of(change(index)) for index in self.over))
         if not over:
-            return args[0]
+            (term,) = args
+            return term
         return Reduce(self.dtype, args, self.fold, tuple(sorted(over, key=lambda i: i.key)))
 
 
@@ -169,14 +194,14 @@ class Check(Expr):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Given(Expr):
+class Placeholder(Expr):
     """A value that the kernel holds in registers, such as a finished sum."""
 
     name: str
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Slotted(Expr):
+class ScratchSlot(Expr):
     """A value that goes with an element of the task's scratch memory."""
 
     slot: Dim
@@ -188,12 +213,12 @@ class Slotted(Expr):
         return type(self)(self.dtype, args, change(self.slot))
 
 
-class Note(Slotted):
+class ScratchStore(ScratchSlot):
     """The argument, which is also written to the slot."""
 
 
-class Recall(Slotted):
-    """What the argument, a reduction, noted in the slot."""
+class ScratchLoad(ScratchSlot):
+    """What the argument, a reduction, has written to the slot."""
 
 
 def constant(value: Any, dtype: DType) -> Expr:
@@ -213,6 +238,12 @@ def as_expr(value: Expr | Dim | float) -> Expr:
     return constant(value, boolean if isinstance(value, bool) else _literal_type(value, s64))
 
 
+def as_load(expr: Expr) -> Load:
+    """An element of a field that is known to lie in memory."""
+    assert isinstance(expr, Load)
+    return expr
+
+
 def _literal_type(value: float, beside: DType) -> DType:
     """A Python number takes the type of the expression beside it, if it fits."""
     if isinstance(value, float):
@@ -224,14 +255,15 @@ def _apply(function: str, operands: Iterable[Any]) -> Expr:
     values = [as_expr(v) if isinstance(v, Sym) else v for v in operands]
     condition = (as_expr(values.pop(0)),) if function == "where" else ()
     typed = [v.dtype for v in values if isinstance(v, Expr)] or [as_expr(values[0]).dtype]
-    dtype = max(typed + [f32] * (function in REAL_FUNCTIONS), key=_PROMOTION.index)
+    dtype = max([*typed, f32] if function in REAL_FUNCTIONS else typed, key=_PROMOTION.index)
     for value in values:
         dtype = dtype if isinstance(value, Expr) else _literal_type(value, dtype)
     args = [v.astype(dtype) if isinstance(v, Expr) else constant(v, dtype) for v in values]
-    if condition and isinstance(condition[0], Constant):
-        return args[not condition[0].value]
-    if function == "bitwise_and" and any(arg is TRUE for arg in args):
-        return args[args[0] is TRUE]
+    match [*condition, *args]:
+        case Constant(value=holds), if_true, if_false if function == "where":
+            return if_true if holds else if_false
+        case left, right if function == "bitwise_and" and (left is TRUE or right is TRUE):
+            return right if left is TRUE else left
     return Apply(boolean if function in PREDICATES else dtype, (*condition, *args), function)
 
 
@@ -275,7 +307,8 @@ def margin_of(expr: Expr) -> Dim | None:
     if not isinstance(expr, Apply) or expr.function not in ("less", "less_equal"):
         return None
     sides: list[Any] = [arg.value for arg in expr.args if isinstance(arg, Position | Constant)]
-    if len(sides) < 2 or expr.args[0].dtype is not s64:
+    if len(sides) < 2 or any(arg.dtype is not s64 for arg in expr.args):
         return None
-    margin: Dim = sides[1] - sides[0] - int(expr.function == "less")
+    low, high = sides
+    margin: Dim = high - low - 1 if expr.function == "less" else high - low
     return margin

@@ -28,7 +28,7 @@ from opweld.formula.expr import (
 from opweld.formula.operators import Operators, where
 from opweld.tensor.dims import Dim, Index, Shape, at_most, product, unflatten
 from opweld.tensor.dtypes import Array, DType, as_dtype, boolean, s64
-from opweld.tensor.memory import Buffer, Place
+from opweld.tensor.memory import Buffer, TensorView
 from opweld.tensor.shapes import broadcast
 
 # A coordinate is an `Expr` only where it depends on data, as in a gather.
@@ -108,10 +108,13 @@ class Field(Operators):
     def astype(self, dtype: DType) -> Field:
         return Field(self.shape, lambda at: self[at].astype(dtype), [self])
 
-    def kept(self) -> Field:
-        """The same elements, which are few and read often: best computed once, and stored."""
-        keep = _keeper.get()
-        return keep(self) if keep else self
+    def materialize(self) -> Field:
+        """The same elements, best computed once and stored, as by Halide's `compute_root`.
+
+        That is for the few that are read often. Outside a planner it changes nothing.
+        """
+        store = _materializer.get()
+        return store(self) if store else self
 
     def stretch(self, shape: Shape) -> Field:
         """Broadcast to `shape`."""
@@ -165,20 +168,22 @@ class Field(Operators):
         return self.sum(axes) / product(self.shape[axis] for axis in axes)
 
 
-_keeper: ContextVar[Callable[[Field], Field] | None] = ContextVar("keeper", default=None)
+_materializer: ContextVar[Callable[[Field], Field] | None] = ContextVar(
+    "materializer", default=None
+)
 
 
 @contextmanager
-def keeping(keep: Callable[[Field], Field]) -> Iterator[None]:
-    """Let `keep` store the fields that the block's formulas ask to have `kept`."""
-    token = _keeper.set(keep)
+def materializing(store: Callable[[Field], Field]) -> Iterator[None]:
+    """Hand `store` each field that the block's formulas ask to `materialize`."""
+    token = _materializer.set(store)
     try:
         yield
     finally:
-        _keeper.reset(token)
+        _materializer.reset(token)
 
 
-def stored(place: Place) -> Field:
+def stored(place: TensorView) -> Field:
     """The elements of a tensor in memory."""
     layout = place.layout
 
@@ -200,7 +205,7 @@ def table(values: Array) -> Field:
     """Numbers known while compiling. A single one becomes part of the code."""
     if values.size == 1:
         return full(values.shape, constant(values.reshape(())[()], as_dtype(values.dtype)))
-    return stored(Place.constant(np.asarray(values)))
+    return stored(TensorView.constant(np.asarray(values)))
 
 
 def full(shape: Sequence[Dim], value: Expr | Dim | float) -> Field:
@@ -220,9 +225,9 @@ def guarded(value: Expr, guard: Expr) -> Expr:
     for expr in walk([value]):
         args = tuple(new[arg] for arg in expr.args)
         if isinstance(expr, Load):
-            args = (args[0] & guard, args[1])
+            args = (new[expr.guard] & guard, new[expr.shift])
         elif isinstance(expr, Check):
-            args = (args[0] | ~guard,)
+            args = (new[expr.operand] | ~guard,)
         new[expr] = expr if expr in outside else expr.rebuilt(args, lambda dim: dim)
         if isinstance(expr, Check) and expr not in outside:
             new[expr] &= guard

@@ -66,16 +66,18 @@ def _compute(expr: e.Expr, args: list[Array], axes: list[Index]) -> Any:
         case e.Apply():
             return (_FUNCTIONS.get(expr.function) or getattr(np, expr.function))(*args)
         case e.Convert():
-            return convert(args[0], expr.stored)
+            (operand,) = args
+            return convert(operand, expr.stored)
         case e.Reduce():
-            whole = args[0]
+            (whole,) = args
             for index in expr.over:
                 whole = np.broadcast_arrays(whole, _grid(index, axes))[0]
             over = tuple(map(axes.index, expr.over))
             return getattr(np, expr.fold).reduce(whole, over, keepdims=True, initial=expr.identity)
         case e.Check():
-            require(args[0].all(), expr.fault.label)
-            return args[0]
+            (holds,) = args
+            require(holds.all(), expr.fault.label)
+            return holds
     raise InternalError(f"cannot interpret {type(expr).__name__}")
 
 

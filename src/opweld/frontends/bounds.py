@@ -7,6 +7,7 @@ a fused one, such as the scores of attention, is never stored.
 import math
 from collections.abc import Iterable
 
+from opweld.analysis.constants import is_constant
 from opweld.errors import UnsupportedError
 from opweld.ir.graph import Node, TensorType, Value
 from opweld.ops.pooling import Pooling
@@ -42,7 +43,7 @@ def check_growth(value: Value, operands: Iterable[TensorType], repeats: bool) ->
     constants, since compiling computes it."""
     needed = _least_bytes(value.type)
     if needed > memory_limit() and needed > _MOST_WIDENING * sum(map(_least_bytes, operands)):
-        if repeats or not _reads_an_input(value):
+        if repeats or is_constant(value):
             raise too_large(value.type, needed)
 
 
@@ -53,15 +54,3 @@ def _least_bytes(tensor: TensorType) -> int:
 
 def too_large(tensor: object, needed: int) -> UnsupportedError:
     return UnsupportedError(f"{tensor} needs {needed:,} bytes, more than there is memory")
-
-
-def _reads_an_input(value: Value) -> bool:
-    seen, pending = {value}, [value]
-    while pending:
-        value = pending.pop()
-        if value.producer:
-            pending += set(value.producer.inputs) - seen
-            seen.update(value.producer.inputs)
-        elif value.constant is None:
-            return True
-    return False

@@ -14,7 +14,7 @@ from opweld.frontends.onednn.listing import Listing
 from opweld.frontends.onednn.operation import Operation, make_operation
 from opweld.frontends.onednn.partitions import Partition, partitions
 from opweld.frontends.onednn.whole import Template, import_whole, is_open
-from opweld.frontends.outline import Outline, outline_of_listing, outline_of_values
+from opweld.frontends.summary import Outline, outline_of_listing, outline_of_values
 from opweld.ir import graph as ir
 from opweld.ir.graph import Key, TensorType, Value, as_values
 from opweld.ir.interpreter import run_reference

@@ -9,11 +9,9 @@ from numpy.ma import MaskedArray
 
 from opweld.errors import InvalidError, require
 from opweld.ir.graph import Graph, Key, TensorType, Value
-from opweld.tensor.dims import Atom, Symbol, atoms_of, resolve
+from opweld.tensor.dims import Atom, Symbol, SymbolValues, atoms_of, resolve
 from opweld.tensor.dtypes import Array, DType
 from opweld.tensor.shapes import show
-
-Sizes = dict[Atom, int]
 
 
 class ShapeError(InvalidError):
@@ -29,7 +27,7 @@ class Signature:
     def of(cls, inputs: Mapping[Key, TensorType]) -> "Signature":
         return cls(Graph({key: Value(tensor) for key, tensor in inputs.items()}, {}))
 
-    def accept(self, inputs: Mapping[Key, object]) -> tuple[list[Array], Sizes]:
+    def accept(self, inputs: Mapping[Key, object]) -> tuple[list[Array], SymbolValues]:
         arrays = self.arrays(inputs)
         return arrays, self.sizes([array.shape for array in arrays])
 
@@ -44,9 +42,9 @@ class Signature:
             raise InvalidError(f"missing input {', '.join(missing)}")
         return [as_array(key, inputs[key], tensor.dtype) for key, tensor in self.inputs.items()]
 
-    def sizes(self, shapes: Iterable[tuple[int, ...]]) -> Sizes:
+    def sizes(self, shapes: Iterable[tuple[int, ...]]) -> SymbolValues:
         """The value of each symbol, given the shape of each input."""
-        sizes: Sizes = {}
+        sizes: dict[Atom, int] = {}
         source: dict[Atom, Key] = {}
         given = list(zip(self.inputs.items(), shapes, strict=True))
         for (key, tensor), shape in given:

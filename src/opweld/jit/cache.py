@@ -24,7 +24,7 @@ from opweld.jit.target import Target
 from opweld.version import VERSION
 
 # The packages whose code may run while a kernel is traced.
-_GENERATOR = ("support", "tensor", "formula", "ir", "ops", "jit", "runtime", "kernels")
+_GENERATOR = ("support", "tensor", "formula", "ir", "ops", "analysis", "jit", "runtime", "kernels")
 _PLAIN = (type(None), bool, int, float, str, tuple, np.float64)
 _DIGEST_BYTES = 32
 MOST_BYTES = 256 << 20  # on disk: the kernels of some hundreds of models

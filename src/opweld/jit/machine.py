@@ -12,7 +12,7 @@ from typing import Any
 from llvmlite import binding
 
 from opweld.jit import trace
-from opweld.jit.exclusion import close_soon, in_llvm
+from opweld.jit.llvm_lock import close_soon, in_llvm
 from opweld.jit.target import Target, host
 from opweld.jit.values import Val
 from opweld.tensor.dtypes import s64
@@ -53,10 +53,17 @@ class Source:
 
 
 class Code:
-    """An object file loaded into this process, until the last reference to it goes."""
+    """An object file, loaded into this process until the last reference to it goes.
+
+    It pickles as its bytes, and is loaded again.
+    """
 
     def __init__(self, object_code: bytes) -> None:
+        self.object_code = object_code
         self.address: int = in_llvm(lambda: self._link(object_code))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Code, (self.object_code,)
 
     def _link(self, object_code: bytes) -> Any:
         builder = binding.JITLibraryBuilder().add_object_img(object_code).add_current_process()

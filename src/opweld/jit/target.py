@@ -11,7 +11,7 @@ from pathlib import Path
 from llvmlite import binding
 
 from opweld.errors import require
-from opweld.jit.exclusion import in_llvm
+from opweld.jit.llvm_lock import in_llvm
 
 KIB = 1024
 CPU_INFO = Path("/proc/cpuinfo")

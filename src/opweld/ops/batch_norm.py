@@ -23,14 +23,14 @@ class BatchNorm(Norm, PerChannel, abstract=True):
 
     def normalized(self, src: Field, mean: Field, variance: Field, affine: Sequence[Field]) -> Any:
         scale = self.inverse_deviation(variance)
-        scale = (scale * affine[0] if affine else scale).kept()
+        scale = (scale * affine[0] if affine else scale).materialize()
         scaled = (src - self.spread(mean, src.rank)) * self.spread(scale, src.rank)
         return scaled + self.spread(affine[1], src.rank) if len(affine) > 1 else scaled
 
     def totals(self, x: Field) -> Field:
         """The sum in each channel."""
         channels = x.shape[self.channel_axis(x.rank)]
-        return x.sum(self.other_axes(x.rank)).reshape([channels]).kept()
+        return x.sum(self.other_axes(x.rank)).reshape([channels]).materialize()
 
     def count(self, x: Field) -> Any:
         """How many elements a channel has."""
@@ -73,7 +73,7 @@ class BatchNormForwardTraining(BatchNorm):
         return [*(a * self.momentum + b * (1 - self.momentum) for a, b in pairs), *new]
 
     def formula(self, src: Field, *others: Field) -> list[Field]:
-        mean = (self.totals(src) / self.count(src)).kept()
+        mean = (self.totals(src) / self.count(src)).materialize()
         centred = src - self.spread(mean, src.rank)
         variance = self.totals(centred * centred) / self.count(src)
         dst = self.normalized(src, mean, variance, others[2:])
@@ -106,7 +106,7 @@ class BatchNormTrainingBackward(BatchNorm):
         inverse, centred = self.inverse_deviation(variance), src - self.spread(mean, src.rank)
         diff_gamma, diff_beta = self.totals(diff * centred) * inverse, self.totals(diff)
         shift, slope, scale = (
-            self.spread(vector.kept(), src.rank)
+            self.spread(vector.materialize(), src.rank)
             for vector in (
                 diff_beta / self.count(src),
                 diff_gamma * inverse / self.count(src),

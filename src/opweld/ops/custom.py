@@ -12,14 +12,14 @@ from opweld.ir.ports import Ports
 from opweld.tensor.dims import Shape
 from opweld.tensor.dtypes import FLOATS
 from opweld.tensor.layout import Layout
-from opweld.tensor.memory import Place
+from opweld.tensor.memory import TensorView
 from opweld.tensor.shapes import broadcast
 
 
 class Custom(Pointwise, abstract=True):
     def check(self, *inputs: TensorType) -> None:
         """Trace the formula now, so that a mistake in it is reported where the op is used."""
-        fields = [stored(Place.temporary(Layout((), tensor.dtype))) for tensor in inputs]
+        fields = [stored(TensorView.temporary(Layout((), tensor.dtype))) for tensor in inputs]
         try:
             self.formula(*fields).dtype  # type: ignore[union-attr] # noqa: B018
         except OpweldError:

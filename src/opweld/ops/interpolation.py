@@ -48,7 +48,7 @@ class Stretch:
 
     def by_output(self, element: Any) -> Field:
         """A table with an entry for each output position."""
-        return Field([self.count], lambda at: element(at[0])).kept()
+        return Field([self.count], lambda at: element(at[0])).materialize()
 
 
 class Resampling(PerChannel, abstract=True):
@@ -123,7 +123,7 @@ class Interpolate(Resampling):
             # Along the last axis elements are gathered one by one: do that once for each row.
             shrinks = any(estimate(s.size) > 2 * estimate(s.count) for s in pending)
             if stretch.axis == src.rank - 1 and self.mode != "nearest" and pending and not shrinks:
-                src = src.kept()
+                src = src.materialize()
         return src
 
     def reference(self, src: Array) -> Array:
@@ -147,7 +147,7 @@ class InterpolateBackward(Resampling):
     def formula(self, src: Field, diff: Field) -> Field:
         changed = [s for s in self.stretches(src.shape) if s.size != s.count]
         for number, stretch in enumerate(changed):
-            diff = self._collected(diff.kept() if number else diff, stretch)
+            diff = self._collected(diff.materialize() if number else diff, stretch)
         return diff
 
     def _collected(self, diff: Field, s: Stretch) -> Field:
@@ -164,8 +164,8 @@ class InterpolateBackward(Resampling):
                 return f.equal(as_expr(s.nearest(y)), at[1]).astype(f32)
             return f.maximum(1 - abs(as_expr(s.place(y) - at[1] * s.unit)) / s.unit, 0)
 
-        starts = Field([s.size], lambda at: as_expr(first(at[0])).astype(s32)).kept()
-        weights = Field([reach, s.size], weight).kept()
+        starts = Field([s.size], lambda at: as_expr(first(at[0])).astype(s32)).materialize()
+        weights = Field([reach, s.size], weight).materialize()
 
         def term(at: At) -> Expr:
             *place, tap = at

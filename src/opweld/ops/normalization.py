@@ -140,7 +140,7 @@ class LayerNormBackward(Trailing):
     def formula(self, src: Field, diff: Field, *others: Field) -> list[Field]:
         axes, gamma = self.axes(src.rank), others[2:3]
         mean, variance = (x.reshape([*x.shape, *[1] * len(axes)]) for x in others[:2])
-        inverse = self.inverse_deviation(variance).kept()
+        inverse = self.inverse_deviation(variance).materialize()
         unit, scaled = (src - mean) * inverse, self.affine(diff, gamma)
         diff_src = (scaled - scaled.mean(axes) - unit * (scaled * unit).mean(axes)) * inverse
         sums = (x.sum(range(axes[0])) for x in (diff * unit, diff))
@@ -206,22 +206,22 @@ class GroupNorm(Standardizing, PerChannel):
 
         def group_mean(x: Field) -> Field:
             """Each channel is summed alone first, which suits either layout."""
-            means = x.mean(range(2, x.rank)).kept()
+            means = x.mean(range(2, x.rank)).materialize()
             grouped = Field(
                 (batch, self.groups, members),
                 lambda at: means[at[0], at[1] * members + at[2], *zeros],
             )
-            return grouped.mean([2]).reshape([batch, self.groups]).kept()
+            return grouped.mean([2]).reshape([batch, self.groups]).materialize()
 
         def by_channel(x: Field) -> Field:
             return Field((batch, channels, *ones), lambda at: x[at[0], at[1] // members])
 
         zeros = [0] * len(space)
         mean = group_mean(first)
-        centred = first - by_channel(mean).kept()
+        centred = first - by_channel(mean).materialize()
         variance = group_mean(centred * centred)
         scale = by_channel(self.inverse_deviation(variance))
-        scale = (scale * affine[0].along(1, src.rank) if affine else scale).kept()
+        scale = (scale * affine[0].along(1, src.rank) if affine else scale).materialize()
         dst = centred * scale + affine[1].along(1, src.rank) if affine else centred * scale
         return [dst.transpose(from_channels_first(self.data_format, src.rank)), mean, variance]
 

@@ -144,7 +144,7 @@ class AvgPool(Averaging, Pool):
     def pool(self, src: Field, slides: list[Slide]) -> Field:
         windows = window_field(src, slides, 0)
         totals = windows.sum(range(src.rank, windows.rank)).reshape(windows.shape[: src.rank])
-        return totals / self.counts(slides).kept()
+        return totals / self.counts(slides).materialize()
 
     def pool_reference(self, src: Array, slides: list[Slide]) -> Array:
         totals = reduce(np.add, (seen for _, seen in window_arrays(src, slides, 0)))

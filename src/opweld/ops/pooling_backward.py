@@ -35,7 +35,7 @@ class MaxPoolBackward(Pooling):
 
     def formula(self, src: Field, diff: Field) -> Any:
         slides, src, diff = self.geometry(src.shape), self.inward(src), self.inward(diff)
-        places, winners = places_of(src), winners_of(src, slides).kept()
+        places, winners = places_of(src), winners_of(src, slides).materialize()
 
         def share(at: At, window: At) -> Expr:
             return f.where(f.equal(winners.get(window, -1), places[at]), diff.get(window), 0)
@@ -73,7 +73,7 @@ class AvgPoolBackward(Averaging):
     def formula(self, diff: Field) -> Any:
         shape = self.output_shape(diff)
         slides = self.geometry(shape)
-        shares = self.inward(diff) * (1 / self.counts(slides)).kept()
+        shares = self.inward(diff) * (1 / self.counts(slides)).materialize()
 
         def share(at: At, window: At) -> Expr:
             covered = TRUE

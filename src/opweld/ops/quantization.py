@@ -22,7 +22,7 @@ from opweld.ir.ports import Ports
 from opweld.tensor import dtypes as t
 from opweld.tensor.dims import Dim, Shape, ceil_div, product
 from opweld.tensor.dtypes import FLOATS, DType
-from opweld.tensor.memory import Buffer, Place
+from opweld.tensor.memory import Buffer, TensorView
 from opweld.tensor.shapes import may_equal, may_match, show
 
 FLOAT8 = (t.f8_e4m3, t.f8_e5m2)
@@ -141,7 +141,7 @@ class Dynamic(Scaling, abstract=True):
         return Field(shape, lambda at: values[tuple(map(operator.floordiv, at, sizes))])
 
 
-class Encoding(Scaling, abstract=True):
+class QuantizeOp(Scaling, abstract=True):
     takes_dtype = True
 
     def formula(self, src: Field, *inputs: Field, dtype: DType) -> Field:
@@ -153,25 +153,25 @@ class Encoding(Scaling, abstract=True):
         return f.rint(steps) if zeros is None else f.rint(steps) + zeros
 
 
-class Decoding(Scaling, abstract=True):
+class DequantizeOp(Scaling, abstract=True):
     def formula(self, src: Field, *inputs: Field) -> Field:
         scales, zeros = self.parameters(src, *inputs)
         return (src if zeros is None else src - zeros) * scales
 
 
-class Quantize(Static, Encoding):
+class Quantize(Static, QuantizeOp):
     """Real numbers to codes, rounding half to even and saturating."""
 
     ports = Ports("src: f32 -> dst: Q", Q=(t.s8, t.u8, *FLOAT8))
 
 
-class Dequantize(Static, Decoding):
+class Dequantize(Static, DequantizeOp):
     """Codes to real numbers."""
 
     ports = Ports("src: Q -> dst: f32", Q=(t.s8, t.u8, *FLOAT8))
 
 
-class DynamicQuantize(Dynamic, Encoding):
+class DynamicQuantize(Dynamic, QuantizeOp):
     """`Quantize`, with scales and zero points as inputs."""
 
     ports = Ports(
@@ -179,7 +179,7 @@ class DynamicQuantize(Dynamic, Encoding):
     )
 
 
-class DynamicDequantize(Dynamic, Decoding):
+class DynamicDequantize(Dynamic, DequantizeOp):
     """`Dequantize`, with scales and zero points as inputs. An s32 result suits a scale of 1."""
 
     ports = Ports(
@@ -214,5 +214,5 @@ def _from_memory(scalar: Field) -> Field:
     """
     value = scalar[()]
     if isinstance(value, Constant) and not (value.dtype.is_float and value.value == 1):
-        return stored(Place.constant(np.array(value.value, value.dtype.numpy)))
+        return stored(TensorView.constant(np.array(value.value, value.dtype.numpy)))
     return scalar

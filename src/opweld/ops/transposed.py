@@ -115,7 +115,7 @@ class Adjoint(Windowed, abstract=True):
         return first.reshape(batch, self.groups, channels // self.groups, *space)
 
 
-class Spreading(Adjoint, abstract=True):
+class BackwardDataLike(Adjoint, abstract=True):
     """From the response to the image: each pixel adds a weighted copy of the filters."""
 
     output_padding: Ints = ()
@@ -141,7 +141,7 @@ class Spreading(Adjoint, abstract=True):
         return image.transpose(from_channels_first(self.data_format, rank))
 
 
-class Correlating(Adjoint, abstract=True):
+class BackwardWeightsLike(Adjoint, abstract=True):
     """From the image and the response to the filters."""
 
     ports = Ports("src: T, diff_dst: T, weights_shape?: s32 -> diff_weights: T", T=FLOATS)
@@ -195,7 +195,7 @@ class Transposed(Adjoint, abstract=True):
         return self.replace(auto_pad="none", pads_begin=before, pads_end=after)
 
 
-class ConvTranspose(Transposed, Spreading):
+class ConvTranspose(Transposed, BackwardDataLike):
     """The gradient of a convolution with respect to its input, as a layer that upsamples.
 
     "IOX" weights are (input channels, output channels / groups, *taps), and "XOI" weights are
@@ -245,7 +245,7 @@ class ConvTranspose(Transposed, Spreading):
         return [replace(slide, before=before, after=after) for slide, (before, after) in pads]
 
 
-class ConvolutionBackwardData(Spreading):
+class ConvolutionBackwardData(BackwardDataLike):
     """The gradient of a convolution with respect to its input, whose shape is `dst_shape`.
 
     The pads are that convolution's. `output_padding` counts only where `dst_shape` is too large
@@ -268,14 +268,14 @@ class ConvolutionBackwardData(Spreading):
         yield self
 
 
-class ConvolutionBackwardWeights(Correlating):
+class ConvolutionBackwardWeights(BackwardWeightsLike):
     """The gradient of a convolution with respect to its weights, whose shape is `weights_shape`."""
 
     image_input = 0
     weights_format: Literal["OIX", "XIO"] = "XIO"
 
 
-class ConvTransposeBackwardWeights(Transposed, Correlating):
+class ConvTransposeBackwardWeights(Transposed, BackwardWeightsLike):
     """The gradient of a transposed convolution with respect to its weights."""
 
     image_input = 1

@@ -4,8 +4,8 @@ A pattern only groups ops. Each keeps its attributes and no kernel is named, so 
 every number type and post-op. A second pattern is what to try if no kernel takes the first.
 """
 
+from opweld.analysis.dequantization import is_conversion, is_int8_product
 from opweld.ir.op import Op, Pointwise, View
-from opweld.kernels.attention import multiplies_codes
 from opweld.match.patterns import (
     OneOp,
     Pattern,
@@ -32,10 +32,10 @@ from opweld.ops.movement import Concat, StaticReshape, StaticTranspose
 from opweld.ops.normalization import Norm
 from opweld.ops.pooling import Pool
 from opweld.ops.positional import Dropout
-from opweld.ops.quantization import Decoding, Encoding
+from opweld.ops.quantization import DequantizeOp, QuantizeOp
 from opweld.ops.reduction import ReduceSum, Reduction
 from opweld.ops.softmax import LogSoftmax, SoftMax, SoftMaxBackward
-from opweld.ops.transposed import Spreading
+from opweld.ops.transposed import BackwardDataLike
 from opweld.ops.unary import Exp, ReLU
 from opweld.ops.unary_backward import ReLUBackward
 from opweld.partition import conditions as c
@@ -49,10 +49,10 @@ MOST_REPEATED = 8  # producers that a norm computes again in each of its passes
 # ---- What feeds an op ----
 
 views = repeat(having(View), at_most=3)
-conversions = repeat(having(View, Cast).given(c.is_unshared), at_most=3)
-decoded = having(Decoding).given(c.is_unshared) >> conversions
+conversions = repeat(having(View, Cast).where(is_conversion).given(c.is_unshared), at_most=3)
+decoded = having(DequantizeOp).given(c.is_unshared) >> conversions
 operand = optional(decoded)
-prepared = anything(c.is_source) >> repeat(having(View, Encoding), at_most=4)
+prepared = anything(c.is_source) >> repeat(having(View, QuantizeOp), at_most=4)
 weights = either(
     optional(prepared) >> decoded,
     having(Cast).where(c.widens).given(c.is_unshared) >> views,
@@ -67,7 +67,7 @@ def producers(*kinds: type[Op], at_most: int = MOST_OPS) -> Pattern:
 
 cheap_producers = producers(
     *(Add, Subtract, Multiply, Maximum, Minimum, Select, BiasAdd, ReLU, ReLUBackward),
-    *(Cast, Decoding, Gather),
+    *(Cast, DequantizeOp, Gather),
     at_most=MOST_REPEATED,
 )
 
@@ -75,14 +75,14 @@ cheap_producers = producers(
 
 follower = having(Pointwise).exposing(1).given(c.keeps_shape).given(c.runs_as_often)  # 1: a mask
 # Dequantisation belongs to its reader, so it comes along only if that is a post-op too.
-post_op = follower.but(Decoding)
+post_op = follower.but(DequantizeOp)
 decoding_follower = follower.given(c.leaves_codes_to_products).of(rest=operand)
 post_ops = subgraph(decoding_follower, at_most=MOST_OPS) >> anything(c.is_not_decoded)
 # A result that others read too can still be prepared for the next product, as in pre-activation.
 second_result = optional(
     exposed()
     >> subgraph(post_op.given(c.reads_nothing_new), at_most=MOST_OPS)
-    >> context(having(MatMul, Convolution, Decoding))
+    >> context(having(MatMul, Convolution, DequantizeOp))
 )
 
 
@@ -103,12 +103,12 @@ def with_post_ops(kind: type[Op]) -> list[Pattern]:
 @define(Tier.BLOCK, kind="sdp")
 def attention() -> list[Pattern]:
     """Scaled, masked, causal, multi-query or grouped-query, with dropout and statistics."""
-    head = repeat(having(View, Decoding, Cast, Select).given(c.is_unshared), at_most=6)
+    head = repeat(having(View, DequantizeOp, Cast, Select).given(c.is_unshared), at_most=6)
     between = subgraph(having(Pointwise, StaticTranspose, StaticReshape), at_most=MOST_OPS)
     softmax = between >> having(SoftMax).exposing(1) >> between
     mix = either(having(MatMul).of(anything(), head), having(MatMul).at(1).of(head))
-    tail = post_ops >> views >> repeat(having(Reorder, Cast, Encoding), at_most=3)
-    of_floats = having(MatMul).where(lambda node: not multiplies_codes(node))
+    tail = post_ops >> views >> repeat(having(Reorder, Cast, QuantizeOp), at_most=3)
+    of_floats = having(MatMul).where(lambda node: not is_int8_product(node))
     reshaped_mask = feeders(having(StaticReshape).of(anything(c.is_source)), at_most=2)
     return [
         having(MatMul).of(head, head) >> softmax >> mix >> tail >> reshaped_mask,
@@ -123,7 +123,7 @@ def convolution() -> list[Pattern]:
 
 @define(Tier.ANCHORED, kind="convtranspose_post_ops")
 def transposed_convolution() -> list[Pattern]:
-    return with_post_ops(Spreading)
+    return with_post_ops(BackwardDataLike)
 
 
 @define(Tier.ANCHORED, kind="matmul_post_ops")
@@ -133,7 +133,7 @@ def matmul() -> list[Pattern]:
 
 @define(Tier.ANCHORED, kind="pooling_post_ops")
 def pooling() -> Pattern:
-    requantized = optional(views >> having(Encoding))
+    requantized = optional(views >> having(QuantizeOp))
     return having(Pool).of(operand) >> post_ops >> requantized >> second_result
 
 
@@ -151,7 +151,7 @@ def normalization() -> Pattern:
 @define(Tier.ANCHORED, kind="reduction_post_ops")
 def reduction() -> list[Pattern]:
     """The first pattern is any norm or softmax that is spelled out in simple ops."""
-    on_rows = having(Pointwise, Reduction).but(Decoding).given(c.stays_in_rows)
+    on_rows = having(Pointwise, Reduction).but(DequantizeOp).given(c.stays_in_rows)
     rows = subgraph(on_rows.given(c.runs_as_often), at_most=MOST_OPS)
     return [
         having(Reduction).where(c.reduces_rows) >> rows >> producers(Pointwise, Gather),

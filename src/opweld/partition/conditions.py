@@ -1,34 +1,18 @@
 """When an op is worth fusing. A near miss quotes the first line of the condition that failed."""
 
-from weakref import WeakKeyDictionary
-
+from opweld.analysis.constants import is_constant
 from opweld.ir.graph import Node, Value
 from opweld.ir.op import Pointwise
-from opweld.kernels.planning import TASK_WORK
 from opweld.match.state import State
 from opweld.ops.cast import Cast
 from opweld.ops.convolution import Convolution
 from opweld.ops.indexing import Gather
-from opweld.ops.quantization import Decoding
+from opweld.ops.quantization import DequantizeOp
 from opweld.ops.reduction import Reduction
 from opweld.tensor.dtypes import f32
 from opweld.tensor.estimates import estimate
 
-_constant = WeakKeyDictionary[Value, bool]()  # so that each value is looked into once
-
-
-def is_constant(value: Value) -> bool:
-    """Whether constants alone decide it, so that it can be computed once, while compiling."""
-    pending = [value]
-    while value not in _constant:
-        last = pending[-1]
-        sources = last.producer.inputs if last.producer else ()
-        if unknown := [source for source in sources if source not in _constant]:
-            pending += unknown
-        else:
-            given = last.producer or last.constant is not None
-            _constant[pending.pop()] = bool(given) and all(_constant[source] for source in sources)
-    return _constant[value]
+SHORT_ROW = 8192  # elements: a single row up to this long is not worth sharing among threads
 
 
 def is_source(value: Value) -> bool:
@@ -47,7 +31,7 @@ def keeps_shape(node: Node, match: State) -> bool:
 def broadcasts_against_inputs(node: Node, match: State) -> bool:
     """Where another op computes the larger operand, this op is better as a post-op of that one."""
     outside = (v.producer for v in node.inputs if v.producer and v.producer not in match.nodes)
-    return not keeps_shape(node, match) and all(isinstance(n.op, Decoding) for n in outside)
+    return not keeps_shape(node, match) and all(isinstance(n.op, DequantizeOp) for n in outside)
 
 
 def runs_as_often(node: Node, match: State) -> bool:
@@ -57,12 +41,12 @@ def runs_as_often(node: Node, match: State) -> bool:
 
 def leaves_codes_to_products(node: Node, match: State) -> bool:
     """Codes are decoded early only for ops that would not read them faster themselves."""
-    readers = match.graph.readers[node.outputs[0]] if isinstance(node.op, Decoding) else []
+    readers = match.graph.readers[node.outputs[0]] if isinstance(node.op, DequantizeOp) else []
     return all(isinstance(r.op, Pointwise) and not isinstance(r.op, Cast) for r in readers)
 
 
 def is_not_decoded(value: Value) -> bool:
-    return not (value.producer and isinstance(value.producer.op, Decoding))
+    return not (value.producer and isinstance(value.producer.op, DequantizeOp))
 
 
 def reads_nothing_new(node: Node, match: State) -> bool:
@@ -84,10 +68,10 @@ def is_read_in_step(node: Node, match: State) -> bool:
     """
     value = node.outputs[0]
     for reader in match.graph.readers[value]:
-        if isinstance(reader.op, Decoding | Gather):
+        if isinstance(reader.op, DequantizeOp | Gather):
             return False
         whole = reader.outputs[0] if isinstance(reader.op, Pointwise) else reader.inputs[0]
-        if whole.shape != value.shape and not isinstance(node.op, Gather | Decoding):
+        if whole.shape != value.shape and not isinstance(node.op, Gather | DequantizeOp):
             return False
     return True
 
@@ -105,7 +89,7 @@ def reduces_rows(node: Node) -> bool:
     """A task can own a row only if the last axis is reduced and kept, and a lone row is short."""
     src, results = node.inputs[0], node.outputs[0].shape
     kept = src.rank == len(results) > 0 and results[-1] == 1 != src.shape[-1]
-    return kept and (any(size != 1 for size in results) or estimate(src.type.size) <= TASK_WORK)
+    return kept and (any(size != 1 for size in results) or estimate(src.type.size) <= SHORT_ROW)
 
 
 def has_formula(node: Node) -> bool:

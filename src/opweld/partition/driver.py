@@ -16,7 +16,7 @@ from opweld.match.search import Match, best_at
 from opweld.ops.markers import Wildcard
 from opweld.partition.definition import Engine, Fusion
 from opweld.partition.registry import chosen
-from opweld.partition.verbose import log
+from opweld.support.log import log
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from opweld.ops.batch_norm import BatchNormInference
 from opweld.ops.convolution import Convolution
 from opweld.ops.matmul import MatMul
 from opweld.ops.window import to_channels_first
-from opweld.passes.sweep import made_by, sweep
+from opweld.passes.support.sweep import made_by, sweep
 from opweld.tensor.dtypes import f32
 
 

@@ -11,9 +11,9 @@ from opweld.ir.graph import Graph, Node, Value
 from opweld.ir.interpreter import evaluate_node
 from opweld.ir.op import View
 from opweld.ops.cast import Cast
-from opweld.ops.quantization import Decoding
+from opweld.ops.quantization import DequantizeOp
 from opweld.ops.window import Windowed
-from opweld.passes.sweep import sweep
+from opweld.passes.support.sweep import sweep
 from opweld.tensor.dims import Sym
 from opweld.tensor.dtypes import Array, bf16, f16, f32, s32
 
@@ -49,10 +49,10 @@ def _is_free(node: Node, arrays: list[Array]) -> bool:
 
 def _widens(node: Node) -> bool:
     """Kernels widen such weights themselves. Codes of s32 are only ever a bias."""
-    if not isinstance(node.op, Decoding | Cast):
+    if not isinstance(node.op, DequantizeOp | Cast):
         return False
     src, dst = node.inputs[0], node.outputs[0]
-    if isinstance(node.op, Decoding):
+    if isinstance(node.op, DequantizeOp):
         return src.dtype is not s32
     return src.dtype in (bf16, f16) and dst.dtype is f32 and src.type.size != 1
 

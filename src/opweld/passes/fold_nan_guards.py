@@ -8,7 +8,7 @@ from opweld.ir.graph import Graph, Node, Value
 from opweld.ops.binary import Select
 from opweld.ops.softmax import SoftMax
 from opweld.ops.unary import IsNaN
-from opweld.passes.sweep import made_by, sweep
+from opweld.passes.support.sweep import made_by, sweep
 
 
 def fold_nan_guards(graph: Graph) -> Graph:

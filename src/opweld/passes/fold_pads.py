@@ -10,7 +10,7 @@ from opweld.ir.graph import Graph, Node, Value
 from opweld.ops.convolution import Convolution
 from opweld.ops.padding import Pad
 from opweld.ops.window import permuted, to_channels_first
-from opweld.passes.sweep import made_by, sweep
+from opweld.passes.support.sweep import made_by, sweep
 
 
 def fold_pads(graph: Graph) -> Graph:

@@ -13,7 +13,7 @@ from opweld.ops.cast import Cast, Reorder
 from opweld.ops.movement import Concat, Expand, Slice, StaticReshape, StaticTranspose
 from opweld.ops.padding import Pad
 from opweld.passes.fold_constants import folded
-from opweld.passes.sweep import made_by, sweep
+from opweld.passes.support.sweep import made_by, sweep
 from opweld.tensor.dims import Shape
 from opweld.tensor.layout import Layout
 

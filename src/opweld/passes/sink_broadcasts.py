@@ -6,8 +6,8 @@ After:  it is converted once for each key, and its readers see that it is the sa
 
 from opweld.ir.graph import Graph, Node, Value
 from opweld.ops.movement import Expand
-from opweld.passes.pointwise import is_movable, moved
-from opweld.passes.sweep import made_by, sweep
+from opweld.passes.support.pointwise import is_movable, moved
+from opweld.passes.support.sweep import made_by, sweep
 
 
 def sink_broadcasts(graph: Graph) -> Graph:

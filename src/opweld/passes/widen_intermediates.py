@@ -15,7 +15,7 @@ from opweld.ops.indexing import Gather, GatherElements, GatherND
 from opweld.ops.matmul import MatMul
 from opweld.ops.movement import Concat
 from opweld.ops.padding import Pad
-from opweld.ops.quantization import Decoding
+from opweld.ops.quantization import DequantizeOp
 from opweld.ops.scatter import Scatter
 from opweld.tensor.dtypes import DType, bf16, f16, f32
 
@@ -61,7 +61,7 @@ def _only_moves(node: Node) -> bool:
 def _reads_narrow_operands(node: Node, inputs: list[Value]) -> bool:
     """Scales can be read as they are. So can bf16 weights, by an instruction that needs the other
     operand in bf16 too. That one comes through memory, and rounding it cannot overflow."""
-    if isinstance(node.op, Decoding):
+    if isinstance(node.op, DequantizeOp):
         return all(new.dtype is old.dtype for new, old in zip(inputs, node.inputs, strict=True))
     is_product = isinstance(node.op, MatMul)
     return is_product and inputs[1].dtype is bf16 and inputs[1].constant is not None

@@ -1,1 +1,1 @@
-"""Run machine code: the calling convention, the thread pool and the arena."""
+"""Link and run machine code: the calling convention, the executable, the arena and the threads."""

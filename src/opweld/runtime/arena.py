@@ -1,7 +1,7 @@
-"""Plan one arena for all temporaries, from their lifetimes.
+"""Memory planning: put all temporaries in one arena, from their live ranges.
 
-Buffers that are never live together share a slot. The sharing is decided once, on symbolic sizes,
-so a new input shape only has to add up the slots.
+Buffers that are never live together form a group, and share their memory. The groups are decided
+once, on guessed sizes. A new input shape only has to add up the real size of each group.
 """
 
 from collections import defaultdict
@@ -11,29 +11,30 @@ from opweld.tensor.estimates import estimate
 from opweld.tensor.memory import Buffer
 
 
-def share_slots(steps: Sequence[Sequence[Buffer]]) -> list[list[Buffer]]:
-    """Group the temporaries that `steps` use. Each lives from its first step to its last."""
+def plan_arena(steps: Sequence[Sequence[Buffer]]) -> list[list[Buffer]]:
+    """Group the buffers that `steps` use. Each lives from its first step to its last."""
     last_use = {buffer: number for number, step in enumerate(steps) for buffer in step}
-    slots: list[list[Buffer]] = []
+    groups: list[list[Buffer]] = []
     sizes: list[float] = []
-    slot_of: dict[Buffer, int] = {}
+    placed: set[Buffer] = set()
     free: list[int] = []
     expiring = defaultdict[int, list[int]](list)
     for number, step in enumerate(steps):
         for buffer in step:
-            if buffer.role != "temporary" or buffer in slot_of:
+            if buffer in placed:
                 continue
             size = estimate(buffer.nbytes)
             if free:
-                # Grow as little as possible; among equals, the slot freed last is still in cache.
-                slot = min(reversed(free), key=lambda s: max(size - sizes[s], 0))
-                free.remove(slot)
+                # Grow as little as possible; among equals, the group freed last is still in cache.
+                group = min(reversed(free), key=lambda g: max(size - sizes[g], 0))
+                free.remove(group)
             else:
-                slot = len(slots)
-                slots.append([])
+                group = len(groups)
+                groups.append([])
                 sizes.append(0)
-            slots[slot].append(buffer)
-            sizes[slot], slot_of[buffer] = max(sizes[slot], size), slot
-            expiring[last_use[buffer]].append(slot)
+            groups[group].append(buffer)
+            placed.add(buffer)
+            sizes[group] = max(sizes[group], size)
+            expiring[last_use[buffer]].append(group)
         free += expiring.pop(number, [])
-    return slots
+    return groups

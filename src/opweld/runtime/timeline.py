@@ -5,14 +5,14 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 
-from opweld.runtime.kernel import Kernel
+from opweld.runtime.executable import Step
 from opweld.tensor.dims import Atom
 from opweld.tensor.dtypes import Array
 
 
 @dataclass(frozen=True)
 class Timeline:
-    kernels: Sequence[Kernel]
+    steps: Sequence[Step]
     sizes: dict[Atom, int]
     # [step, thread]: seconds into the run at which the thread began, ran out of tasks, and saw
     # the step end. NaN where it took no part.

@@ -68,7 +68,7 @@ class Sym:
 
     def __repr__(self) -> str:
         words = (
-            "*".join([str(factor)] * (factor != 1 or not atoms) + [repr(a) for a in atoms])
+            "*".join(map(repr, atoms if factor == 1 and atoms else (factor, *atoms)))
             for atoms, factor in self.terms.items()
         )
         return " + ".join(words).replace("+ -", "- ").replace(" 1*", " ")
@@ -101,6 +101,7 @@ class Atom(Sym):
 
 Dim: TypeAlias = int | Sym
 Shape: TypeAlias = tuple[Dim, ...]
+SymbolValues: TypeAlias = Mapping[Atom, int]  # what the inputs of one run make of each symbol
 Monomial: TypeAlias = tuple[Atom, ...]
 
 
@@ -145,6 +146,9 @@ class Argument(Atom):
 
     def __repr__(self) -> str:
         return repr(self.value)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Argument, (self.value,)
 
 
 class Call(Atom):

@@ -14,7 +14,7 @@ from opweld.tensor.layout import Layout
 from opweld.tensor.shapes import MOST_BYTES
 
 
-@dataclass(eq=False)
+@dataclass(frozen=True, eq=False)
 class Buffer:
     """A run of bytes.
 
@@ -34,23 +34,23 @@ class Buffer:
 
 
 @dataclass(frozen=True)
-class Place:
-    """A tensor in a buffer."""
+class TensorView:
+    """A tensor in a buffer, like MLIR's memref."""
 
     buffer: Buffer
     layout: Layout
 
     @classmethod
-    def temporary(cls, layout: Layout) -> Place:
-        """Kernels hold 4-bit values one to a byte, as arrays do."""
-        return cls(Buffer("temporary", layout.span * layout.dtype.numpy.itemsize), layout)
+    def temporary(cls, layout: Layout, slack: int = 0) -> TensorView:
+        """With `slack` bytes after it. Kernels hold 4-bit values one to a byte, as arrays do."""
+        return cls(Buffer("temporary", layout.span * layout.dtype.numpy.itemsize + slack), layout)
 
     @classmethod
-    def external(cls, layout: Layout) -> Place:
+    def external(cls, layout: Layout) -> TensorView:
         return cls(Buffer("external", layout.span * layout.dtype.numpy.itemsize), layout)
 
     @classmethod
-    def constant(cls, array: Array) -> Place:
+    def constant(cls, array: Array) -> TensorView:
         """The array where it lies, if its strides allow."""
         if any(stride < 0 or stride % array.itemsize for stride in array.strides):
             array = np.ascontiguousarray(array)
@@ -82,8 +82,8 @@ class Place:
         strides = [stride * data.itemsize for stride in numbers[layout.rank + 1 :]]
         return as_strided(data[start:], shape, strides, writeable=False)
 
-    def viewed(self, layout: Layout) -> Place:
-        return Place(self.buffer, layout)
+    def viewed(self, layout: Layout) -> TensorView:
+        return TensorView(self.buffer, layout)
 
-    def transposed(self, order: tuple[int, ...]) -> Place:
+    def transposed(self, order: tuple[int, ...]) -> TensorView:
         return self.viewed(self.layout.transposed(order))

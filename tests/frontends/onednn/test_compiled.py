@@ -106,7 +106,7 @@ def test_in_place(shape, monkeypatch):
     compiled, x, y = part.compile(), fenced(normal(*shape)), normal(*shape, seed=1)
     assert compiled.inplace_ports == [(0, 4), (3, 4)]
     expected, one = (x + 1) * y, np.ones((), np.float32)
-    monkeypatch.delattr("opweld.compiler.forms.Form.allocate")  # so nothing can be copied
+    monkeypatch.delattr("opweld.compiler.array_spec.Form.allocate")  # so nothing can be copied
     compiled.execute([x, one, y], [x])
     assert_close(x, expected)
 

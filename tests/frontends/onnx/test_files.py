@@ -68,8 +68,7 @@ def test_weights_that_are_written_twice_are_held_once():
     outputs = "float[n, 24] a, float[n, 24] b, float[n, 24] c"
     nodes = "a = MatMul (x, u) \n b = MatMul (x, v) \n c = MatMul (x, w)"
     source = model(f"(float[n, 40] x) => ({outputs}) {{ {nodes} }}", u=WEIGHTS, v=WEIGHTS, w=other)
-    slots = opweld.compile(source).general.schedule.slots
-    assert sum(getattr(slot, "role", "") == "constant" for slot in slots) == 2
+    assert len(opweld.compile(source).general.executor.executable.constants) == 2
 
 
 def test_data_outside_the_folder_is_refused(tmp_path):

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import opweld
-from opweld.frontends.lowering.resize import Rounding
+from opweld.frontends.decompositions.resize import Rounding
 from tests.frontends.onnx.writing import agree, model, one_node
 
 TRANSFORMS = ["asymmetric", "half_pixel", "pytorch_half_pixel", "half_pixel_symmetric"]

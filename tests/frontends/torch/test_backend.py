@@ -15,7 +15,7 @@ import opweld.torch
 from opweld.compiler import pipeline
 from opweld.frontends.torch import segment
 from opweld.frontends.torch.weights import STEADY_CALLS
-from opweld.runtime.pool import pool
+from opweld.runtime.thread_pool import pool
 from tests.frontends.torch.common import assert_same, check, compiled
 
 

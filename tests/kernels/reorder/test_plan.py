@@ -6,21 +6,21 @@ import pytest
 from opweld import Layout
 from opweld.jit.memory import LINE_BYTES
 from opweld.jit.target import TARGETS, host
-from opweld.kernels.reorder import plan_reorder
-from opweld.kernels.reorder.nodes import element_boxes, padding_boxes
+from opweld.kernels.reorder.boxes import element_boxes, padding_boxes
+from opweld.kernels.reorder.plan import plan_reorder
 from opweld.kernels.reorder.tiling import HALF
 from opweld.runtime.arrays import address_of
 from opweld.runtime.schedule import Schedule
 from opweld.tensor.dims import Symbol
 from opweld.tensor.dtypes import convert
 from opweld.tensor.estimates import estimate
-from opweld.tensor.memory import Buffer, Place
+from opweld.tensor.memory import Buffer, TensorView
 from tests.helpers import fenced
 from tests.kernels.reorder import model
 
 
 def plan(src, dst, target=None):
-    ends = [Place(Buffer("external"), layout) for layout in (src, dst)]
+    ends = [TensorView(Buffer("external"), layout) for layout in (src, dst)]
     return plan_reorder(*ends, target or host()), [end.buffer for end in ends]
 
 
@@ -40,7 +40,7 @@ def check_once(src, dst, target):
 
 
 def spelled(boxes):
-    return [("".join(map(repr, box.nodes)), box.src, box.dst) for box in boxes]
+    return [("".join(map(repr, box.dims)), box.src, box.dst) for box in boxes]
 
 
 def test_nodes_are_matched_sorted_and_merged():

@@ -12,13 +12,13 @@ from opweld.errors import InvalidError, UnsupportedError, blaming, require
 from opweld.frontends.bounds import too_large
 from opweld.ir.signature import as_array
 from opweld.jit.target import host
-from opweld.kernels.reorder import plan_reorder
+from opweld.kernels.reorder.plan import plan_reorder
 from opweld.runtime.arrays import address_of, aligned_bytes
 from opweld.runtime.schedule import Schedule
 from opweld.tensor.dtypes import Array
 from opweld.tensor.layout import Layout
 from opweld.tensor.logical import LogicalTensor
-from opweld.tensor.memory import Place
+from opweld.tensor.memory import TensorView
 from opweld.tensor.shapes import MOST_BYTES, show
 
 
@@ -41,7 +41,7 @@ class Port:
                 raise too_large(f"'{tensor}'", tensor.nbytes)
             plain = Layout(layout.shape, layout.dtype)
             sides = (plain, layout) if written else (layout, plain)
-            src, dst = map(Place.external, sides)
+            src, dst = map(TensorView.external, sides)
             kernel = plan_reorder(src, dst, host())
             self._reorder = Schedule([kernel], [src.buffer, dst.buffer], host(), threads)
 

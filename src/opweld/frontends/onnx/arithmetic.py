@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from opweld import ops
-from opweld.frontends.lowering.tensors import axis_of, cast, cumulative, number, widened
+from opweld.frontends.decompositions.tensors import axis_of, cast, cumulative, number, widened
 from opweld.frontends.onnx.files import element_type
 from opweld.frontends.onnx.site import Site, converts
 from opweld.frontends.onnx.symbolic import Symbolic, Tensor, is_short, of_sizes

@@ -2,7 +2,7 @@
 
 from opweld import ops
 from opweld.errors import require
-from opweld.frontends.lowering.tensors import axis_of, flip, pick, unsqueeze
+from opweld.frontends.decompositions.tensors import axis_of, flip, pick, unsqueeze
 from opweld.frontends.onnx.site import Site, converts
 from opweld.frontends.onnx.symbolic import Tensor, as_value
 from opweld.ir.graph import Value

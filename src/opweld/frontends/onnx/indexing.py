@@ -2,7 +2,7 @@
 
 from opweld import ops
 from opweld.errors import require
-from opweld.frontends.lowering.tensors import (
+from opweld.frontends.decompositions.tensors import (
     axis_of,
     cast,
     iota,

@@ -4,8 +4,8 @@ from typing import Any
 
 from opweld import ops
 from opweld.errors import require
-from opweld.frontends.lowering.einsum import einsum
-from opweld.frontends.lowering.tensors import cast, full, iota, number, pad, widened
+from opweld.frontends.decompositions.einsum import einsum
+from opweld.frontends.decompositions.tensors import cast, full, iota, number, pad, widened
 from opweld.frontends.onnx.site import Site, converts
 from opweld.ir.graph import Value
 from opweld.ir.op import Op

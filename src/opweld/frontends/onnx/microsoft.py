@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from opweld import ops
 from opweld.errors import require
-from opweld.frontends.lowering.tensors import cast, full, iota, split
+from opweld.frontends.decompositions.tensors import cast, full, iota, split
 from opweld.frontends.onnx.layers import conv, gemm
 from opweld.frontends.onnx.norms import layer_norm, rms_norm
 from opweld.frontends.onnx.site import CONVERTERS, Site, converts

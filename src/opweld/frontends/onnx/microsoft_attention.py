@@ -5,8 +5,8 @@ from collections.abc import Iterable
 
 from opweld import ops
 from opweld.errors import require
-from opweld.frontends.lowering import attention as a
-from opweld.frontends.lowering.tensors import (
+from opweld.frontends.decompositions import attention as a
+from opweld.frontends.decompositions.tensors import (
     cast,
     iota,
     narrow,

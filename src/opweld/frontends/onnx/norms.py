@@ -1,7 +1,7 @@
 """ONNX's normalisations, softmax among them."""
 
 from opweld import ops
-from opweld.frontends.lowering.tensors import axis_of, cast, iota, number, unsqueeze, widened
+from opweld.frontends.decompositions.tensors import axis_of, cast, iota, number, unsqueeze, widened
 from opweld.frontends.onnx.site import Site, converts
 from opweld.ir.graph import Value
 from opweld.tensor.dims import product

@@ -9,7 +9,7 @@ import numpy as np
 
 from opweld import ops
 from opweld.errors import require
-from opweld.frontends.lowering.tensors import axis_of, iota, narrow
+from opweld.frontends.decompositions.tensors import axis_of, iota, narrow
 from opweld.frontends.onnx.files import element_type
 from opweld.frontends.onnx.layers import convolution
 from opweld.frontends.onnx.site import Site, converts

@@ -10,8 +10,8 @@ import numpy as np
 
 from opweld import ops
 from opweld.errors import require
-from opweld.frontends.lowering import resize
-from opweld.frontends.lowering.tensors import axis_of, cast, iota, number, pick
+from opweld.frontends.decompositions import resize
+from opweld.frontends.decompositions.tensors import axis_of, cast, iota, number, pick
 from opweld.frontends.onnx.site import Site, converts
 from opweld.ir.graph import Value
 from opweld.tensor.dims import Dim, product

@@ -7,8 +7,8 @@ import numpy as np
 from opweld import ops
 from opweld.errors import require
 from opweld.frontends.bounds import check_size
-from opweld.frontends.lowering import tensors as lowering
-from opweld.frontends.lowering.tensors import axis_of, distinct_axes
+from opweld.frontends.decompositions import tensors as lowering
+from opweld.frontends.decompositions.tensors import axis_of, distinct_axes
 from opweld.frontends.onnx.site import Site, converts
 from opweld.frontends.onnx.symbolic import Symbolic, Tensor, are_sizes, as_value, is_short, of_sizes
 from opweld.ir.graph import Value

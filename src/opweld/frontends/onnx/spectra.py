@@ -4,7 +4,7 @@ import numpy as np
 
 from opweld import ops
 from opweld.errors import require
-from opweld.frontends.lowering.tensors import axis_of, iota, narrow, unsqueeze
+from opweld.frontends.decompositions.tensors import axis_of, iota, narrow, unsqueeze
 from opweld.frontends.onnx.site import Site, converts
 from opweld.ir.graph import Value
 from opweld.tensor.shapes import may_fit

@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from opweld.errors import UnsupportedError
-from opweld.frontends.lowering.tensors import cast
+from opweld.frontends.decompositions.tensors import cast
 from opweld.ir.graph import TensorType, Value
 from opweld.ops.creation import Sizes as SizesOp
 from opweld.tensor.dims import Atom, Call, Dim, Sym, at_most, terms_of

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from opweld import ops
-from opweld.frontends.lowering.attention import (
+from opweld.frontends.decompositions.attention import (
     Attended,
     attend,
     band,
@@ -13,7 +13,7 @@ from opweld.frontends.lowering.attention import (
     share_heads,
     split_heads,
 )
-from opweld.frontends.lowering.tensors import number, split, unsqueeze
+from opweld.frontends.decompositions.tensors import number, split, unsqueeze
 from opweld.frontends.torch.site import Results, Site, cast, decline_unless, lowers
 from opweld.ir.graph import Value
 from opweld.tensor.dtypes import boolean, f32

@@ -24,7 +24,7 @@ from opweld.frontends.torch.tensors import (
     symbol_values,
 )
 from opweld.frontends.torch.weights import Watch
-from opweld.runtime.schedule import Fork
+from opweld.runtime.executor import Fork
 from opweld.support.recent import REMEMBERED_SHAPES
 from opweld.tensor.dims import Atom, resolve
 
@@ -90,7 +90,7 @@ class Segment:
             addresses = [t.data_ptr() for t in (*inputs, *outputs) if t is not None]
             if len(addresses) == len(inputs) + len(outputs):
                 with suppress(InvalidError):  # a bad index: callers expect torch's own error
-                    program.schedule.run(addresses, sizes, _torchs_threads(threads))
+                    program.executor.run(addresses, sizes, _torchs_threads(threads))
                     return outputs
             else:
                 self.failure = "an input is not what torch traced"

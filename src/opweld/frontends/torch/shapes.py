@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from opweld import ops
-from opweld.frontends.lowering import tensors
+from opweld.frontends.decompositions import tensors
 from opweld.frontends.torch.site import (
     Operand,
     Results,

@@ -13,7 +13,7 @@ from torch import fx
 
 from opweld import ops
 from opweld.errors import UnsupportedError
-from opweld.frontends.lowering import tensors
+from opweld.frontends.decompositions import tensors
 from opweld.frontends.torch.tensors import type_of
 from opweld.ir.graph import TensorType, Value
 from opweld.support.cached import cached_property

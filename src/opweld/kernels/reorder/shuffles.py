@@ -10,16 +10,16 @@ from typing import TypeAlias
 
 from opweld.jit.lanes import joined, padded, part, transposed_squares
 from opweld.jit.values import Val, const, shuffle
-from opweld.kernels.reorder.tiling import HALF, Tile
+from opweld.kernels.reorder.tiling import HALF, ReorderTile
 from opweld.tensor.dtypes import u8, u16, u32, u64
 
-Load: TypeAlias = Callable[[int, int, int], Val]
+RowLoader: TypeAlias = Callable[[int, int, int], Val]
 
 _WORDS = {8: u8, 16: u16, 32: u32, 64: u64}
 
 
 def rearranged(
-    tile: Tile, load: Load, element_bits: int, register: int
+    tile: ReorderTile, load: RowLoader, element_bits: int, register: int
 ) -> Iterator[tuple[int, Val]]:
     rows, columns, run = tile.shape
     if tile.method == "interleave":

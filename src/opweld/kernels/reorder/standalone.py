@@ -1,6 +1,7 @@
 """A reorder that runs by itself, on the caller's memory.
 
-It does what reorders inside programs need not: scales, packed 4-bit values, and streaming. What
+It does what reorders inside programs need not: scales, packed 4-bit values, and non-temporal
+stores. What
 the tiles cannot do in one pass goes through a temporary.
 """
 
@@ -13,24 +14,24 @@ import numpy as np
 from opweld.errors import UnsupportedError, require
 from opweld.jit.memory import LINE_BYTES
 from opweld.jit.target import Target
-from opweld.kernels.planning import Declined
-from opweld.kernels.reorder.arithmetic import Arithmetic
-from opweld.kernels.reorder.nibbles import Nibbles
-from opweld.kernels.reorder.plan import Planner
+from opweld.kernels.common import Declined
+from opweld.kernels.reorder.convert import Conversion
+from opweld.kernels.reorder.int4 import Int4Repack
+from opweld.kernels.reorder.plan import ReorderPlanner
 from opweld.runtime.kernel import Kernel
 from opweld.runtime.schedule import Schedule
 from opweld.support.cached import cached_property
 from opweld.tensor.dims import Argument, product, static
 from opweld.tensor.dtypes import Array, f32, s32
 from opweld.tensor.layout import Layout
-from opweld.tensor.memory import Buffer, Place
+from opweld.tensor.memory import Buffer, TensorView
 
 # A source and result that are this large together push each other out of a shared last-level cache.
-STREAMING_BYTES = 16 << 20
+NONTEMPORAL_BYTES = 16 << 20
 
 
 @dataclass(frozen=True, eq=False)
-class Scaling:
+class ReorderScaling:
     """dst = (src_scales * (src - src_zero_point) + beta * dst) / dst_scales + dst_zero_point"""
 
     src_scales: Array | None = None
@@ -39,8 +40,8 @@ class Scaling:
     dst_zero_point: int = 0
     beta: float = 0.0
 
-    def planned(self, src: Layout, dst: Layout) -> tuple[Arithmetic, tuple[int, ...]]:
-        """The arithmetic, and the stride of its tables along each axis."""
+    def planned(self, src: Layout, dst: Layout) -> tuple[Conversion, tuple[int, ...]]:
+        """The conversion, and the stride of its tables along each axis."""
         scaled = self.src_scales is not None or self.dst_scales is not None
         scales = carries = None
         strides: tuple[int, ...] = ()
@@ -53,41 +54,51 @@ class Scaling:
             scales, carries = (Buffer("constant", t.nbytes, t.flatten()) for t in tables)
             layout = Layout(tables[0].shape, f32).stretched(dst.shape)
             strides = tuple(map(static, layout.strides))
-        tabled = scales if scaled else None, carries if self.beta else None
-        zeros = self.src_zero_point, self.dst_zero_point
-        arithmetic = Arithmetic(src.dtype, dst.dtype, True, *tabled, *zeros)
-        if src.dtype is not dst.dtype or arithmetic.is_affine:
+        conversion = Conversion(
+            src=src.dtype,
+            dst=dst.dtype,
+            saturates=True,
+            scales=scales if scaled else None,
+            carries=carries if self.beta else None,
+            src_zero_point=self.src_zero_point,
+            dst_zero_point=self.dst_zero_point,
+        )
+        if src.dtype is not dst.dtype or conversion.is_affine:
             for dtype in (src.dtype, dst.dtype):
                 if dtype.wide not in (f32, s32):
                     raise UnsupportedError(
                         f"a reorder can move {dtype}, but not convert or scale it"
                     )
-        return arithmetic, strides
+        return conversion, strides
 
 
-class Standalone:
+class StandaloneReorder:
     def __init__(
-        self, src: Layout, dst: Layout, scaling: Scaling, target: Target, threads: int
+        self, src: Layout, dst: Layout, scaling: ReorderScaling, target: Target, threads: int
     ) -> None:
-        self._ends = [Place(Buffer("external", end.nbytes), end) for end in (src, dst)]
-        self._arithmetic, self._scale_strides = scaling.planned(src, dst)
+        self._ends = [TensorView(Buffer("external", end.nbytes), end) for end in (src, dst)]
+        self._conversion, self._scale_strides = scaling.planned(src, dst)
         self._target, self._threads = target, threads
         self.leaves_gaps = product(dst.padded_shape) * dst.dtype.bits != 8 * dst.nbytes
-        self._streams = static(src.nbytes + dst.nbytes) >= STREAMING_BYTES and dst.dtype.bits > 4
-        self._usual = self._schedule(self._streams)
+        self._nontemporal = (
+            static(src.nbytes + dst.nbytes) >= NONTEMPORAL_BYTES and dst.dtype.bits > 4
+        )
+        self._usual = self._schedule(self._nontemporal)
 
     def run(self, src: int, dst: int) -> None:
         """The buffers at these addresses have been checked."""
-        (self._unaligned if self._streams and dst % LINE_BYTES else self._usual).run((src, dst), {})
+        (self._unaligned if self._nontemporal and dst % LINE_BYTES else self._usual).run(
+            (src, dst), {}
+        )
 
     def describe(self) -> list[str]:
-        return [f"  {kernel.describe()}" for kernel in self._usual.kernels]
+        return [f"  {step.description}" for step in self._usual.executable.steps]
 
     @cached_property
     def _unaligned(self) -> Schedule:
-        return self._schedule(may_stream=False)
+        return self._schedule(may_bypass_cache=False)
 
-    def _schedule(self, may_stream: bool) -> Schedule:
+    def _schedule(self, may_bypass_cache: bool) -> Schedule:
         src, dst = self._ends
         before: list[Kernel] = []
         after: list[Kernel] = []
@@ -97,25 +108,25 @@ class Standalone:
         if dst.dtype.bits == 4:
             packed, dst = dst, _loose(dst)
             after.append(_nibbles(packed, dst, packs=True))
-            if self.leaves_gaps or self._arithmetic.carries:
+            if self.leaves_gaps or self._conversion.carries:
                 before.append(_nibbles(packed, dst, packs=False))
-        kernels = [*before, *self._moves(src, dst, may_stream), *after]
+        kernels = [*before, *self._moves(src, dst, may_bypass_cache), *after]
         externals = [end.buffer for end in self._ends]
         return Schedule(kernels, externals, self._target, self._threads, flush_denormals=False)
 
-    def _moves(self, src: Place, dst: Place, may_stream: bool) -> list[Kernel]:
-        planner = Planner(self._arithmetic, self._target, may_stream)
+    def _moves(self, src: TensorView, dst: TensorView, may_bypass_cache: bool) -> list[Kernel]:
+        planner = ReorderPlanner(self._conversion, self._target, may_bypass_cache)
         try:
             return list(planner.moves(src, dst, self._scale_strides))
         except Declined:  # the blocks do not divide each other, but both divide a plain layout
-            plain = Place.temporary(Layout(src.shape, src.dtype))
-            copier = Planner(Arithmetic(src.dtype, src.dtype), self._target)
+            plain = TensorView.temporary(Layout(src.shape, src.dtype))
+            copier = ReorderPlanner(Conversion(src=src.dtype, dst=src.dtype), self._target)
             return [*copier.moves(src, plain), *planner.moves(plain, dst, self._scale_strides)]
 
 
-def _loose(packed: Place) -> Place:
-    return Place(Buffer("temporary", 2 * packed.layout.nbytes), packed.layout)
+def _loose(packed: TensorView) -> TensorView:
+    return TensorView(Buffer("temporary", 2 * packed.layout.nbytes), packed.layout)
 
 
-def _nibbles(packed: Place, loose: Place, packs: bool) -> Nibbles:
-    return Nibbles(packed.buffer, loose.buffer, Argument(packed.layout.nbytes), packs)
+def _nibbles(packed: TensorView, loose: TensorView, packs: bool) -> Int4Repack:
+    return Int4Repack(packed.buffer, loose.buffer, Argument(packed.layout.nbytes), packs)

@@ -1,0 +1,199 @@
+"""Attention's keys or values as the right operand of a product, read through their formula.
+
+They are read where they lie, along whichever axis is consecutive, and the formula widens or
+dequantises them on the way. So a KV cache is never copied whole.
+
+    many queries    for each panel: pack it into L1, then run the micro-kernel on each row tile
+    a few           a GEMV for each query straight from memory, as dot products or as AXPYs
+"""
+
+import math
+import operator
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import reduce
+from typing import Any, TypeAlias
+
+from opweld.formula.expr import Expr, Load, substitute, walk
+from opweld.jit.control import Var, block, loop
+from opweld.jit.lanes import fold_lanes, transposed
+from opweld.jit.memory import Pointer
+from opweld.jit.values import Int, Val, const, fma, larger, select, shuffle, smaller
+from opweld.kernels.codegen.plan import Loop
+from opweld.kernels.codegen.scope import Scope
+from opweld.kernels.microkernel.brgemm import Dot, Strip, Tile
+from opweld.tensor.dims import Call, Index, atoms_of, stride_of
+from opweld.tensor.dtypes import f32, s32
+
+VECTORS_PER_ROW = 4  # independent sums, which hide the latency of a multiply-add
+MODERATE = 1e12  # no sum of products of smaller numbers comes near the end of f32
+
+Range: TypeAlias = tuple[Int, Int]
+
+
+@dataclass(frozen=True)
+class ScratchMatrix:
+    """A matrix of f32 in scratch memory. Its rows are padded to whole tiles."""
+
+    start: Pointer
+    pitch: Int
+
+    def __getitem__(self, at: tuple[Int, Int]) -> Pointer:
+        return self.start + (at[0] * self.pitch + at[1])
+
+    def starting_at(self, column: Int) -> "ScratchMatrix":
+        """The same memory, with its first column numbered `column`."""
+        return ScratchMatrix(self.start + (0 - column), self.pitch)
+
+
+@dataclass(frozen=True)
+class BlockProduct:
+    """c = a @ matrix, or c += a @ matrix, for `count` rows and a part of the matrix."""
+
+    a: ScratchMatrix
+    c: ScratchMatrix
+    count: Int
+    depths: Range
+    columns: Range
+    adds: bool = False
+
+    def initial(self, row: Int, column: Int, lanes: int) -> Val:
+        return self.c[row, column].load(lanes) if self.adds else const(0, f32, lanes)
+
+
+@dataclass(frozen=True, kw_only=True)
+class KVOperand:
+    element: Expr
+    depth: Index
+    column: Index
+    along: Index  # the one of those two that vectors run along
+    group: Index  # stands for `along` where a whole vector shares a value, such as a group's scale
+    lanes: int
+    widest: int  # the most lanes that are sure to lie in one group
+
+    def by_panels(
+        self, scope: Scope, product: BlockProduct, panel: Pointer, mr: int, width: int
+    ) -> None:
+        (first, last), depth = product.columns, product.depths[1] - product.depths[0]
+        with loop(first, last, width) as left:
+            corner = ScratchMatrix(panel + (0 - product.depths[0] * width), width).starting_at(left)
+            self._pack(scope, corner, product.depths, (left, smaller(left + width, last)))
+            with loop(0, product.count, mr) as top:
+                tile = Tile(Dot(), mr, [self.lanes] * (width // self.lanes))
+                for i, j, total in tile:
+                    total.value = product.initial(top + i, left + j, self.lanes)
+                rows = Strip([product.a[top + i, product.depths[0]] for i in range(mr)], 1)
+                tile.add_products(rows, Strip([panel], width), depth)
+                for i, j, total in tile:
+                    product.c[top + i, left + j].store(total.value)
+
+    def by_rows(self, scope: Scope, product: BlockProduct) -> None:
+        with loop(0, product.count) as row:
+            (self._dots if self.along == self.depth else self._axpy)(scope, product, row)
+
+    def is_moderate(self, scope: Scope, depths: Range, columns: Range) -> Val:
+        """Whether this part is free of NaN, infinities and huge numbers."""
+        ranges = {self.depth: depths, self.column: columns}
+        inner, (outer,) = ranges.pop(self.along), ranges
+        with block():
+            top = Var(const(0, s32, self.lanes))  # as integers, magnitudes sort with NaN on top
+            with loop(*ranges[outer]) as at:
+                for step in self._steps(scope.bind({outer: at}), inner, self.lanes):
+                    top.value = larger(abs(self._vector(step)).bitcast(s32), top.value)
+            moderate: Val = fold_lanes(top.value, larger).bitcast(f32) < MODERATE
+            return moderate
+
+    def _pack(self, scope: Scope, panel: ScratchMatrix, depths: Range, columns: Range) -> None:
+        if self.along == self.column:
+            with loop(*depths) as k:
+                for step in self._steps(scope.bind({self.depth: k}), columns, self.lanes):
+                    panel[k, step.at[self.column]].store(self._vector(step))
+            return
+        with loop(*columns, self.lanes) as left:
+            for step in self._steps(scope, depths, self.lanes):
+                for i, vector in enumerate(transposed(self._square(step, left, columns[1]))):
+                    panel[step.at[self.depth] + i, left].store(vector)
+
+    def _dots(self, scope: Scope, product: BlockProduct, row: Val) -> None:
+        """A vector of partial sums for each column. Transposing them leaves only adds to do."""
+        with loop(*product.columns, self.lanes) as left:
+            sums = [Var(const(0, f32, self.lanes)) for _ in range(self.lanes)]
+            for step in self._steps(scope, product.depths, self.lanes):
+                assert step.span
+                a = padded(
+                    step, product.a[row, step.at[self.depth]].load(step.span.lanes), self.lanes
+                )
+                for total, b in zip(
+                    sums, self._square(step, left, product.columns[1]), strict=True
+                ):
+                    total.value = fma(a, b, total.value)
+            parts = transposed([total.value for total in sums])
+            product.c[row, left].store(
+                reduce(operator.add, parts, product.initial(row, left, self.lanes))
+            )
+
+    def _axpy(self, scope: Scope, product: BlockProduct, row: Val) -> None:
+        for step in self._steps(scope, product.columns, self.widest):
+            assert step.span
+            total = Var(product.initial(row, step.at[self.column], step.span.lanes))
+            with loop(*product.depths) as k:
+                b = step.bind({self.depth: k})[self.element]
+                total.value = fma(product.a[row, k].load(), b, total.value)
+            product.c[row, step.at[self.column]].store(total.value)
+
+    def _steps(self, scope: Scope, part: Range, width: int) -> Iterator[Scope]:
+        for step in scope.steps(Loop(self.along, width, self.lanes), *part):
+            yield step.bind({self.group: step.at[self.along]})
+
+    def _vector(self, step: Scope) -> Val:
+        return padded(step, step[self.element], self.lanes)
+
+    def _square(self, step: Scope, left: Val, last: Int) -> list[Val]:
+        """A vector from each of the next columns. Past the end, the last one repeats."""
+        columns = (smaller(left + i, last - 1) for i in range(self.lanes))
+        return [self._vector(step.bind({self.column: column})) for column in columns]
+
+
+def plan_kv_operand(element: Expr, depth: Index, column: Index, lanes: int) -> KVOperand:
+    """Vectors run along the index that leaves the fewest loads to be gathered."""
+
+    def running_along(index: Index) -> KVOperand:
+        group = Index(index.extent)
+        sizes: dict[Any, int] = {
+            atom: atom.right
+            for load in _loads(element)
+            for atom in atoms_of(load.offset)
+            if isinstance(atom, Call) and (atom.function, atom.left) == ("floor", index)
+            if isinstance(atom.right, int) and atom.right % lanes == 0
+        }
+        (shared,) = substitute([element], {atom: group // size for atom, size in sizes.items()})
+        widest = math.gcd(VECTORS_PER_ROW * lanes, *sizes.values())
+        return KVOperand(
+            element=shared,
+            depth=depth,
+            column=column,
+            along=index,
+            group=group,
+            lanes=lanes,
+            widest=widest,
+        )
+
+    def gathers(plan: KVOperand) -> int:
+        return sum(stride_of(x.offset, plan.along) not in (0, 1) for x in _loads(plan.element))
+
+    return min(map(running_along, (column, depth)), key=gathers)
+
+
+def _loads(element: Expr) -> list[Load]:
+    return [expr for expr in walk([element]) if isinstance(expr, Load)]
+
+
+def padded(step: Scope, value: Val, lanes: int, fill: float = 0) -> Val:
+    """A step's value as a whole vector, with `fill` in the lanes that a tail leaves out."""
+    assert step.span
+    real, value = step.span.lanes, value.splat(step.span.lanes)
+    if step.span.mask is not None:
+        value = select(step.span.mask, value, fill)
+    if real == lanes:
+        return value
+    return shuffle(value, const(fill, f32, real), [min(lane, real) for lane in range(lanes)])

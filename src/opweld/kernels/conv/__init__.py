@@ -1,0 +1,1 @@
+"""Convolution. `plan.py` chooses the algorithm: implicit GEMM, Winograd or depthwise."""

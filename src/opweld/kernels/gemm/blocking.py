@@ -1,0 +1,220 @@
+"""Register blocking, cache blocking and the division into tasks, with BLIS's names.
+
+    mr x nr   the register tile, which the micro-kernel computes
+    kc        the most steps of K in one segment; a K block is one or more segments
+    a task    some row tiles times some panels of B, a panel being nr columns by all of K
+
+None of this changes a result. Every sum is added up in the order of K, whatever the blocks, and
+the kernel covers any extent with blocks of any size. So unknown sizes may be guessed here.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from opweld.jit.target import Target
+from opweld.kernels.microkernel.brgemm import UNROLL, cycles, tallest
+from opweld.tensor.dims import Dim, at_most
+from opweld.tensor.estimates import estimate
+
+MANY_ROWS = 840  # stands for an unknown M: every mr divides it
+B_LOAD_COST = 2.01  # against a load of A. The .01 breaks the tie between 6x2 and 4x3 for 6x2
+L2_CYCLES = 2  # to load a vector of B, whose panels do not stay in L1 from one row tile to the next
+MAX_KC = 1024  # beyond it, a block of B that fits L2 has too few columns to reuse A
+L2_SHARE = 4  # a block of B takes this part of L2, beside the next block and the passing rows of A
+TILES_PER_K_BLOCK = 12  # with several K blocks, panels come from L3, which this many tiles amortise
+FEW_TILES = 2  # up to this many row tiles each unpack weights in registers; more share a block
+TILES_PER_UNPACKING = 24  # with this many sharing a block, unpacking it costs a few percent
+TASK_PRODUCTS = 1 << 20  # multiply-adds in a task: some 20 microseconds
+FEWEST_PRODUCTS = 1 << 16  # a task with fewer is not worth handing to another thread
+TASKS_PER_THREAD = 4  # at least, so that work stealing can make up for a slow thread
+OVERLAP = 90  # one row in this many may be computed twice, if that spares a second tile height
+# Weights that are read once come from memory half as fast again in four streams as in one, since
+# the CPU's prefetcher runs only so far ahead in each.
+STREAMS = UNROLL
+
+
+@dataclass(frozen=True, kw_only=True)
+class GemmShape:
+    """K is `taps` runs of `run` steps. A step is what one dot-product instruction takes."""
+
+    batch: Dim
+    m: Dim
+    n: Dim
+    taps: Dim
+    run: Dim
+    is_k_one_axis: bool  # of B, as in a matmul
+
+
+@dataclass(frozen=True, kw_only=True)
+class WeightTraits:
+    """What blocking needs to know of a weight format."""
+
+    step_bytes: float  # of packed B, for one step of one column
+    spare_registers: int  # that the format needs beside the tile
+    max_vectors: int = 8  # in a row of the tile
+    k_granule: int = 2 * UNROLL  # kc is a multiple of this, and it of `STREAMS`
+    allows_streams: bool = True
+    # For a format that many rows read from a block unpacked into scratch memory: its `step_bytes`.
+    unpacked_step_bytes: float | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Blocking:
+    mr: int
+    nr: int
+    lanes: int
+    kc: int
+    segments: int  # in a K block
+    tiles: int  # row tiles in a task
+    panels: int  # in a task
+    column_major: bool  # consecutive tasks share their panels of B, rather than their rows of A
+    streams: int  # B is stored in this many distant parts, which hold the steps of K in turns
+
+    def heights(self, m: Dim) -> list[int]:
+        """The tile heights to generate code for. Rows are spread evenly over the tiles, so 49
+        rows make tiles of 6 and 5, never one of 1."""
+        if not isinstance(m, int):
+            return list(range(self.mr, max(self.mr - 3, 0), -1))
+        if self.overlaps(m):
+            return [self.mr]
+        tiles = max(-(-m // self.mr), 1)
+        return list(dict.fromkeys([-(-m // tiles), m // tiles]))
+
+    def overlaps(self, m: Dim) -> bool:
+        """Whether the last tile steps back to end with the last row. That needs a known M, which
+        by this rule is either whole tiles or more than `OVERLAP` rows."""
+        return isinstance(m, int) and -m % self.mr * OVERLAP <= m
+
+    def __str__(self) -> str:
+        task = f"{self.tiles * self.mr}x{self.panels * self.nr}"
+        return f"tile {self.mr}x{self.nr}, task {task}, K block {self.kc * self.segments}"
+
+
+class _Guess(NamedTuple):
+    """A shape with its unknown sizes guessed. `k` counts steps."""
+
+    batch: int
+    m: int
+    n: int
+    k: int
+    is_m_known: bool
+
+
+def plan_blocking(
+    shape: GemmShape, weights: WeightTraits, target: Target, threads: int
+) -> Blocking:
+    """Choose the register tile, then the K blocks, then the tasks, and last their order."""
+    guess = _Guess(
+        batch=_about(shape.batch),
+        m=_about(shape.m),
+        n=_about(shape.n),
+        k=_about(shape.taps * shape.run),
+        is_m_known=isinstance(shape.m, int),
+    )
+    mr, nr = _register_tile(guess, weights, target)
+    is_one_tile = guess.is_m_known and guess.m <= mr
+    kc, segments = _k_blocks(shape, weights, is_one_tile)
+    tiles, panels = _task_size(guess, mr, nr, kc * segments, weights, target, threads)
+
+    # Each thread reads its own part of one operand, and all of the other. So share out a large B.
+    is_b_large = guess.batch * guess.n * guess.k * weights.step_bytes > target.l2_bytes / 2
+    column_major = is_b_large and (guess.n > guess.m / 4 or not guess.is_m_known)
+    is_b_read_once = is_one_tile or not guess.is_m_known
+    has_streams = column_major and is_b_read_once and weights.allows_streams and _splits(shape, kc)
+    return Blocking(
+        mr=mr,
+        nr=nr,
+        lanes=target.lanes,
+        kc=kc,
+        segments=segments,
+        tiles=tiles,
+        panels=panels,
+        column_major=column_major,
+        streams=STREAMS if has_streams else 1,
+    )
+
+
+def _register_tile(guess: _Guess, weights: WeightTraits, target: Target) -> tuple[int, int]:
+    """The mr and nr that cover the result in the fewest cycles."""
+    rows = guess.m if guess.is_m_known else MANY_ROWS
+
+    def height(vectors: int) -> int:
+        return min(tallest(vectors, target, weights.spare_registers), rows)
+
+    def cost(vectors: int) -> tuple[float, float]:
+        whole, rest = divmod(-(-guess.n // target.lanes), vectors)
+        tiles = -(-rows // height(vectors))
+        fetch = L2_CYCLES if tiles > 1 else 0
+        full, last = (max(cycles(rows / tiles, n), fetch * n) for n in (vectors, rest))
+        time = whole * full + (last if rest else 0)
+        # Among equals, the fewest loads for each product. Those of B come from further away.
+        loads = (height(vectors) + B_LOAD_COST * vectors) / (height(vectors) * vectors)
+        return round(tiles * time / rows, 1), loads
+
+    vectors = min((v for v in range(1, weights.max_vectors + 1) if height(v) > 0), key=cost)
+    return height(vectors), vectors * target.lanes
+
+
+def _k_blocks(shape: GemmShape, weights: WeightTraits, is_one_tile: bool) -> tuple[int, int]:
+    """kc and the segments in a K block, for near-equal blocks: several whole runs if they are
+    short, and otherwise one piece of a run."""
+    if not isinstance(shape.run, int):
+        return MAX_KC, 1
+    run, taps = max(shape.run, 1), _about(shape.taps)
+    if is_one_tile:  # B is read once, so there is nothing to keep in cache
+        return run, taps
+    if run > MAX_KC:
+        pieces = -(-run // MAX_KC)
+        return -(-run // (pieces * weights.k_granule)) * weights.k_granule, 1
+    blocks = -(-taps // (MAX_KC // run))
+    return run, -(-taps // blocks)
+
+
+def _task_size(
+    guess: _Guess,
+    mr: int,
+    nr: int,
+    k_block: int,
+    weights: WeightTraits,
+    target: Target,
+    threads: int,
+) -> tuple[int, int]:
+    """The row tiles and the panels in a task."""
+    k_block = min(guess.k, k_block)
+    has_few_rows = guess.is_m_known and guess.m <= FEW_TILES * mr
+    unpacked_bytes = None if has_few_rows else weights.unpacked_step_bytes
+
+    # What the cache allows: a block of B stays in L2, and a task is `TASK_PRODUCTS` of work.
+    panel_bytes = (unpacked_bytes or weights.step_bytes) * k_block * nr
+    panels = _clamp(int(target.l2_bytes / L2_SHARE / panel_bytes), -(-guess.n // nr))
+    tile_products = mr * nr * guess.k
+    if guess.is_m_known and guess.m <= mr:
+        panels = _clamp(TASK_PRODUCTS // tile_products, panels)
+    tiles = max(TASK_PRODUCTS // (mr * nr * panels * k_block), 1)
+    if guess.k > k_block:
+        tiles = max(tiles, TILES_PER_K_BLOCK)
+
+    # What the threads allow: `most` register tiles in a task leave each thread a few tasks.
+    products = guess.batch * guess.m * guess.n * guess.k
+    tasks = threads * TASKS_PER_THREAD if threads > 1 else 1
+    most = max(products // tasks, FEWEST_PRODUCTS) // tile_products
+    if unpacked_bytes:  # Fix M for each task first, so that unpacking a block is amortised.
+        tiles = max(tiles, TILES_PER_UNPACKING)
+        return tiles, _clamp(most // min(tiles, -(-guess.m // mr)), panels)
+    panels = _clamp(most, panels)
+    return _clamp(most // panels, tiles), panels
+
+
+def _splits(shape: GemmShape, kc: int) -> bool:
+    """Whether K can be dealt out to streams: each step must know its stream while tracing, which
+    the leftover steps of a last segment, whose length is found at run time, would not."""
+    is_known = shape.is_k_one_axis and isinstance(shape.run, int)
+    return is_known and (at_most(shape.run, kc) or shape.run % STREAMS == 0)
+
+
+def _about(size: Dim) -> int:
+    return max(round(estimate(size)), 1)
+
+
+def _clamp(value: int, most: int) -> int:
+    return max(1, min(value, most))

@@ -1,0 +1,72 @@
+"""Weight packing: lay out B, the right operand, in the order in which the kernel reads it.
+
+    [batch][stream][panel][step of K][nr columns][the elements of K in one step]
+
+A panel is padded with zeros to nr columns and to whole steps, so the micro-kernel needs no mask.
+Packing is an ordinary reorder kernel. If B is constant it runs once, while compiling.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from opweld.formula.expr import Constant, Expr, Load
+from opweld.formula.field import stored
+from opweld.kernels.codegen.plan import Store
+from opweld.kernels.context import PlanContext
+from opweld.kernels.gemm.blocking import Blocking
+from opweld.kernels.loopnest.kernel import plan_loop_nest
+from opweld.tensor.dims import Dim, Index, Shape, ceil_div, product
+from opweld.tensor.dtypes import DType
+from opweld.tensor.layout import Factor, Layout
+from opweld.tensor.memory import TensorView
+
+
+@dataclass(frozen=True, kw_only=True)
+class PackedB:
+    """Sizes count the elements of `start.stored`."""
+
+    start: Load  # the first panel of one batch
+    step: int  # of one panel, for one step of K
+    panel_size: Dim  # in each stream
+    dtype: DType  # of the weights, which `start` may hold two to a byte
+
+
+def pack_panels(
+    b: TensorView, batch_axes: int, depth: int, blocking: Blocking, context: PlanContext
+) -> TensorView:
+    """B, whose axes are (*batch, *summed, column), with `depth` elements of K in each step."""
+    column = b.layout.rank - 1
+    if blocking.streams > 1:
+        return context.reordered(b, _in_streams(b.shape, b.dtype, blocking, depth))
+    order = [*range(batch_axes), column, *range(batch_axes, column)]
+    blocks = [(blocking.nr, column), (depth, column - 1)] if depth > 1 else [(blocking.nr, column)]
+    return context.reordered(b, Layout.dense(b.shape, b.dtype, order, blocks))
+
+
+def batch_start(panels: TensorView, batch: Sequence[Index]) -> Dim:
+    """The position of the first panel of one batch."""
+    return panels.layout.locate((*batch, *[0] * (panels.layout.rank - len(batch))))
+
+
+def _in_streams(shape: Shape, dtype: DType, blocking: Blocking, depth: int) -> Layout:
+    """Each stream is laid out as the whole would be, but holds only every n-th step of K."""
+    *batch, k, n = shape
+    steps, panels = ceil_div(k, blocking.streams * depth), ceil_div(n, blocking.nr)
+    extents = (*batch, blocking.streams, panels, steps, blocking.nr, depth)
+    strides = [product(extents[axis + 1 :]) for axis in range(len(extents))]
+    *outer, stream, panel, step, lane, member = map(Factor, extents, strides)
+    axes = [*([factor] for factor in outer), [step, stream, member], [panel, lane]]
+    return Layout.of_factors(shape, dtype, axes)
+
+
+def tabulate(value: Expr, indices: Sequence[Index], context: PlanContext) -> Expr:
+    """The value read from a table over those of `indices` that it varies with, in that order.
+
+    Scales and compensation terms are packed this way.
+    """
+    if isinstance(value, Constant):
+        return value
+    own = tuple(index for index in indices if index in value.indices)
+    cell = stored(TensorView.temporary(Layout([index.extent for index in own], value.dtype)))[own]
+    context.define([plan_loop_nest(own, [Store.at(cell, value)], context.target)])
+    return cell

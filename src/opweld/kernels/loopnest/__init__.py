@@ -1,0 +1,1 @@
+"""The generic kernel: a loop nest around any formula. `kernel.py` has the picture."""

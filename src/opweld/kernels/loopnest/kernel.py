@@ -1,0 +1,164 @@
+"""The generic loop nest, for pointwise chains, reductions, norms, pooling and gathers.
+
+Whatever the inner loops would not change is hoisted out of them, reductions included. So a layer
+norm becomes:
+
+    parallel for each chunk of rows:                                     a task
+        for each row:
+            mean = ...        for each vector of the row                 a reduction
+            variance = ...    for each vector of the row                 a reduction
+            for each vector of the row, and a tail:
+                out = (x - mean) / sqrt(variance + epsilon)              the stores
+
+A nest with padding has two versions of its inner loops: one for the interior, and one with guards.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from opweld.formula.expr import Load
+from opweld.formula.field import At, Field, stored
+from opweld.jit.control import when
+from opweld.jit.target import Target
+from opweld.jit.values import Int, Val, smaller
+from opweld.kernels.codegen.emitter import Emitter
+from opweld.kernels.codegen.plan import Loop, ReductionLoops, Store
+from opweld.kernels.codegen.scope import Scope
+from opweld.kernels.loopnest.boundary import Interior, find_interior
+from opweld.kernels.loopnest.prefetch import next_row_loads
+from opweld.kernels.loopnest.row_cache import with_row_cache
+from opweld.kernels.loopnest.schedule import arrange_indices, choose_loops, choose_tasks
+from opweld.kernels.loopnest.space import IterationSpace
+from opweld.runtime.frame import Frame
+from opweld.runtime.kernel import Kernel
+from opweld.tensor import dims
+from opweld.tensor.dims import Dim, Index, ceil_div, product, unflatten
+from opweld.tensor.memory import Buffer, TensorView
+
+Bounds = tuple[Int, Int | None]  # of a loop; None is the end of its index
+
+
+@dataclass(frozen=True, kw_only=True)
+class LoopNest(Kernel):
+    loops: tuple[Loop, ...]
+    reductions: tuple[ReductionLoops, ...]
+    stores: tuple[Store, ...]
+    # How many loops lie around each store: all, or fewer for a statistic of each row.
+    depths: tuple[int, ...]
+    interior: Interior | None
+    row_cache_bytes: Dim
+    # A task is one value of each loop before `cut`, and `chunk` values of that loop.
+    cut: int | None
+    chunk: Dim
+    prefetches: tuple[Load, ...]  # what the innermost loop prefetches for the next row
+
+    @property
+    def _grid(self) -> list[Dim]:
+        extents = [loop.index.extent for loop in self.loops[: min(self.depths)]]
+        if self.cut is None:
+            return [dims.minimum(product(extents), 1)]
+        pieces = ceil_div(extents[self.cut], self.chunk)
+        return [*extents[: self.cut], pieces * dims.minimum(product(extents[self.cut + 1 :]), 1)]
+
+    @property
+    def tasks(self) -> Dim:
+        return product(self._grid)
+
+    @property
+    def scratch_bytes(self) -> Dim:
+        return self.row_cache_bytes
+
+    @property
+    def writes(self) -> tuple[Buffer, ...]:
+        return tuple(store.to.buffer for store in self.stores)
+
+    def describe(self) -> str:
+        def spell(loops: Sequence[Loop]) -> str:
+            words = (
+                f"{p.index.extent}/{p.width}" if p.width > 1 else p.index.extent for p in loops
+            )
+            return " x ".join(map(str, words))
+
+        reduced = " and ".join(spell(reduction.loops) for reduction in self.reductions)
+        return f"loops {spell(self.loops) or 1}" + (f", reducing {reduced}" if reduced else "")
+
+    def emit(self, frame: Frame, task: Val) -> None:
+        scope = Emitter(frame, self.reductions)
+        if self.cut is None:
+            return self._branch(scope, 0)
+        *outer, piece = unflatten(task, [frame.value(size) for size in self._grid])
+        at = {loop.index: i for loop, i in zip(self.loops, outer, strict=False)}
+        chunk, extent = frame.value(self.chunk), frame.value(self.loops[self.cut].index.extent)
+        self._branch(
+            scope.bind(at), self.cut, (piece * chunk, smaller((piece + 1) * chunk, extent))
+        )
+
+    def _branch(self, scope: Scope, depth: int, bounds: Bounds = (0, None)) -> None:
+        """Go on to the loop at this depth, choosing the interior's stores as soon as possible."""
+        if self.interior is None or depth < self.interior.depth:
+            return self._descend(scope, depth, None, bounds)
+        inside = scope.none_negative(self.interior.margins)
+        outside = not inside if isinstance(inside, bool) else ~inside
+        for condition, stores in ((inside, self.interior.stores), (outside, self.stores)):
+            if condition is not False:
+                with when(condition):
+                    self._descend(scope.bind({}), depth, stores, bounds)
+
+    def _descend(
+        self, scope: Scope, depth: int, chosen: tuple[Store, ...] | None, bounds: Bounds = (0, None)
+    ) -> None:
+        """The stores at this depth, and the loops further in. `chosen` is what `_branch` chose."""
+        stores = chosen or self.stores
+        scope.hoist(store.value for store in stores)
+        for store, own in zip(stores, self.depths, strict=True):
+            if own == depth:
+                scope.store(store)
+        if depth == len(self.loops):
+            for load in self.prefetches:
+                scope.prefetch(load)
+            return
+        for inner in scope.steps(self.loops[depth], *bounds):
+            if chosen:
+                self._descend(inner, depth + 1, chosen)
+            else:
+                self._branch(inner, depth + 1)
+
+
+def store_at(view: TensorView, field: Field, at: At) -> Store:
+    return Store.at(stored(view)[at], field[at])
+
+
+def plan_fields(results: Sequence[tuple[TensorView, Field]], target: Target) -> LoopNest:
+    """One kernel that writes fields of one shape to memory."""
+    first, _ = results[0]
+    at = tuple(map(Index, first.shape))
+    return plan_loop_nest(at, [store_at(view, field, at) for view, field in results], target)
+
+
+def plan_loop_nest(indices: Sequence[Index], stores: Sequence[Store], target: Target) -> LoopNest:
+    """One kernel that makes the stores at every value of the indices."""
+    space = IterationSpace(stores)
+    return plan_arranged(arrange_indices(indices, space, target), space, target)
+
+
+def plan_arranged(
+    order: Sequence[Index], space: IterationSpace, target: Target, statistics: int = 0
+) -> LoopNest:
+    """The last `statistics` stores vary only with the first few indices of `order`."""
+    loops, reductions = choose_loops(order, space, target)
+    count = len(space.stores) - statistics
+    depths = [len(order)] * count + [len(store.to.indices) for store in space.stores[count:]]
+    interior = None if statistics else find_interior(loops, space)
+    stores, row_cache_bytes = (space.stores, 0) if interior else with_row_cache(loops, space.stores)
+    cut, chunk = choose_tasks(loops, space, min(depths))
+    return LoopNest(
+        loops=loops,
+        reductions=reductions,
+        stores=stores,
+        depths=tuple(depths),
+        interior=interior,
+        row_cache_bytes=row_cache_bytes,
+        cut=cut,
+        chunk=chunk,
+        prefetches=next_row_loads(loops, space, target),
+    )

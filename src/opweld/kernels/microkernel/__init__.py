@@ -1,0 +1,1 @@
+"""The register-level micro-kernel that GEMM, convolution, attention and RNNs share."""

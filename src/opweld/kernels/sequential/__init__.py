@@ -1,0 +1,1 @@
+"""Kernels whose steps must run in order: scatter, cumulative sums, RNNs and top-k."""

@@ -1,0 +1,135 @@
+"""Plan the kernels of a whole graph.
+
+Before: a graph whose shapes are known, if only as symbols.
+After:  a list of kernels over buffers. Each partition reads its inputs where they lie, asks for a
+        reorder where it must, and chooses the layout of its results.
+"""
+
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from functools import partial
+
+from opweld.errors import UnsupportedError, blaming
+from opweld.ir.graph import Graph, Key, Node, Value
+from opweld.jit.target import Target
+from opweld.kernels.common import Declined
+from opweld.kernels.context import PlanContext
+from opweld.kernels.dispatch import plan_region
+from opweld.kernels.region import Region
+from opweld.lowering.layout_propagation import propagate_layouts
+from opweld.partition.driver import Partition, partition
+from opweld.partition.registry import Fusion, chosen
+from opweld.runtime.kernel import Kernel
+from opweld.support.log import log
+from opweld.tensor.layout import Layout
+from opweld.tensor.memory import Buffer, TensorView
+
+
+@dataclass(frozen=True, kw_only=True)
+class Stage:
+    """What became of one partition. With no ops, it is the copying of outputs."""
+
+    nodes: tuple[Node, ...] = ()
+    pattern: str = ""
+    near_misses: tuple[str, ...] = ()
+    kernels: tuple[Kernel, ...] = ()
+    layouts: tuple[Layout, ...] = ()  # of its results
+    refusal: str = ""  # why its ops had to be partitioned again
+    copied: tuple[Key, ...] = ()  # the outputs that it copies
+
+
+@dataclass(frozen=True, kw_only=True)
+class Lowered:
+    graph: Graph
+    inputs: dict[Key, TensorView]
+    outputs: dict[Key, TensorView]
+    stages: list[Stage]
+    fault_messages: dict[Buffer, str]  # each names the op that checks an input, and that input
+
+    @property
+    def kernels(self) -> list[Kernel]:
+        return [kernel for stage in self.stages for kernel in stage.kernels]
+
+
+def lower(
+    graph: Graph, target: Target, threads: int, fusions: Iterable[Fusion] | None = None
+) -> Lowered:
+    def external(key: Key, value: Value) -> TensorView:
+        return TensorView.external(graph.layouts.get(key) or Layout(value.shape, value.dtype))
+
+    inputs = {key: external(key, value) for key, value in graph.inputs.items()}
+    outputs = {key: external(key, value) for key, value in graph.outputs.items()}
+    hints = propagate_layouts(graph, {graph.outputs[key]: view for key, view in outputs.items()})
+    context = PlanContext(target, threads, hints)
+    context.views.update((graph.inputs[key], view) for key, view in inputs.items())
+    fusions = [f for f in chosen(fusions) if not (f.grouping or f.replacement)]
+    stages = [s for part in partition(graph, fusions) for s in _lower(part, fusions, context)]
+    messages = {f: m for stage in stages for f, m in _fault_messages(stage, graph, context)}
+    stages += _copies_to_outputs(graph, outputs, context)
+    return Lowered(
+        graph=graph, inputs=inputs, outputs=outputs, stages=stages, fault_messages=messages
+    )
+
+
+def _lower(part: Partition, fusions: list[Fusion], context: PlanContext) -> list[Stage]:
+    """If no kernel takes the partition whole, its ops are partitioned without that pattern."""
+    pattern, first = part.fusion.name if part.fusion else "", part.nodes[0]
+    stage = Stage(nodes=part.nodes, pattern=pattern, near_misses=part.near_misses)
+    try:
+        with blaming(first):
+            kernels = context.plan(partial(plan_region, Region(part.nodes, part.outputs)))
+    except Declined as refusal:
+        if len(part.nodes) == 1:
+            raise UnsupportedError(f"{first}: no kernel can run it: {refusal}") from None
+        log.debug("no kernel takes %s whole: %s", list(part.nodes), refusal)
+        return [replace(stage, refusal=str(refusal)), *_split(part, fusions, context)]
+    layouts = tuple(context.views[value].layout for value in part.outputs)
+    return [replace(stage, kernels=tuple(kernels), layouts=layouts)]
+
+
+def _split(part: Partition, fusions: list[Fusion], context: PlanContext) -> list[Stage]:
+    fusions = [
+        replace(fusion, patterns=others) if fusion is part.fusion else fusion
+        for fusion in fusions
+        if (others := tuple(p for p in fusion.patterns if p is not part.pattern))
+    ]
+    inputs = Region(part.nodes, part.outputs).inputs
+    body = Graph(dict(enumerate(inputs)), dict(enumerate(part.outputs)))
+    stages = []
+    for piece in partition(body, fusions):
+        # Another pattern may match the very ops that were just declined.
+        stages += (_split if piece.nodes == part.nodes else _lower)(piece, fusions, context)
+    return stages
+
+
+def _copies_to_outputs(
+    graph: Graph, outputs: Mapping[Key, TensorView], context: PlanContext
+) -> list[Stage]:
+    """A last stage, if any output was not written straight into the caller's array."""
+    copies = {
+        key: context.plan_copy(context.view(graph.outputs[key]), view)
+        for key, view in outputs.items()
+    }
+    kernels = tuple(kernel for copy in copies.values() for kernel in copy)
+    copied = tuple(key for key, copy in copies.items() if copy)
+    return [Stage(kernels=kernels, copied=copied)] if kernels else []
+
+
+def _fault_messages(
+    stage: Stage, graph: Graph, context: PlanContext
+) -> Iterator[tuple[Buffer, str]]:
+    for fault in {b for kernel in stage.kernels for b in kernel.buffers if b.role == "fault"}:
+        node = context.fault_origins.get(fault, stage.nodes[0])
+        yield fault, f"{_integer_sources(node, graph)}{node}: {fault.label}"
+
+
+def _integer_sources(node: Node, graph: Graph) -> str:
+    """The inputs that a bad index can have come from."""
+    pending = [value for value in node.inputs if value.dtype.is_integer]
+    seen = set(pending)
+    while pending:
+        if producer := pending.pop().producer:
+            pending += [value for value in producer.inputs if value not in seen]
+            seen.update(producer.inputs)
+    names = [repr(key) for key, value in graph.inputs.items() if value in seen]
+    return f"input {' or '.join(names)}, read by " if names else ""

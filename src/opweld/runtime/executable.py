@@ -1,0 +1,46 @@
+"""What runs: machine code, and the tables that say how to call it. It is plain data, and pickles.
+
+Every argument of every kernel is a *slot* in one table of 64-bit values. A slot holds a buffer's
+address, or a size. The caller's buffers come first, and are all that a run has to fill in.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from opweld.jit.machine import Code
+from opweld.tensor.dims import Dim
+from opweld.tensor.dtypes import Array
+
+
+@dataclass(frozen=True, kw_only=True)
+class Step:
+    """One kernel. All its tasks finish before any task of the next step starts."""
+
+    code: Code
+    slots: tuple[int, ...]  # of its arguments
+    tasks: int  # the slot of their number
+    scratch_bytes: Dim
+    # For profiles and error messages.
+    kind: str
+    description: str
+    operations: Dim
+    buffers: tuple[tuple[str, Dim], ...]  # the role and the bytes of each
+
+
+class Temporary(NamedTuple):
+    slot: int
+    nbytes: Dim
+
+
+@dataclass(frozen=True, kw_only=True)
+class Executable:
+    steps: tuple[Step, ...]
+    slot_count: int
+    external_count: int
+    sizes: dict[int, Dim]  # by slot, as are the next two
+    constants: dict[int, Array]
+    faults: dict[int, str]  # a kernel sets the byte at that address to raise this message
+    arena: tuple[tuple[Temporary, ...], ...]  # the temporaries of each group share their memory
+    miss_report: int | None  # in the checking mode, the slot of the report's address
+    threads: int
+    flush_denormals: bool

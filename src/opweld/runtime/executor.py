@@ -1,0 +1,201 @@
+"""Run an `Executable`: work out its sizes, give it memory, and make one foreign call."""
+
+from __future__ import annotations
+
+import ctypes
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from opweld.errors import InternalError, InvalidError
+from opweld.jit.bounds import Miss
+from opweld.runtime.arrays import address_of, aligned, aligned_bytes
+from opweld.runtime.executable import Executable
+from opweld.runtime.scheduler import Job, counter_words
+from opweld.runtime.thread_pool import thread_pool
+from opweld.runtime.timeline import Timeline, recorder
+from opweld.support.recent import ByShape
+from opweld.tensor.dims import Dim, SymbolValues, resolve
+from opweld.tensor.dtypes import Array
+
+# Another library's threads: each calls a C function with one argument, and all have returned after.
+Fork = Callable[[int, int], None]
+
+# What a workspace may hold beyond its needs, so that one huge input is not paid for for ever.
+SPARE_BYTES = 256 << 20
+# The checking mode fills a workspace with this, so that reading what no kernel wrote gives NaN.
+POISON = 0xFF
+
+
+@dataclass(frozen=True, kw_only=True)
+class MemoryPlan:
+    """An executable's sizes at one shape. A workspace holds the barrier's counters, then each
+    thread's scratch memory, and then the arena."""
+
+    values: Array  # for `Executor.sized_slots`: the sizes, and then the temporaries' offsets
+    threads: int
+    counter_bytes: int
+    scratch_bytes: int  # for each thread
+    nbytes: int
+
+
+class Executor:
+    """Several threads may call `run` at once: each takes a workspace of its own."""
+
+    def __init__(self, executable: Executable) -> None:
+        self.executable, steps = executable, executable.steps
+        self.slot_lists = [_words(step.slots) for step in steps]
+        rows = zip(steps, map(ctypes.addressof, self.slot_lists), strict=True)
+        self.step_table = _words([w for s, slots in rows for w in (s.code.address, slots, s.tasks)])
+        offsets = [temporary.slot for group in executable.arena for temporary in group]
+        self.sized_slots = np.array([*executable.sizes, *offsets], np.intp)
+        self.is_offset = np.arange(len(self.sized_slots)) >= len(executable.sizes)
+        self._plans = ByShape[MemoryPlan]()
+        self._idle: list[Workspace] = []
+
+    @property
+    def nbytes(self) -> int:
+        """Of its constants, and of the workspaces that are not in use."""
+        constants = sum(array.nbytes for array in self.executable.constants.values())
+        return constants + sum(workspace.nbytes for workspace in self._idle.copy())
+
+    def run(self, addresses: Sequence[int], sizes: SymbolValues, fork: Fork | None = None) -> None:
+        """`addresses` are those of the external buffers, which the caller has checked."""
+        try:
+            workspace = self._idle.pop()
+        except IndexError:
+            workspace = Workspace(self)
+        try:
+            if workspace.sizes != sizes:
+                workspace.resize(self, sizes)
+            workspace.values[: self.executable.external_count] = addresses
+            if (timelines := recorder.get()) is None:
+                workspace.run(fork)
+            else:
+                times = workspace.run_timed(fork)
+                timelines.append(Timeline(self.executable.steps, dict(sizes), times))
+            if workspace.miss and workspace.miss[Miss.CALLER]:
+                raise self._out_of_bounds(workspace.miss, sizes)
+            workspace.raise_fault()
+        finally:
+            self._idle.append(workspace)
+
+    def memory_plan(self, sizes: SymbolValues) -> MemoryPlan:
+        """Work out every size and offset for a shape. No code is generated."""
+        if found := self._plans.get(key := tuple(sizes.items())):
+            return found
+        executable, steps = self.executable, self.executable.steps
+        number: Callable[[Dim], int] = cache(lambda dim: resolve(dim, sizes.__getitem__))
+        most_tasks = max([1, *(number(executable.sizes[step.tasks]) for step in steps)])
+        threads = min(executable.threads, most_tasks)
+        counter_bytes = 8 * counter_words(len(steps), threads)
+        scratch_bytes = aligned(max([0, *(number(step.scratch_bytes) for step in steps)]))
+        values = list(map(number, executable.sizes.values()))
+        end = counter_bytes + threads * scratch_bytes
+        for group in executable.arena:
+            values += [end] * len(group)
+            end += aligned(max(0, *(number(temporary.nbytes) for temporary in group)))
+        plan = MemoryPlan(
+            values=np.frombuffer(_words(values), np.int64),
+            threads=threads,
+            counter_bytes=counter_bytes,
+            scratch_bytes=scratch_bytes,
+            nbytes=end,
+        )
+        return self._plans.keep(key, plan)
+
+    def _out_of_bounds(self, miss: Sequence[int], sizes: SymbolValues) -> InternalError:
+        """Steps may share their code, so the address of its slots tells which one missed."""
+        callers = list(map(ctypes.addressof, self.slot_lists))
+        step = self.executable.steps[callers.index(miss[Miss.CALLER])]
+        buffers = [(f"{role} buffer", nbytes) for role, nbytes in step.buffers]
+        name, nbytes = [*buffers, ("scratch memory", step.scratch_bytes)][miss[Miss.BUFFER]]
+        verb, first = "write" if miss[Miss.IS_STORE] else "read", miss[Miss.OFFSET]
+        return InternalError(
+            f"the kernel {step.kind} '{step.description}' was about to {verb} bytes {first} to "
+            f"{first + miss[Miss.BYTES] - 1} of its {name} of {resolve(nbytes, sizes.__getitem__)} "
+            "bytes; this is a bug, please report it"
+        )
+
+
+class Workspace:
+    """The memory that one run changes. It grows with the shapes that it sees."""
+
+    def __init__(self, executor: Executor) -> None:
+        executable = executor.executable
+        self.sizes: SymbolValues | None = None
+        self.values = _words([0] * executable.slot_count)
+        self._pool, self._threads, self._memory = thread_pool(), 1, aligned_bytes(0)
+        for slot, array in executable.constants.items():
+            self.values[slot] = address_of(array)
+        self._faults = list(executable.faults.values())
+        self._fault_flags = np.zeros(len(self._faults), np.uint8)
+        for number, slot in enumerate(executable.faults):
+            self.values[slot] = address_of(self._fault_flags) + number
+        self.miss = None
+        if executable.miss_report is not None:
+            self.miss = _words([0] * Miss.WORDS)
+            self.values[executable.miss_report] = ctypes.addressof(self.miss)
+        self._members = _words([0] * executable.threads)
+        self._job = _words([0] * Job.WORDS)
+        self._job[Job.STEP_COUNT] = len(executable.steps)
+        self._job[Job.STEPS] = ctypes.addressof(executor.step_table)
+        self._job[Job.VALUES] = ctypes.addressof(self.values)
+        self._job[Job.POOL] = self._pool.address
+        self._job[Job.MEMBERS] = ctypes.addressof(self._members)
+        self._job[Job.FLUSH] = executable.flush_denormals
+
+    @property
+    def nbytes(self) -> int:
+        return self._memory.size
+
+    def resize(self, executor: Executor, sizes: SymbolValues) -> None:
+        self.sizes, plan = None, executor.memory_plan(sizes)
+        if not plan.nbytes <= self.nbytes <= plan.nbytes + SPARE_BYTES:
+            self._memory = aligned_bytes(0)  # let go of the old block first
+            self._memory = aligned_bytes(plan.nbytes)
+        start = address_of(self._memory)
+        values = np.frombuffer(self.values, np.int64)
+        values[executor.sized_slots] = plan.values + np.where(executor.is_offset, start, 0)
+        self._job[Job.COUNTERS], self._job[Job.SCRATCH] = start, start + plan.counter_bytes
+        self._job[Job.SCRATCH_BYTES], self._job[Job.THREADS] = plan.scratch_bytes, plan.threads
+        self._threads, self._counter_bytes, self.sizes = plan.threads, plan.counter_bytes, sizes
+
+    def run(self, fork: Fork | None = None) -> None:
+        if self._faults:
+            self._fault_flags.fill(0)
+        if self.miss:
+            self.miss[Miss.CALLER] = 0
+            self._memory.fill(POISON)
+        if fork and self._threads > 1:
+            ctypes.memset(self._job[Job.COUNTERS], 0, self._counter_bytes)
+            self._job[Job.JOINED] = 0
+            fork(self._pool.join_job.address, ctypes.addressof(self._job))
+        else:
+            if self._threads > 1:
+                self._pool.ensure_workers(self._threads)
+            self._pool.run_job(self._job)
+
+    def raise_fault(self) -> None:
+        """Raise the error for any bad input that the last run met."""
+        if self._faults and self._fault_flags.any():
+            raise InvalidError(self._faults[int(self._fault_flags.argmax())])
+
+    def run_timed(self, fork: Fork | None) -> Array:
+        """The counter's rate is found from the length of the run itself."""
+        ticks = np.zeros((self._job[Job.STEP_COUNT], self._threads, 3), np.int64)
+        self._job[Job.TIMES], start = address_of(ticks), time.perf_counter()
+        try:
+            self.run(fork)
+        finally:
+            seconds, self._job[Job.TIMES] = time.perf_counter() - start, 0
+        noted = ticks[ticks > 0] if ticks.any() else np.ones(1)
+        return np.where(ticks > 0, ticks - noted.min(), np.nan) * seconds / max(np.ptp(noted), 1)
+
+
+def _words(values: Sequence[int]) -> Any:
+    return (ctypes.c_int64 * len(values))(*values)

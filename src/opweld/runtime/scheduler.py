@@ -1,0 +1,227 @@
+"""The native scheduler: work stealing within a step, and a barrier between steps.
+
+    each thread of a job:
+        for each step:
+            run tasks from its own share of the step         contiguous, for cache affinity
+            steal tasks from the other threads' shares
+            barrier: wait until all of the step's tasks are finished
+
+The barrier counts finished tasks, not arriving threads, so a thread that is asleep or descheduled
+holds up no step. Only the end of the job waits for the workers that have joined it to leave.
+
+A job has a thread number for each thread that it wants. The caller is number 0, and assigns idle
+workers to the others. Every caller takes up a core too: as more callers arrive, the last workers
+leave their jobs, so the pool never adds threads to cores that are all busy.
+
+All structures are arrays of 64-bit words. Words that threads contend for have a cache line each.
+"""
+
+from collections.abc import Callable
+from enum import IntEnum
+
+from opweld.jit.control import Var, loop, repeat, when
+from opweld.jit.memory import Pointer
+from opweld.jit.system import (
+    atomic,
+    atomic_load,
+    call_address,
+    compare_and_swap,
+    flushing_denormals,
+    pause,
+    ticks,
+)
+from opweld.jit.values import Int, Val, const, select, smaller
+from opweld.tensor.dtypes import boolean, s64
+
+LINE = 16  # words: two cache lines, since CPUs fetch them in pairs
+
+# Pauses before an idle worker sleeps: 0.2 to 1 ms, which bridges back-to-back runs.
+IDLE_SPINS = 20_000
+# Pauses between yields of the core, for a thread that is needed but not running.
+YIELD_SPINS = 256
+
+
+FREE, BUSY = 0, 1  # what a worker's `JOB` holds when it is not the address of a job
+
+
+class PoolState(IntEnum):
+    ACQUIRE, RELEASE, YIELD = 0, 1, 2  # addresses of C functions
+    WORKERS, STARTED = 3, 4  # a table with the address of each worker, and its length
+    CORES = 5  # threads that may work at once
+    CALLERS, WORDS = LINE, 2 * LINE
+
+
+class Worker(IntEnum):
+    POOL, NUMBER, LOCK, ASLEEP, JOB, THREAD = range(6)
+    WORDS = LINE
+
+
+class Job(IntEnum):
+    STEP_COUNT, STEPS, VALUES, COUNTERS, SCRATCH, SCRATCH_BYTES, THREADS, FLUSH = range(8)
+    POOL = 8
+    MEMBERS = 9  # a table with the address of the worker for each thread number, or 0
+    JOINED = 10  # for `join_job`
+    TIMES, WORDS = 11, 12  # where to note three times for each step and thread, or 0
+
+
+class StepRow(IntEnum):
+    """`SLOTS` is the address of a list of positions in the job's values; `TASKS` is one."""
+
+    CODE, SLOTS, TASKS, WORDS = range(4)
+
+
+def counter_words(steps: int, threads: int) -> int:
+    """For each step, the tasks taken from each thread's share, then the tasks finished."""
+    return steps * (threads + 1) * LINE
+
+
+def run_job(job_address: Val) -> None:
+    """Run a job, with the help of whatever workers are free."""
+    job = _words(job_address)
+    pool, threads, counters = _words(job[Job.POOL]), job[Job.THREADS], _words(job[Job.COUNTERS])
+    with loop(0, job[Job.STEP_COUNT] * (threads + 1) * LINE, LINE) as at:
+        counters[at] = 0
+    atomic("add", pool + PoolState.CALLERS, 1)
+    _run_steps(job, 0, lambda: _assign_workers(pool, job))
+    with loop(1, threads) as number:
+        _release_worker(pool, job, _words(job[Job.MEMBERS]) + number)
+    atomic("add", pool + PoolState.CALLERS, -1)
+
+
+def join_job(job_address: Val) -> None:
+    """Take part in a job, on a thread of someone else's pool. The counters start at zero."""
+    job = _words(job_address)
+    number = atomic("add", job + Job.JOINED, 1)
+    with when(number < job[Job.THREADS]):
+        _run_steps(job, number, lambda: True)
+
+
+def worker_loop(worker_address: Val) -> None:
+    """A worker's whole life. It never touches Python."""
+    worker = _words(worker_address)
+    pool, idle = _words(worker[Worker.POOL]), Var(0)
+
+    def has_a_core() -> Val:
+        return worker[Worker.NUMBER] < _spare_cores(pool)
+
+    with repeat(lambda: const(True, boolean)):
+        assigned = atomic_load(worker + Worker.JOB)
+        with when(assigned > BUSY), when(compare_and_swap(worker + Worker.JOB, assigned, BUSY)):
+            job, thread = _words(assigned), worker[Worker.THREAD]
+            _run_steps(job, thread, has_a_core)
+            atomic("xchg", _words(job[Job.MEMBERS]) + thread, 0)  # from now on the job may be gone
+            atomic("xchg", worker + Worker.JOB, FREE)
+            idle.value = select(has_a_core(), const(0, s64), IDLE_SPINS)
+        _spin_once(pool, idle)
+        with when(idle.value > IDLE_SPINS):
+            idle.value = 0
+            _sleep(pool, worker)
+
+
+def _spare_cores(pool: Pointer) -> Val:
+    return pool[PoolState.CORES] - atomic_load(pool + PoolState.CALLERS)
+
+
+def _assign_workers(pool: Pointer, job: Pointer) -> bool:
+    """Assign idle workers to the job's unfilled thread numbers. The caller always goes on."""
+    tried = Var(0)
+    with loop(1, job[Job.THREADS]) as number:
+        member = _words(job[Job.MEMBERS]) + number
+
+        def searching() -> Val:
+            usable: Val = smaller(atomic_load(pool + PoolState.STARTED), _spare_cores(pool))
+            return atomic_load(member).equals(0) & (tried.value < usable)
+
+        with when(searching()), repeat(searching):
+            worker = _words(_words(pool[PoolState.WORKERS])[tried.value])
+            tried.value += 1
+            with when(compare_and_swap(worker + Worker.JOB, FREE, BUSY)):
+                worker[Worker.THREAD], member[0] = number, worker.address
+                atomic("xchg", worker + Worker.JOB, job.address)
+                with when(atomic("xchg", worker + Worker.ASLEEP, 0).equals(1)):
+                    call_address(pool[PoolState.RELEASE], worker[Worker.LOCK])
+    return True
+
+
+def _release_worker(pool: Pointer, job: Pointer, member: Pointer) -> None:
+    """Cancel an assignment that the worker has not begun, or else wait for it to leave."""
+    worker = atomic_load(member)
+    with when(worker.differs(0)):
+        with when(compare_and_swap(_words(worker) + Worker.JOB, job.address, FREE)):
+            member[0] = 0
+        _spin_while(pool, lambda: atomic_load(member).differs(0))
+
+
+def _sleep(pool: Pointer, worker: Pointer) -> None:
+    """Whoever clears `ASLEEP` first decides: a caller releases the lock, the worker stays up."""
+    atomic("xchg", worker + Worker.ASLEEP, 1)
+    sleeps = Var(const(True, boolean))
+    with when(atomic_load(worker + Worker.JOB).differs(FREE)):
+        sleeps.value = atomic("xchg", worker + Worker.ASLEEP, 0).equals(0)
+    with when(sleeps.value):
+        call_address(pool[PoolState.ACQUIRE], worker[Worker.LOCK], 1)
+
+
+def _run_steps(job: Pointer, me: Int, goes_on: Callable[[], Val | bool]) -> None:
+    """Take part in each unfinished step, for as long as `goes_on()` holds before it."""
+    pool, threads, count = _words(job[Job.POOL]), job[Job.THREADS], job[Job.STEP_COUNT]
+    with flushing_denormals(job[Job.FLUSH].differs(0)), when(count > 0):
+        number, staying = Var(0), Var(const(True, boolean))
+        with repeat(lambda: staying.value & (number.value < count)):
+            step = _words(job[Job.STEPS]) + number.value * int(StepRow.WORDS)
+            tasks = _words(job[Job.VALUES])[step[StepRow.TASKS]]
+            taken = _words(job[Job.COUNTERS]) + number.value * (threads + 1) * LINE
+            finished = taken + threads * LINE
+            with when(atomic_load(finished) < tasks):
+                staying.value = goes_on()
+                with when(staying.value):
+                    _note_time(job, number.value, me, 0)
+                    atomic("add", finished, _run_tasks(job, step, me, tasks, taken))
+                    _note_time(job, number.value, me, 1)
+                    _barrier(pool, finished, tasks)
+                    _note_time(job, number.value, me, 2)
+            number.value += 1
+
+
+def _run_tasks(job: Pointer, step: Pointer, me: Int, tasks: Val, taken: Pointer) -> Val:
+    """Run tasks of this thread's share, then steal from the others', and say how many it ran."""
+    threads, values, mine = job[Job.THREADS], job[Job.VALUES], Var(0)
+    scratch = job[Job.SCRATCH] + job[Job.SCRATCH_BYTES] * me
+    with loop(me, threads + me) as turn:
+        owner = select(turn < threads, turn, turn - threads)
+        first, last = ((tasks * k + threads - 1) // threads for k in (owner, owner + 1))
+        share = taken + owner * LINE
+        task = Var(first + atomic_load(share))
+        with when(task.value < last), repeat(lambda: task.value + 1 < last):
+            task.value = first + atomic("add", share, 1)
+            with when(task.value < last):
+                call_address(step[StepRow.CODE], step[StepRow.SLOTS], values, task.value, scratch)
+                mine.value += 1
+    return mine.value
+
+
+def _barrier(pool: Pointer, finished: Pointer, tasks: Val) -> None:
+    _spin_while(pool, lambda: atomic_load(finished) < tasks)
+
+
+def _note_time(job: Pointer, step: Val, me: Int, event: int) -> None:
+    with when(job[Job.TIMES].differs(0)):
+        _words(job[Job.TIMES])[(step * job[Job.THREADS] + me) * 3 + event] = ticks()
+
+
+def _spin_while(pool: Pointer, busy: Callable[[], Val]) -> None:
+    with when(busy()):
+        spins = Var(0)
+        with repeat(busy):
+            _spin_once(pool, spins)
+
+
+def _spin_once(pool: Pointer, spins: Var) -> None:
+    pause()
+    spins.value += 1
+    with when((spins.value % YIELD_SPINS).equals(0)):
+        call_address(pool[PoolState.YIELD])
+
+
+def _words(address: Val) -> Pointer:
+    return Pointer.at(address, s64)

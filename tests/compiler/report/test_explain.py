@@ -1,0 +1,61 @@
+import gc
+import weakref
+
+import opweld
+from opweld import fusion, ops
+from tests.compiler.report.pages import parsed, rows
+from tests.helpers import build, compile_for, normal
+
+WEIGHTS = normal(16, 16)
+
+
+def test_entries_know_what_they_read():
+    def residual(x, y):
+        hidden = ops.SoftMax()(x @ WEIGHTS)
+        return hidden @ WEIGHTS + y, hidden, x
+
+    explanation = compile_for(build(residual, normal(4, 16), normal(4, 16))[0]).explanation
+    assert [(entry.title, entry.reads, entry.constants) for entry in explanation.entries] == [
+        ("MatMul", ("x0",), ("f32[16, 16]",)),
+        ("SoftMax", (0,), ()),
+        ("MatMul + Add", (1, "x1"), ("f32[16, 16]",)),
+        ("copy to the outputs", ("x0",), ()),
+    ]
+    reads = {name: port.reads for name, port in explanation.outputs.items()}
+    assert reads == {"y0": (2,), "y1": (1,), "y2": (3,)}
+    shown = dict(rows(parsed(explanation._repr_html_())))
+    assert shown["SoftMax"]["read by"] == ["output y1", "2 MatMul + Add"]
+    assert shown["SoftMax"]["into"] == ["f32[4, 16] ab"] and shown["MatMul"]["once"]
+
+
+def test_a_refused_partition_says_why_and_has_no_edges():
+    @fusion.define()
+    def two_layers():
+        return fusion.having(ops.MatMul) >> fusion.having(ops.ReLU) >> fusion.having(ops.MatMul)
+
+    graph, _ = build(lambda x: ops.ReLU()(x @ WEIGHTS) @ WEIGHTS, normal(4, 16))
+    explanation = opweld.compile(graph, fusions=fusion.select(two_layers)).explanation
+    assert [entry.reads for entry in explanation.entries] == [(), ("x0",), (1,)]
+    refused = dict(rows(parsed(explanation._repr_html_())))["MatMul + ReLU + MatMul"]
+    assert refused["split up"] == [explanation.entries[0].refusal] and "read by" not in refused
+
+
+def test_a_partition_is_named_after_its_central_op():
+    def product(x, y):
+        decoded = ops.Dequantize(scales=[0.5])(x)
+        result = decoded @ y
+        decoded.producer.name, result.producer.name = "decode", "dense"
+        return result
+
+    graph, _ = build(product, normal(4, 16).astype("int8"), WEIGHTS)
+    (entry,) = compile_for(graph).explanation.entries
+    assert (entry.names, entry.name) == (("decode", "dense"), "dense")
+
+
+def test_an_explanation_keeps_no_weights_alive():
+    weights = normal(16, 16, seed=1)
+    graph, _ = build(lambda x: x @ weights + weights[0], normal(4, 16))  # noqa: F821
+    explanation, alive = compile_for(graph).explanation, weakref.ref(weights)
+    del graph, weights
+    gc.collect()
+    assert alive() is None and "MatMul" in explanation._repr_html_()
