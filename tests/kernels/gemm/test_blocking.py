@@ -61,3 +61,10 @@ def test_a_tile_is_tall_enough_to_pay_for_its_loads_from_l2(linked):
     weights = normal(440, 440)
     check(lambda x: x @ weights, normal(196, 440), isa="avx2")
     assert linked[0].space.blocking.heights(196)[0] >= 4
+
+
+@pytest.mark.parametrize("rows", [1, 7])
+@pytest.mark.parametrize("k", [200_000, "k"])
+def test_a_long_sum_keeps_its_digits(rows, k):
+    x, y = np.full((rows, 200_000), 1.1, np.float32), np.full((200_000, 3), 1.1, np.float32)
+    check(lambda x, y: x @ y, x, y, shapes=[(rows, k), (k, 3)], tolerance=2e-5)

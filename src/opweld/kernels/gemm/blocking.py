@@ -4,8 +4,8 @@
     kc        the most steps of K in one segment; a K block is one or more segments
     a task    some row tiles times some panels of B, a panel being nr columns by all of K
 
-None of this changes a result. Every sum is added up in the order of K, whatever the blocks, and
-the kernel covers any extent with blocks of any size. So unknown sizes may be guessed here.
+The kernel covers any extent with blocks of any size, so unknown sizes may be guessed here. Nor do
+the tiles or the tasks change a result: every sum is added up in the order of K.
 """
 
 from dataclasses import dataclass
@@ -20,6 +20,7 @@ MANY_ROWS = 840  # stands for an unknown M: every mr divides it
 B_LOAD_COST = 2.01  # against a load of A. The .01 breaks the tie between 6x2 and 4x3 for 6x2
 L2_CYCLES = 2  # to load a vector of B, whose panels do not stay in L1 from one row tile to the next
 MAX_KC = 1024  # beyond it, a block of B that fits L2 has too few columns to reuse A
+LONG_K = 1 << 14  # steps: one chain of more additions in f32 can lose over 1e-4 of the sum
 L2_SHARE = 4  # a block of B takes this part of L2, beside the next block and the passing rows of A
 TILES_PER_K_BLOCK = 12  # with several K blocks, panels come from L3, which this many tiles amortise
 FEW_TILES = 2  # up to this many row tiles each unpack weights in registers; more share a block
@@ -65,6 +66,7 @@ class Blocking:
     lanes: int
     kc: int
     segments: int  # in a K block
+    sums_by_block: bool  # each K block is summed from zero, and then added to the earlier ones
     tiles: int  # row tiles in a task
     panels: int  # in a task
     column_major: bool  # consecutive tasks share their panels of B, rather than their rows of A
@@ -113,7 +115,8 @@ def plan_blocking(
     )
     mr, nr = _register_tile(guess, weights, target)
     is_one_tile = guess.is_m_known and guess.m <= mr
-    kc, segments = _k_blocks(shape, weights, is_one_tile)
+    may_be_long = not at_most(shape.taps * shape.run, LONG_K)
+    kc, segments = _k_blocks(shape, weights, is_one_tile and not may_be_long)
     tiles, panels = _task_size(guess, mr, nr, kc * segments, weights, target, threads)
 
     # Each thread reads its own part of one operand, and all of the other. So share out a large B.
@@ -127,6 +130,7 @@ def plan_blocking(
         lanes=target.lanes,
         kc=kc,
         segments=segments,
+        sums_by_block=may_be_long,
         tiles=tiles,
         panels=panels,
         column_major=column_major,
@@ -155,13 +159,13 @@ def _register_tile(guess: _Guess, weights: WeightTraits, target: Target) -> tupl
     return height(vectors), vectors * target.lanes
 
 
-def _k_blocks(shape: GemmShape, weights: WeightTraits, is_one_tile: bool) -> tuple[int, int]:
+def _k_blocks(shape: GemmShape, weights: WeightTraits, is_b_read_once: bool) -> tuple[int, int]:
     """kc and the segments in a K block, for near-equal blocks: several whole runs if they are
     short, and otherwise one piece of a run."""
     if not isinstance(shape.run, int):
         return MAX_KC, 1
     run, taps = max(shape.run, 1), _about(shape.taps)
-    if is_one_tile:  # B is read once, so there is nothing to keep in cache
+    if is_b_read_once:  # so there is nothing to keep in cache
         return run, taps
     if run > MAX_KC:
         pieces = -(-run // MAX_KC)

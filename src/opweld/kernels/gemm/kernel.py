@@ -145,10 +145,14 @@ class _MacroKernel:
             return self._epilogue(tile, sums, columns)
         number = (tile.row_tile - task.tiles[0]) * b.panels + (tile.panel - task.panels[0])
         partial = task.scratch.cast(self.format.dot.sum_type) + number * (b.mr * b.nr)
+        if b.sums_by_block:
+            self.format.accumulate(task, tile, sums)
         with when(tile.k_block > 0):
             for i, j, total in sums:
-                total.value = (partial + (i * b.nr + j)).load(b.lanes)
-        self.format.accumulate(task, tile, sums)
+                earlier = (partial + (i * b.nr + j)).load(b.lanes)
+                total.value = total.value + earlier if b.sums_by_block else earlier
+        if not b.sums_by_block:
+            self.format.accumulate(task, tile, sums)
         with when(tile.k_block + 1 < k_blocks):
             for i, j, total in sums:
                 (partial + (i * b.nr + j)).store(total.value)
