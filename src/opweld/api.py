@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from opweld.compiler.compile_kernels import Progress
 from opweld.compiler.program import Program
-from opweld.compiler.recipe import CompileRequest, Options
+from opweld.compiler.request import CompileRequest, Options
 from opweld.frontends.sources import as_model
 from opweld.partition.registry import Fusion, chosen
 

@@ -3,7 +3,11 @@
 The graph itself is `opweld.Graph`.
 """
 
-from opweld.frontends.onednn.compiled import CompiledPartition, compiled_cache, constant_cache
+from opweld.frontends.onednn.execution.compiled import (
+    CompiledPartition,
+    compiled_cache,
+    constant_cache,
+)
 from opweld.frontends.onednn.operation import Operation
 from opweld.frontends.onednn.partitions import Partition
 from opweld.tensor.layout_ids import backend_of, layout_id, layout_of

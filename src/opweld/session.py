@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from opweld.compiler.recipe import CompileRequest, Options
+from opweld.compiler.request import CompileRequest, Options
 from opweld.frontends.sources import onnx_model
 from opweld.ir.graph import Key, TensorType
 from opweld.ir.signature import check_names

@@ -9,12 +9,12 @@ from typing import Any
 
 from opweld.display.flow import notebook_flow
 from opweld.errors import InvalidError, OpweldError, UnsupportedError, blaming, require
-from opweld.frontends.onednn import document, export
-from opweld.frontends.onednn.listing import Listing
+from opweld.frontends.onednn import export, json
+from opweld.frontends.onednn.op_list import OpList
 from opweld.frontends.onednn.operation import Operation, make_operation
 from opweld.frontends.onednn.partitions import Partition, partitions
-from opweld.frontends.onednn.whole import Template, import_whole, is_open
-from opweld.frontends.summary import Outline, outline_of_listing, outline_of_values
+from opweld.frontends.onednn.whole import OpListTemplate, import_whole, is_open
+from opweld.frontends.summary import GraphSummary, summarize_ops, summarize_values
 from opweld.ir import graph as ir
 from opweld.ir.graph import Key, TensorType, Value, as_values
 from opweld.ir.interpreter import run_reference
@@ -53,7 +53,7 @@ class Graph:
         self._outputs: dict[Key, Value] = {}
         self._ops: dict[int, Operation] = {}
         self._next_id = 0
-        self._listing: Listing | None = None  # once finalised
+        self._op_list: OpList | None = None  # once finalised
 
     def input(self, name: str, shape: Sequence[int | str], dtype: object = "f32") -> Value:
         """A size given as a string is chosen by each run. Equal strings mean equal sizes."""
@@ -97,23 +97,23 @@ class Graph:
 
     def _check_open(self, mixed: bool) -> None:
         require(not mixed, _MIXED)
-        require(self._listing is None, "the graph is finalised, so nothing can be added to it")
+        require(self._op_list is None, "the graph is finalised, so nothing can be added to it")
 
     def finalize(self) -> None:
         """Refuse cycles, two producers of a tensor and two descriptions of one. Add no more."""
-        self._listing = self._listed()
+        self._op_list = self._listed()
 
     @property
     def is_finalized(self) -> bool:
-        return self._listing is not None
+        return self._op_list is not None
 
-    def _listed(self) -> Listing:
-        if self._listing is not None:
-            return self._listing
+    def _listed(self) -> OpList:
+        if self._op_list is not None:
+            return self._op_list
         if not (self._inputs or self._outputs):
-            return Listing(self._ops.values())
+            return OpList(self._ops.values())
         graph = self.to_ir()
-        return Listing(export.operations(graph, export.logical_tensors(graph)))
+        return OpList(export.operations(graph, export.logical_tensors(graph)))
 
     @property
     def ops(self) -> tuple[Operation, ...]:
@@ -137,14 +137,14 @@ class Graph:
         require(self._outputs, "the graph has no outputs; name one with graph.output(name, value)")
         return ir.Graph(self._inputs, self._outputs)
 
-    def to_template(self) -> Template | None:
+    def to_template(self) -> OpListTemplate | None:
         """The graph in a form that can be imported again, if some runs may need that."""
-        return Template(listing) if self._ops and is_open(listing := self._listed()) else None
+        return OpListTemplate(op_list) if self._ops and is_open(op_list := self._listed()) else None
 
     @classmethod
     def loads(cls, text: str | bytes) -> Graph:
         """A finalised graph from oneDNN's Graph JSON."""
-        found = document.read(text)
+        found = json.read(text)
         graph = cls(fpmath_mode=found.fpmath_mode, fpmath_on_integers=found.fpmath_on_integers)
         for position, operation in enumerate(found.ops):
             with blaming(f"graph[{position}]"):
@@ -157,33 +157,33 @@ class Graph:
         with blaming(os.fspath(path)):
             try:
                 with Path(path).open("rb") as file:
-                    data = file.read(document.MOST_BYTES + 1)
+                    data = file.read(json.MOST_BYTES + 1)
             except OSError as error:
                 raise InvalidError(f"cannot read it: {error.strerror}") from None
             return cls.loads(data)
 
     def dumps(self) -> str:
         """The graph as oneDNN's Graph JSON, which holds no data: constants become inputs."""
-        return document.write(self._listed(), self.fpmath_mode, self.fpmath_on_integers)
+        return json.write(self._listed(), self.fpmath_mode, self.fpmath_on_integers)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         with writing(path) as file:
             file.write(self.dumps().encode())
 
     def __repr__(self) -> str:
-        return f"<opweld.Graph: {self._outline().heading}>"
+        return f"<opweld.Graph: {self._summary().heading}>"
 
     def _repr_html_(self) -> str:
-        return notebook_flow(*self._outline())
+        return notebook_flow(*self._summary())
 
-    def _outline(self) -> Outline:
+    def _summary(self) -> GraphSummary:
         """A graph that is still being built, or is wrong, can be looked at too."""
         try:
             if self._ops:
-                return outline_of_listing(self._listed())
-            return outline_of_values(ir.Graph(self._inputs, self._outputs))
+                return summarize_ops(self._listed())
+            return summarize_values(ir.Graph(self._inputs, self._outputs))
         except OpweldError as error:
-            return Outline(f"not valid, since {error}", [])
+            return GraphSummary(f"not valid, since {error}", [])
 
     def __eq__(self, other: object) -> bool:
         """The same ops on the same logical tensors, and one `fpmath_mode`. Data is not compared."""

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from opweld.compiler.report.explain import counted
 from opweld.display.flow import Row, terminal
-from opweld.frontends.onednn.listing import Listing
+from opweld.frontends.onednn.op_list import OpList
 from opweld.frontends.onednn.operation import Operation
 from opweld.ir.graph import Graph, Node, Value
 
@@ -14,12 +14,12 @@ MOST_NAMED = 4  # inputs or outputs in the heading: a decoder has dozens
 MOST_CHARACTERS = 400  # of an op's attributes, which may list a scale for each channel
 
 
-class Outline(NamedTuple):
+class GraphSummary(NamedTuple):
     heading: str
     rows: list[Row]
 
 
-def outline_of_values(graph: Graph) -> Outline:
+def summarize_values(graph: Graph) -> GraphSummary:
     """Constants are among their reader's operands, and have no rows."""
     keys: dict[Value, Hashable] = {v: ("input", str(name)) for name, v in graph.inputs.items()}
     rows = [terminal("input", str(name), repr(v.type)) for name, v in graph.inputs.items()]
@@ -31,20 +31,20 @@ def outline_of_values(graph: Graph) -> Outline:
     for name, value in graph.outputs.items():
         reads = [keys[value]] if value in keys else []
         rows.append(terminal("output", str(name), repr(value.type), reads))
-    return _outline(rows)
+    return _summary(rows)
 
 
-def outline_of_listing(listing: Listing) -> Outline:
-    tensors = listing.tensors
-    keys: dict[int, Hashable] = {id: ("input", str(id)) for id in listing.inputs}
-    keys.update((id, op.id) for id, op in listing.producers.items())
-    rows = [terminal("input", str(id), tensors[id].type) for id in listing.inputs]
-    for op in listing.ops:
+def summarize_ops(op_list: OpList) -> GraphSummary:
+    tensors = op_list.tensors
+    keys: dict[int, Hashable] = {id: ("input", str(id)) for id in op_list.inputs}
+    keys.update((id, op.id) for id, op in op_list.producers.items())
+    rows = [terminal("input", str(id), tensors[id].type) for id in op_list.inputs]
+    for op in op_list.ops:
         reads = [keys[tensor.id] for tensor in op.inputs]
         operands = [repr(tensors[tensor.id]) for tensor in op.inputs]
         rows.append(_row(op.id, op, reads, operands, [tensors[t.id].type for t in op.outputs]))
-    rows += [terminal("output", str(id), tensors[id].type, [keys[id]]) for id in listing.outputs]
-    return _outline(rows)
+    rows += [terminal("output", str(id), tensors[id].type, [keys[id]]) for id in op_list.outputs]
+    return _summary(rows)
 
 
 def _row(
@@ -71,10 +71,10 @@ def _row(
     )
 
 
-def _outline(rows: list[Row]) -> Outline:
+def _summary(rows: list[Row]) -> GraphSummary:
     def side(role: str) -> str:
         found = [f"{row.title}: {row.result}" for row in rows if row.role == role]
         return f"({', '.join(found)})" if len(found) <= MOST_NAMED else counted(len(found), role)
 
     ops = counted(sum(row.role == "step" for row in rows), "op")
-    return Outline(f"{ops}, {side('input')} -> {side('output')}", rows)
+    return GraphSummary(f"{ops}, {side('input')} -> {side('output')}", rows)

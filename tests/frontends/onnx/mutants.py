@@ -10,7 +10,7 @@ from onnx import helper, numpy_helper
 
 from opweld.errors import InvalidError, UnsupportedError
 from opweld.frontends.onnx import Model
-from opweld.frontends.onnx.site import CONVERTERS
+from opweld.frontends.onnx.context import CONVERTERS
 from tests.frontends.fuzzing import EDGES, REALS
 from tests.frontends.onnx.node_cases import cases_by_op
 from tests.frontends.onnx.writing import model

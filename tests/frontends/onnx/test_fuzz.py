@@ -4,7 +4,7 @@ import pytest
 
 from opweld.errors import InternalError
 from opweld.frontends.onnx import Model
-from opweld.frontends.onnx.site import CONVERTERS
+from opweld.frontends.onnx.context import CONVERTERS
 from tests.frontends.fuzzing import accepted, damaged, is_small, plan, run_against_reference
 from tests.frontends.onnx.mutants import mutant, seed
 

@@ -9,7 +9,7 @@ import pytest
 
 import opweld
 from opweld.errors import InternalError, InvalidError, UnsupportedError
-from opweld.frontends.onnx.site import CONVERTERS
+from opweld.frontends.onnx.context import CONVERTERS
 from opweld.frontends.sources import load
 from tests.frontends.onnx.writing import agree, model, one_node
 from tests.helpers import normal

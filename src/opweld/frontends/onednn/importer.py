@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from opweld.compiler.specialize import Underspecified
 from opweld.errors import InvalidError, UnsupportedError, blaming, require
 from opweld.frontends.bounds import check_bounds, check_size, too_large
-from opweld.frontends.onednn.buffers import is_flat
-from opweld.frontends.onednn.listing import Listing
+from opweld.frontends.onednn.execution.buffers import is_flat
+from opweld.frontends.onednn.op_list import OpList
 from opweld.frontends.onednn.operation import (
     Operation,
     attribute_inputs,
@@ -22,25 +22,25 @@ from opweld.tensor.logical import LogicalTensor
 from opweld.tensor.shapes import MOST_BYTES
 
 
-def import_listing(
-    listing: Listing, constants: Mapping[Key, object], shapes: Mapping[Key, Shape] | None = None
+def import_op_list(
+    op_list: OpList, constants: Mapping[Key, object], shapes: Mapping[Key, Shape] | None = None
 ) -> Graph:
     """The graph to compile, keyed by tensor id. `constants` are looked at, but not bound."""
-    values = {id: _input(listing.tensors[id], constants, shapes or {}) for id in listing.inputs}
+    values = {id: _input(op_list.tensors[id], constants, shapes or {}) for id in op_list.inputs}
     for id, value in values.items():
         with blaming(f"input {id}"):
             check_size(value.type)
-    for operation in listing.ops:
+    for operation in op_list.ops:
         if operation.kind != "End":
-            node = infer_node(operation, listing, values, constants)
+            node = infer_node(operation, op_list, values, constants)
             with blaming(operation):
                 check_bounds(node)
             values.update(zip((t.id for t in operation.outputs), node.outputs, strict=True))
-    inputs: dict[Key, Value] = {id: values[id] for id in listing.inputs}
-    outputs: dict[Key, Value] = {id: values[id] for id in listing.outputs}
+    inputs: dict[Key, Value] = {id: values[id] for id in op_list.inputs}
+    outputs: dict[Key, Value] = {id: values[id] for id in op_list.outputs}
     layouts: dict[Key, Layout] = {}
-    for id in (*listing.inputs, *listing.outputs):
-        if layout := _layout(listing.tensors[id], values[id].type, written=id not in inputs):
+    for id in (*op_list.inputs, *op_list.outputs):
+        if layout := _layout(op_list.tensors[id], values[id].type, written=id not in inputs):
             layouts[id] = layout
     return Graph(inputs, outputs, layouts)
 
@@ -67,11 +67,11 @@ def _input(
 
 def infer_node(
     operation: Operation,
-    listing: Listing,
+    op_list: OpList,
     values: Mapping[int, Value],
     constants: Mapping[Key, object],
 ) -> Node:
-    declared = [listing.tensors[tensor.id] for tensor in operation.outputs]
+    declared = [op_list.tensors[tensor.id] for tensor in operation.outputs]
     inputs = [values[tensor.id] for tensor in operation.inputs]
     op = operation.op
     with blaming(operation):

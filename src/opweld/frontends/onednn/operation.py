@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from opweld.errors import InvalidError, UnsupportedError, blaming, require
-from opweld.frontends.onednn.spelling import make_op
+from opweld.frontends.onednn.attributes import make_op
 from opweld.ir.graph import TensorType
 from opweld.ir.op import Op
 from opweld.ops.transposed import Adjoint, ConvTranspose

@@ -4,11 +4,11 @@ import itertools
 from collections.abc import Iterable, Sequence
 
 from opweld.errors import UnsupportedError, blaming, require
-from opweld.frontends.onednn import ports
-from opweld.frontends.onednn.compiled import CompiledPartition
-from opweld.frontends.onednn.listing import Listing
+from opweld.frontends.onednn.execution import ports
+from opweld.frontends.onednn.execution.compiled import CompiledPartition
+from opweld.frontends.onednn.op_list import OpList
 from opweld.frontends.onednn.operation import Operation
-from opweld.frontends.onednn.sketch import sketch
+from opweld.frontends.onednn.provisional import provisional_graph
 from opweld.partition.driver import partition
 from opweld.partition.registry import Fusion
 from opweld.runtime.limits import thread_count
@@ -22,7 +22,7 @@ _ids = itertools.count()
 class Partition:
     """`inputs` and `outputs` are its ports. The caller runs one that is not `supported`."""
 
-    def __init__(self, ops: Sequence[Operation], whole: Listing, kind: str) -> None:
+    def __init__(self, ops: Sequence[Operation], whole: OpList, kind: str) -> None:
         self.id, self.ops, self.kind = next(_ids), tuple(ops), kind
         self.supported = all(op.kind != "Wildcard" for op in ops)
         inside = {op.id for op in ops}
@@ -59,12 +59,12 @@ class Partition:
         return f"<Partition {self.id}: {' + '.join(op.kind for op in self.ops)}{note}>"
 
 
-def partitions(listing: Listing, policy: str, fusions: Iterable[Fusion] | None) -> list[Partition]:
+def partitions(op_list: OpList, policy: str, fusions: Iterable[Fusion] | None) -> list[Partition]:
     """Every op in exactly one partition, producers first."""
     require(policy in POLICIES, f"policy is {policy!r}; it must be 'fusion' or 'debug'")
-    by_id: dict[int | None, Operation] = {op.id: op for op in listing.ops}
+    by_id: dict[int | None, Operation] = {op.id: op for op in op_list.ops}
     found = []
-    for part in partition(sketch(listing), [] if policy == "debug" else fusions):
+    for part in partition(provisional_graph(op_list), [] if policy == "debug" else fusions):
         ops = [by_id[node.id] for node in part.nodes]
-        found.append(Partition(ops, listing, part.fusion.kind if part.fusion else "undef"))
-    return found + [Partition([op], listing, "undef") for op in listing.ops if not op.outputs]
+        found.append(Partition(ops, op_list, part.fusion.kind if part.fusion else "undef"))
+    return found + [Partition([op], op_list, "undef") for op in op_list.ops if not op.outputs]

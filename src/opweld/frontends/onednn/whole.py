@@ -4,9 +4,9 @@ from collections.abc import Mapping
 
 from opweld.compiler.pipeline import bind_constants
 from opweld.errors import UnsupportedError
-from opweld.frontends.onednn.buffers import is_flat
-from opweld.frontends.onednn.importer import import_listing, input_type
-from opweld.frontends.onednn.listing import Listing
+from opweld.frontends.onednn.execution.buffers import is_flat
+from opweld.frontends.onednn.importer import import_op_list, input_type
+from opweld.frontends.onednn.op_list import OpList
 from opweld.frontends.onednn.operation import attribute_inputs, type_of
 from opweld.ir.graph import Graph, Key, TensorType
 from opweld.tensor.dims import Shape, Symbol
@@ -14,36 +14,36 @@ from opweld.tensor.dtypes import Array, f32
 
 
 def import_whole(
-    listing: Listing, constants: Mapping[Key, object], shapes: Mapping[Key, Shape] | None = None
+    op_list: OpList, constants: Mapping[Key, object], shapes: Mapping[Key, Shape] | None = None
 ) -> Graph:
-    for id in (*listing.inputs, *listing.outputs):
-        if is_flat(tensor := listing.tensors[id]):
+    for id in (*op_list.inputs, *op_list.outputs):
+        if is_flat(tensor := op_list.tensors[id]):
             raise UnsupportedError(f"only a partition can have a port like '{tensor}'")
-    return import_listing(listing, constants, shapes)
+    return import_op_list(op_list, constants, shapes)
 
 
-def is_open(listing: Listing) -> bool:
+def is_open(op_list: OpList) -> bool:
     """Whether it leaves a size or an attribute to each run."""
-    unsized = any(None in (listing.tensors[id].shape or ()) for id in listing.inputs)
-    return unsized or any(map(attribute_inputs, listing.ops))
+    unsized = any(None in (op_list.tensors[id].shape or ()) for id in op_list.inputs)
+    return unsized or any(map(attribute_inputs, op_list.ops))
 
 
-class Template:
+class OpListTemplate:
     """Imports the graph again for a run that its general program does not cover."""
 
-    def __init__(self, listing: Listing) -> None:
-        self._listing = listing
+    def __init__(self, op_list: OpList) -> None:
+        self._op_list = op_list
         self.inputs: dict[Key, TensorType] = {
-            id: input_type(listing.tensors[id]) for id in listing.inputs
+            id: input_type(op_list.tensors[id]) for id in op_list.inputs
         }
 
     @property
     def outputs(self) -> dict[Key, TensorType]:
-        tensors = (self._listing.tensors[id] for id in self._listing.outputs)
+        tensors = (self._op_list.tensors[id] for id in self._op_list.outputs)
         return {t.id: type_of(t) or TensorType(t.dtype or f32, (Symbol("..."),)) for t in tensors}
 
     def graph(self, shapes: Mapping[Key, Shape], values: Mapping[Key, Array]) -> Graph:
-        return bind_constants(import_whole(self._listing, values, shapes), values)
+        return bind_constants(import_whole(self._op_list, values, shapes), values)
 
     def release(self) -> None:
         """It holds no weights."""

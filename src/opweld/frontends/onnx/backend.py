@@ -8,7 +8,7 @@ import onnx
 from onnx.backend import base
 
 from opweld.compiler.program import Program
-from opweld.compiler.recipe import CompileRequest, Options
+from opweld.compiler.request import CompileRequest, Options
 from opweld.errors import require
 from opweld.frontends.onnx.model import Model
 from opweld.partition.registry import chosen
@@ -42,8 +42,8 @@ class Backend(base.Backend):
         """`threads` is the one option."""
         require(cls.supports_device(device), f"the device is {device!r}; opweld runs on the CPU")
         imported = Model(model)
-        recipe = CompileRequest.of(imported, {}, Options(options.get("threads"), chosen(None)))
-        return Prepared(recipe.compile(), imported)
+        request = CompileRequest.of(imported, {}, Options(options.get("threads"), chosen(None)))
+        return Prepared(request.compile(), imported)
 
     @classmethod
     def run_node(

@@ -7,9 +7,9 @@ from typing import Any, TypeAlias
 import onnx
 
 from opweld.errors import InvalidError, UnsupportedError, require
+from opweld.frontends.onnx.context import CONVERTERS
 from opweld.frontends.onnx.files import check_text
 from opweld.frontends.onnx.schemas import Opsets, domain_of, schema_for
-from opweld.frontends.onnx.site import CONVERTERS
 from opweld.ir.graph import TensorType
 
 _Key: TypeAlias = tuple[str, str, str]  # a function's domain, name and overload

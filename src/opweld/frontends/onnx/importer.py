@@ -20,10 +20,10 @@ from opweld.errors import (
     require,
 )
 from opweld.frontends.bounds import check_bounds, check_growth
+from opweld.frontends.onnx.context import CONVERTERS, NodeContext
 from opweld.frontends.onnx.files import Tensors, check_text
 from opweld.frontends.onnx.functions import Functions, check_depth, full_name, opsets_of
 from opweld.frontends.onnx.schemas import Opsets, check_node
-from opweld.frontends.onnx.site import CONVERTERS, Site
 from opweld.frontends.onnx.symbolic import Symbolic, Tensor, check_simple
 from opweld.ir.graph import Node, TensorType, Value
 from opweld.passes.fold_constants import folded
@@ -107,8 +107,10 @@ class Importer:
             return self._call(node, inputs)
         attributes = {a.name: self._attribute(a) for a in node.attribute}
         opset, count = self.opsets[""], len(node.output)
-        site = Site(node.op_type, opset, inputs, attributes, count, self._inline, self.repeats)
-        made = CONVERTERS[full_name(node)](site)
+        context = NodeContext(
+            node.op_type, opset, inputs, attributes, count, self._inline, self.repeats
+        )
+        made = CONVERTERS[full_name(node)](context)
         return [made] if isinstance(made, Value | Symbolic) else made
 
     def _call(self, node: onnx.NodeProto, inputs: list[Tensor | None]) -> list[Any]:

@@ -8,10 +8,10 @@ from torch import fx
 from torch._prims_common import ELEMENTWISE_TYPE_PROMOTION_KIND, elementwise_dtypes
 
 from opweld import ops
-from opweld.frontends.torch.site import (
+from opweld.frontends.torch.context import (
+    LoweringContext,
     Operand,
     Results,
-    Site,
     cast,
     decline_unless,
     lowers,
@@ -80,12 +80,12 @@ def _logarithm(x: Value, base: int) -> Value:
 
 
 def _promoting(function: Callable[..., Value]) -> Callable[..., Value]:
-    return lambda site, *operands: function(*map(site.promoted, operands))
+    return lambda context, *operands: function(*map(context.promoted, operands))
 
 
 def _comparing(function: Callable[..., Value]) -> Callable[..., Value]:
-    def lower(site: Site, *operands: Operand) -> Value:
-        traced: Any = fx.map_arg(site.node.args, lambda node: node.meta["val"])
+    def lower(context: LoweringContext, *operands: Operand) -> Value:
+        traced: Any = fx.map_arg(context.node.args, lambda node: node.meta["val"])
         kind = ELEMENTWISE_TYPE_PROMOTION_KIND.DEFAULT
         common = dtype_of(elementwise_dtypes(*traced, type_promotion_kind=kind)[1])
         return function(*(promoted(x, common) for x in operands))
@@ -98,72 +98,72 @@ for _table, _wrap in ((PROMOTING, _promoting), (COMPARING, _comparing)):
         lowers(_names)(_wrap(_function))
 
 
-def _scaled(site: Site, x: Operand, factor: Operand) -> Value:
-    return site.operand(x) if factor == 1 else site.operand(x) * site.operand(factor)
+def _scaled(context: LoweringContext, x: Operand, factor: Operand) -> Value:
+    return context.operand(x) if factor == 1 else context.operand(x) * context.operand(factor)
 
 
-def _term(site: Site, x: Operand, alpha: Operand) -> Value:
-    return _scaled(site, site.promoted(x), 1 if alpha == 1 else cast(alpha, site.dtype))
+def _term(context: LoweringContext, x: Operand, alpha: Operand) -> Value:
+    return _scaled(context, context.promoted(x), 1 if alpha == 1 else cast(alpha, context.dtype))
 
 
 @lowers("add.Tensor add.Scalar")
-def add(site: Site, a: Operand, b: Operand, alpha: Operand) -> Value:
-    return site.promoted(a) + _term(site, b, alpha)
+def add(context: LoweringContext, a: Operand, b: Operand, alpha: Operand) -> Value:
+    return context.promoted(a) + _term(context, b, alpha)
 
 
 @lowers("sub.Tensor sub.Scalar")
-def subtract(site: Site, a: Operand, b: Operand, alpha: Operand) -> Value:
-    return site.promoted(a) - _term(site, b, alpha)
+def subtract(context: LoweringContext, a: Operand, b: Operand, alpha: Operand) -> Value:
+    return context.promoted(a) - _term(context, b, alpha)
 
 
 @lowers("rsub.Tensor rsub.Scalar")
-def subtract_from(site: Site, a: Operand, b: Operand, alpha: Operand) -> Value:
-    return subtract(site, b, a, alpha)
+def subtract_from(context: LoweringContext, a: Operand, b: Operand, alpha: Operand) -> Value:
+    return subtract(context, b, a, alpha)
 
 
-def _factor(site: Site, b: Operand) -> Value:
+def _factor(context: LoweringContext, b: Operand) -> Value:
     """torch does not round a second factor or a divisor that is a single number."""
     single = not isinstance(b, Value) or b.type.size == 1
-    return site.operand(b) if single and site.dtype.is_float else site.promoted(b)
+    return context.operand(b) if single and context.dtype.is_float else context.promoted(b)
 
 
 @lowers("mul.Tensor mul.Scalar")
-def multiply(site: Site, a: Operand, b: Operand) -> Value:
-    op = ops.And() if site.dtype is boolean else ops.Multiply()
-    return op(site.promoted(a), _factor(site, b))
+def multiply(context: LoweringContext, a: Operand, b: Operand) -> Value:
+    op = ops.And() if context.dtype is boolean else ops.Multiply()
+    return op(context.promoted(a), _factor(context, b))
 
 
-def _divisor(site: Site, b: Operand) -> Value:
+def _divisor(context: LoweringContext, b: Operand) -> Value:
     """In the result's type."""
-    safe = site.dtype.is_float or not (isinstance(b, Value) or b == 0)
+    safe = context.dtype.is_float or not (isinstance(b, Value) or b == 0)
     decline_unless(safe, "an integer divisor may be zero, which torch reports")
-    return site.operand(cast(b, site.dtype))
+    return context.operand(cast(b, context.dtype))
 
 
 @lowers("remainder.Tensor remainder.Scalar")
-def remainder(site: Site, a: Operand, b: Operand) -> Value:
-    return ops.Remainder()(site.promoted(a), _divisor(site, b))
+def remainder(context: LoweringContext, a: Operand, b: Operand) -> Value:
+    return ops.Remainder()(context.promoted(a), _divisor(context, b))
 
 
 @lowers("fmod.Tensor fmod.Scalar")
-def truncated_remainder(site: Site, a: Operand, b: Operand) -> Value:
-    return ops.Remainder(truncated=True)(site.promoted(a), _divisor(site, b))
+def truncated_remainder(context: LoweringContext, a: Operand, b: Operand) -> Value:
+    return ops.Remainder(truncated=True)(context.promoted(a), _divisor(context, b))
 
 
 @lowers("div.Tensor div.Scalar true_divide.Tensor true_divide.Scalar")
-def true_divide(site: Site, a: Operand, b: Operand) -> Value:
-    return site.promoted(a) / _factor(site, b)
+def true_divide(context: LoweringContext, a: Operand, b: Operand) -> Value:
+    return context.promoted(a) / _factor(context, b)
 
 
 @lowers("div.Tensor_mode div.Scalar_mode floor_divide")
-def divide(site: Site, a: Operand, b: Operand, mode: str | None = "floor") -> Value:
-    if site.dtype.is_float:
+def divide(context: LoweringContext, a: Operand, b: Operand, mode: str | None = "floor") -> Value:
+    if context.dtype.is_float:
         decline_unless(mode != "floor", "it floors a quotient of floats")
-        quotient = true_divide(site, a, b)
+        quotient = true_divide(context, a, b)
         if isinstance(b, Value) and b.type.size != 1:
-            quotient = site.promoted(quotient)
+            quotient = context.promoted(quotient)
         return PROMOTING["trunc"](quotient) if mode else quotient
-    a, b = site.promoted(a), _divisor(site, b)
+    a, b = context.promoted(a), _divisor(context, b)
     if mode != "floor":
         return a / b
     truncated = a / b  # one too high where flooring would leave another remainder
@@ -172,59 +172,67 @@ def divide(site: Site, a: Operand, b: Operand, mode: str | None = "floor") -> Va
 
 
 @lowers("pow.Tensor_Scalar")
-def rounded_power(site: Site, x: Value, exponent: Operand) -> Value:
-    exponent = exponent if exponent in _PRODUCTS else cast(exponent, site.dtype)
-    return _power(site, site.promoted(x), exponent)
+def rounded_power(context: LoweringContext, x: Value, exponent: Operand) -> Value:
+    exponent = exponent if exponent in _PRODUCTS else cast(exponent, context.dtype)
+    return _power(context, context.promoted(x), exponent)
 
 
-def _power(site: Site, x: Value, exponent: Operand) -> Value:
-    if site.dtype.is_float and exponent in _PRODUCTS:
-        return ops.Pow(beta=exponent)(site.operand(x))
-    return ops.Power()(site.operand(x), site.operand(exponent))
+def _power(context: LoweringContext, x: Value, exponent: Operand) -> Value:
+    if context.dtype.is_float and exponent in _PRODUCTS:
+        return ops.Pow(beta=exponent)(context.operand(x))
+    return ops.Power()(context.operand(x), context.operand(exponent))
 
 
 @lowers("where.self")
-def where(site: Site, condition: Value, a: Operand, b: Operand) -> Value:
-    return ops.Select()(condition, cast(a, site.dtype), cast(b, site.dtype))
+def where(context: LoweringContext, condition: Value, a: Operand, b: Operand) -> Value:
+    return ops.Select()(condition, cast(a, context.dtype), cast(b, context.dtype))
 
 
 @lowers("clamp clamp.Tensor hardtanh")
-def clamp(site: Site, x: Value, low: Operand | None, high: Operand | None) -> Value:
-    x = site.operand(x) if low is None else ops.Maximum()(site.operand(x), site.operand(low))
-    return x if high is None else ops.Minimum()(x, site.operand(high))
+def clamp(context: LoweringContext, x: Value, low: Operand | None, high: Operand | None) -> Value:
+    x = (
+        context.operand(x)
+        if low is None
+        else ops.Maximum()(context.operand(x), context.operand(low))
+    )
+    return x if high is None else ops.Minimum()(x, context.operand(high))
 
 
 @lowers("threshold")
-def threshold(site: Site, x: Value, bar: Operand, value: Operand) -> Value:
+def threshold(context: LoweringContext, x: Value, bar: Operand, value: Operand) -> Value:
     """Unlike a comparison, this does not round the threshold."""
-    below = ops.LessEqual()(site.operand(x), site.operand(bar))
-    return ops.Select()(below, cast(value, site.dtype), x)
+    below = ops.LessEqual()(context.operand(x), context.operand(bar))
+    return ops.Select()(below, cast(value, context.dtype), x)
 
 
 @lowers("threshold_backward")
-def threshold_backward(site: Site, diff: Value, x: Value, bar: Operand) -> Value:
-    return ops.Select()(ops.LessEqual()(site.operand(x), site.operand(bar)), 0, site.operand(diff))
+def threshold_backward(context: LoweringContext, diff: Value, x: Value, bar: Operand) -> Value:
+    return ops.Select()(
+        ops.LessEqual()(context.operand(x), context.operand(bar)), 0, context.operand(diff)
+    )
 
 
 @lowers("gelu")
-def gelu(site: Site, x: Value, approximate: str) -> Value:
+def gelu(context: LoweringContext, x: Value, approximate: str) -> Value:
     return ops.GELU(mode="gelu_tanh" if approximate == "tanh" else "gelu_erf")(x)
 
 
 @lowers("gelu_backward")
-def gelu_backward(site: Site, diff: Value, x: Value, approximate: str) -> Value:
+def gelu_backward(context: LoweringContext, diff: Value, x: Value, approximate: str) -> Value:
     return ops.GELUBackward(mode="gelu_tanh" if approximate == "tanh" else "gelu_erf")(x, diff)
 
 
 @lowers("leaky_relu")
-def leaky_relu(site: Site, x: Value, slope: float) -> Value:
+def leaky_relu(context: LoweringContext, x: Value, slope: float) -> Value:
     return ops.LeakyReLU(alpha=slope)(x)
 
 
 @lowers("elu")
-def elu(site: Site, x: Value, alpha: float, scale: float, input_scale: float) -> Value:
-    below = ops.Expm1()(_scaled(site, x, input_scale)) * (alpha * scale)
-    return ops.Select()(ops.Less()(0, x), _scaled(site, x, scale), below)
+def elu(
+    context: LoweringContext, x: Value, alpha: float, scale: float, input_scale: float
+) -> Value:
+    below = ops.Expm1()(_scaled(context, x, input_scale)) * (alpha * scale)
+    return ops.Select()(ops.Less()(0, x), _scaled(context, x, scale), below)
 
 
 def _axes(x: Value, axes: Sequence[int] | int | None) -> list[int]:
@@ -233,16 +241,18 @@ def _axes(x: Value, axes: Sequence[int] | int | None) -> list[int]:
     return [axis % x.rank for axis in listed] if x.rank else []
 
 
-def _reduce(site: Site, kind: str, x: Value, axes: Sequence[int] | int | None) -> Value:
-    op: Op = getattr(ops, kind)(axes=_axes(x, axes), keep_dims=len(site.shape) == x.rank)
+def _reduce(
+    context: LoweringContext, kind: str, x: Value, axes: Sequence[int] | int | None
+) -> Value:
+    op: Op = getattr(ops, kind)(axes=_axes(x, axes), keep_dims=len(context.shape) == x.rank)
     return op(x)
 
 
 def _reducing(kind: str) -> Callable[..., Value]:
-    def lower(site: Site, x: Value, axes: Any = None, *_: object) -> Value:
+    def lower(context: LoweringContext, x: Value, axes: Any = None, *_: object) -> Value:
         axes = axes if isinstance(axes, list | int) else None  # the overload has no axes
-        x = cast(cast(x, site.dtype), u8) if site.dtype is boolean else cast(x, site.dtype)
-        return _reduce(site, kind, x, axes)
+        x = cast(cast(x, context.dtype), u8) if context.dtype is boolean else cast(x, context.dtype)
+        return _reduce(context, kind, x, axes)
 
     return lower
 
@@ -255,52 +265,60 @@ lowers("min amin")(_reducing("ReduceMin"))
 
 
 @lowers("any any.dim any.dims")
-def any_true(site: Site, x: Value, axes: Any = None, *_: object) -> Value:
+def any_true(context: LoweringContext, x: Value, axes: Any = None, *_: object) -> Value:
     flags = cast(cast(x, boolean), u8)
-    return flags if axes == [] else _reduce(site, "ReduceMax", flags, axes)
+    return flags if axes == [] else _reduce(context, "ReduceMax", flags, axes)
 
 
 @lowers("linalg_vector_norm")
-def norm(site: Site, x: Value, order: float, axes: Sequence[int] | None, *_: object) -> Value:
+def norm(
+    context: LoweringContext, x: Value, order: float, axes: Sequence[int] | None, *_: object
+) -> Value:
     if order in (1, 2):
-        return _reduce(site, f"ReduceL{order:.0f}", site.operand(x), axes)
-    sizes = ops.Abs()(site.operand(x))
+        return _reduce(context, f"ReduceL{order:.0f}", context.operand(x), axes)
+    sizes = ops.Abs()(context.operand(x))
     if math.isinf(order):
-        return _reduce(site, "ReduceMax" if order > 0 else "ReduceMin", sizes, axes)
+        return _reduce(context, "ReduceMax" if order > 0 else "ReduceMin", sizes, axes)
     if order == 0:
-        return _reduce(site, "ReduceSum", site.operand(cast(x, boolean)), axes)
-    return _power(site, _reduce(site, "ReduceSum", _power(site, sizes, order), axes), 1 / order)
+        return _reduce(context, "ReduceSum", context.operand(cast(x, boolean)), axes)
+    return _power(
+        context, _reduce(context, "ReduceSum", _power(context, sizes, order), axes), 1 / order
+    )
 
 
 @lowers("var_mean.correction")
 def variance_and_mean(
-    site: Site, x: Value, axes: Sequence[int] | None, correction: float | None, *_: object
+    context: LoweringContext,
+    x: Value,
+    axes: Sequence[int] | None,
+    correction: float | None,
+    *_: object,
 ) -> list[Value]:
-    x, axes = site.operand(x), _axes(x, axes)
+    x, axes = context.operand(x), _axes(x, axes)
     mean = ops.ReduceMean(axes=axes, keep_dims=True)(x)
-    count = site.operand(product(x.shape[axis] for axis in axes))
+    count = context.operand(product(x.shape[axis] for axis in axes))
     freedom = ops.Maximum()(count - (1 if correction is None else correction), 0)
-    squares = _reduce(site, "ReduceSum", ops.SquaredDifference()(x, mean), axes)
-    return [squares / freedom, reshaped(mean, site.shape)]
+    squares = _reduce(context, "ReduceSum", ops.SquaredDifference()(x, mean), axes)
+    return [squares / freedom, reshaped(mean, context.shape)]
 
 
 @lowers("var.correction")
-def variance(site: Site, *arguments: Any) -> Value:
-    return variance_and_mean(site, *arguments)[0]
+def variance(context: LoweringContext, *arguments: Any) -> Value:
+    return variance_and_mean(context, *arguments)[0]
 
 
 def _position(kind: str) -> Callable[..., Value]:
-    def lower(site: Site, x: Value, axis: int | None, keep: bool) -> Value:
+    def lower(context: LoweringContext, x: Value, axis: int | None, keep: bool) -> Value:
         x = x.reshape(x.type.size) if axis is None or not x.rank else x
-        return reshaped(getattr(ops, kind)(axis=axis or 0, keep_dims=keep)(x), site.shape)
+        return reshaped(getattr(ops, kind)(axis=axis or 0, keep_dims=keep)(x), context.shape)
 
     return lower
 
 
 def _extreme(which: str) -> Callable[..., Results]:
-    def lower(site: Site, x: Value, axis: int, keep: bool) -> Results:
-        position = _position(f"Arg{which}")(site, x, axis, keep)
-        return [_reduce(site, f"Reduce{which}", x, axis), position]
+    def lower(context: LoweringContext, x: Value, axis: int, keep: bool) -> Results:
+        position = _position(f"Arg{which}")(context, x, axis, keep)
+        return [_reduce(context, f"Reduce{which}", x, axis), position]
 
     return lower
 
@@ -312,10 +330,10 @@ lowers("min.dim")(_extreme("Min"))
 
 
 @lowers("cumsum")
-def running_sum(site: Site, x: Value, axis: int, *_: object) -> Value:
-    return ops.Cumulative(axis=axis)(site.promoted(x))
+def running_sum(context: LoweringContext, x: Value, axis: int, *_: object) -> Value:
+    return ops.Cumulative(axis=axis)(context.promoted(x))
 
 
 @lowers("cumprod")
-def running_product(site: Site, x: Value, axis: int, *_: object) -> Value:
-    return ops.Cumulative(axis=axis, fold="multiply")(site.promoted(x))
+def running_product(context: LoweringContext, x: Value, axis: int, *_: object) -> Value:
+    return ops.Cumulative(axis=axis, fold="multiply")(context.promoted(x))

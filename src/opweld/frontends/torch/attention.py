@@ -14,7 +14,7 @@ from opweld.frontends.decompositions.attention import (
     split_heads,
 )
 from opweld.frontends.decompositions.tensors import number, split, unsqueeze
-from opweld.frontends.torch.site import Results, Site, cast, decline_unless, lowers
+from opweld.frontends.torch.context import LoweringContext, Results, cast, decline_unless, lowers
 from opweld.ir.graph import Value
 from opweld.tensor.dtypes import boolean, f32
 
@@ -43,10 +43,10 @@ def _attended(
 
 
 @lowers("_scaled_dot_product_flash_attention_for_cpu")
-def attention(site: Site, q: Value, k: Value, v: Value, *rest: Any) -> Results:
+def attention(context: LoweringContext, q: Value, k: Value, v: Value, *rest: Any) -> Results:
     """Training also wants the log-sum-exp of each row, which is 0 for one that sees no key."""
     attended = _attended(q, k, v, *rest)
-    if not site.wants(1):
+    if not context.wants(1):
         return [attended.result]
     softmax = ops.SoftMax(axis=-1, mode="inf_as_zero")
     weights, totals = softmax.node([attended.stages[2]], [v.dtype, f32]).outputs
@@ -56,7 +56,7 @@ def attention(site: Site, q: Value, k: Value, v: Value, *rest: Any) -> Results:
 
 @lowers("_scaled_dot_product_flash_attention_for_cpu_backward")
 def attention_backward(
-    site: Site,
+    context: LoweringContext,
     diff: Value,
     q: Value,
     keys: Value,
@@ -98,18 +98,18 @@ def _multi_head(
 
 @lowers("_native_multi_head_attention")
 def multi_head(
-    site: Site, q: Value, k: Value, v: Value, width: int, heads: int, *rest: Any
+    context: LoweringContext, q: Value, k: Value, v: Value, width: int, heads: int, *rest: Any
 ) -> Results:
     """What `nn.MultiheadAttention` becomes in inference."""
     *parameters, mask, needs_weights, averages, kind = rest
     dst, weights = _multi_head([q, k, v], heads, parameters, mask, kind)
     if not needs_weights:
-        return [dst, site.zeros(1) if site.wants(1) else None]
+        return [dst, context.zeros(1) if context.wants(1) else None]
     return [dst, ops.ReduceMean(axes=[1])(weights) if averages else weights]
 
 
 @lowers("_transformer_encoder_layer_fwd")
-def encoder_layer(site: Site, x: Value, width: int, heads: int, *rest: Any) -> Value:
+def encoder_layer(context: LoweringContext, x: Value, width: int, heads: int, *rest: Any) -> Value:
     """What `nn.TransformerEncoderLayer` becomes in inference."""
     mixing, norms, feeding = rest[:4], rest[7:11], rest[11:15]
     gelu, norm_first, epsilon = rest[4:7]

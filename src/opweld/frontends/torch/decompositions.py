@@ -16,7 +16,7 @@ from torch._prims_common import ELEMENTWISE_TYPE_PROMOTION_KIND, elementwise_dty
 from torch._refs.nn.functional import softshrink
 
 from opweld.frontends.torch import resizing
-from opweld.frontends.torch.site import LOWERINGS
+from opweld.frontends.torch.context import LOWERINGS
 
 aten = torch.ops.aten
 

@@ -18,7 +18,7 @@ from opweld.frontends.torch import (  # noqa: F401 - these fill LOWERINGS
     normalization,
     shapes,
 )
-from opweld.frontends.torch.site import LOWERINGS, Site, cast, decline_unless
+from opweld.frontends.torch.context import LOWERINGS, LoweringContext, cast, decline_unless
 from opweld.frontends.torch.tensors import array_of, dim_of, layout_of, type_of
 from opweld.ir.graph import Graph, Key, Value
 from opweld.tensor.shapes import assuming, may_match, show
@@ -51,7 +51,7 @@ def refusal(node: fx.Node) -> str | None:
     try:
         decline_unless(name_of(node) in LOWERINGS, "opweld has no such op")
         _lower(node, stand_in)
-        for tensor in Site(node).examples:
+        for tensor in LoweringContext(node).examples:
             if tensor is not None and not is_view(node):
                 _check_writable(tensor, node.graph)
     except OpweldError as error:
@@ -113,15 +113,15 @@ def _lower(node: fx.Node, value_of: Callable[[fx.Node], Value]) -> Any:
     target: Any = node.target
     rest = target._schema.arguments[len(node.args) :]
     given = [*node.args, *(node.kwargs.get(formal.name, formal.default_value) for formal in rest)]
-    site = Site(node)
-    results = LOWERINGS[name_of(node)](site, *map(argument, given))
+    context = LoweringContext(node)
+    results = LOWERINGS[name_of(node)](context, *map(argument, given))
     if isinstance(results, Value):
-        return _expected(results, site, 0)
-    return [result and _expected(result, site, output) for output, result in enumerate(results)]
+        return _expected(results, context, 0)
+    return [result and _expected(result, context, output) for output, result in enumerate(results)]
 
 
-def _expected(result: Value, site: Site, output: int) -> Value:
-    wanted = site.type(output)
+def _expected(result: Value, context: LoweringContext, output: int) -> Value:
+    wanted = context.type(output)
     found = f"opweld would give {show(result.shape)}, not {show(wanted.shape)}"
     decline_unless(may_match(result.shape, wanted.shape), found)
     return cast(result, wanted.dtype)

@@ -4,10 +4,9 @@ from collections.abc import Sequence
 from typing import TypeAlias
 
 from opweld import ops
-from opweld.frontends.torch.shapes import cut
-from opweld.frontends.torch.site import (
+from opweld.frontends.torch.context import (
+    LoweringContext,
     Operand,
-    Site,
     cast,
     decline_unless,
     full,
@@ -15,6 +14,7 @@ from opweld.frontends.torch.site import (
     reshaped,
     stretched,
 )
+from opweld.frontends.torch.shapes import cut
 from opweld.ir.graph import Value
 from opweld.tensor.dims import Dim
 from opweld.tensor.dtypes import boolean, s32, s64
@@ -29,25 +29,30 @@ def _unsigned(index: Value, size: Dim) -> Value:
 
 
 @lowers("embedding")
-def embedding(site: Site, table: Value, ids: Value, *_: object) -> Value:
+def embedding(context: LoweringContext, table: Value, ids: Value, *_: object) -> Value:
     return ops.Gather()(table, _unsigned(ids, table.shape[0]))
 
 
 @lowers("index_select")
-def index_select(site: Site, x: Value, axis: int, index: Value) -> Value:
+def index_select(context: LoweringContext, x: Value, axis: int, index: Value) -> Value:
     decline_unless(x.rank, "it indexes a scalar")
-    return reshaped(ops.Gather(axis=axis)(x, _unsigned(index, x.shape[axis])), site.shape)
+    return reshaped(ops.Gather(axis=axis)(x, _unsigned(index, x.shape[axis])), context.shape)
 
 
 @lowers("gather")
-def gather(site: Site, x: Value, axis: int, index: Value, *_: object) -> Value:
+def gather(context: LoweringContext, x: Value, axis: int, index: Value, *_: object) -> Value:
     decline_unless(x.rank, "it indexes a scalar")
     return ops.GatherElements(axis=axis)(x, _unsigned(index, x.shape[axis]))
 
 
 @lowers("scatter.src scatter.value")
 def scatter(
-    site: Site, x: Value, axis: int, index: Value, source: Operand, reduction: str = "none"
+    context: LoweringContext,
+    x: Value,
+    axis: int,
+    index: Value,
+    source: Operand,
+    reduction: str = "none",
 ) -> Value:
     decline_unless(x.rank and x.rank == index.rank, "it indexes a scalar")
     updates = source if isinstance(source, Value) else full(index.shape, source, x.dtype)
@@ -58,8 +63,10 @@ def scatter(
 
 
 @lowers("scatter_add")
-def scatter_add(site: Site, x: Value, axis: int, index: Value, source: Value) -> Value:
-    return scatter(site, x, axis, index, source, "add")
+def scatter_add(
+    context: LoweringContext, x: Value, axis: int, index: Value, source: Value
+) -> Value:
+    return scatter(context, x, axis, index, source, "add")
 
 
 class _Advanced:
@@ -96,7 +103,7 @@ def _inverse(order: Sequence[int]) -> list[int]:
 
 
 @lowers("index.Tensor _unsafe_index.Tensor")
-def index(site: Site, x: Value, indices: Indices) -> Value:
+def index(context: LoweringContext, x: Value, indices: Indices) -> Value:
     picks = _Advanced(x, indices)
     if len(picks.given) > 1 and not picks.separate():
         slices = ops.GatherND()(x.transpose(*picks.order), picks.rows())
@@ -108,7 +115,9 @@ def index(site: Site, x: Value, indices: Indices) -> Value:
 
 
 @lowers("index_put _unsafe_index_put")
-def index_put(site: Site, x: Value, indices: Indices, values: Value, accumulate: bool) -> Value:
+def index_put(
+    context: LoweringContext, x: Value, indices: Indices, values: Value, accumulate: bool
+) -> Value:
     mask, values = indices[0], cast(values, x.dtype)
     if len(indices) == 1 and mask and mask.dtype is boolean and values.type.size == 1:
         mask, values = mask.reshape(*mask.shape, *[1] * (x.rank - mask.rank)), values.reshape()

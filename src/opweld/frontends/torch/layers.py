@@ -4,9 +4,9 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from opweld import ops
-from opweld.frontends.torch.site import (
+from opweld.frontends.torch.context import (
+    LoweringContext,
     Results,
-    Site,
     cast,
     decline_unless,
     lowers,
@@ -17,17 +17,19 @@ from opweld.ir.graph import Value
 
 
 @lowers("mm bmm mv dot")
-def product(site: Site, a: Value, b: Value) -> Value:
+def product(context: LoweringContext, a: Value, b: Value) -> Value:
     return a @ b
 
 
 @lowers("addmm baddbmm addmv")
-def biased_product(site: Site, bias: Value, a: Value, b: Value, beta: float, alpha: float) -> Value:
+def biased_product(
+    context: LoweringContext, bias: Value, a: Value, b: Value, beta: float, alpha: float
+) -> Value:
     """A `beta` of 0 ignores even NaN."""
     if alpha == beta == 1:
         return ops.MatMul()(a, b, bias)
-    scaled = ops.MatMul()(a, b, dtype=site.dtype.wide) * site.operand(alpha)
-    return scaled if beta == 0 else scaled + site.operand(bias) * site.operand(beta)
+    scaled = ops.MatMul()(a, b, dtype=context.dtype.wide) * context.operand(alpha)
+    return scaled if beta == 0 else scaled + context.operand(bias) * context.operand(beta)
 
 
 def _window(count: int, strides: Sequence[int], pads: Sequence[int]) -> dict[str, Any]:
@@ -58,7 +60,9 @@ def _convolution(
 
 
 @lowers("convolution")
-def convolution(site: Site, x: Value, weights: Value, bias: Value | None, *rest: Any) -> Value:
+def convolution(
+    context: LoweringContext, x: Value, weights: Value, bias: Value | None, *rest: Any
+) -> Value:
     attributes = _convolution(weights, *rest)
     kind = ops.ConvTranspose if "output_padding" in attributes else ops.Convolution
     return kind(**attributes)(x, weights, *([bias] if bias else []))
@@ -66,7 +70,7 @@ def convolution(site: Site, x: Value, weights: Value, bias: Value | None, *rest:
 
 @lowers("convolution_backward")
 def convolution_backward(
-    site: Site, diff: Value, x: Value, weights: Value, bias_shape: object, *rest: Any
+    context: LoweringContext, diff: Value, x: Value, weights: Value, bias_shape: object, *rest: Any
 ) -> Results:
     attributes = _convolution(weights, *rest[:-1])
     if "output_padding" in attributes:
@@ -80,7 +84,7 @@ def convolution_backward(
         filters(**attributes, weights_shape=weights.shape)(x, diff),
         ops.BiasAddBackward(data_format="NCX")(diff),
     ]
-    return site.wanted(gradients)
+    return context.wanted(gradients)
 
 
 def _pooling(
@@ -119,22 +123,22 @@ def _register_pooling(count: int) -> None:
         return mean([size // n for size, n in sizes], [], [0], False, True, None)
 
     @lowers(f"max_pool{count}d_with_indices")
-    def max_pool(site: Site, x: Value, *rest: Any) -> Results:
+    def max_pool(context: LoweringContext, x: Value, *rest: Any) -> Results:
         kinds: list[Callable[..., Any]] = [ops.MaxPool, ops.MaxPoolPositions]
         return [_like(kind(**greatest(*rest))(_batched(x, count)), x) for kind in kinds]
 
     @lowers(f"max_pool{count}d_with_indices_backward")
-    def max_pool_backward(site: Site, diff: Value, x: Value, *rest: Any) -> Value:
+    def max_pool_backward(context: LoweringContext, diff: Value, x: Value, *rest: Any) -> Value:
         op = ops.MaxPoolBackward(**greatest(*rest[:-1]))
         return _like(op(_batched(x, count), _batched(diff, count)), x)
 
     @lowers(f"avg_pool{count}d _adaptive_avg_pool{count}d")
-    def avg_pool(site: Site, x: Value, *rest: Any) -> Value:
-        attributes = mean(*rest) if len(rest) > 1 else adaptive(x, site.shape)
+    def avg_pool(context: LoweringContext, x: Value, *rest: Any) -> Value:
+        attributes = mean(*rest) if len(rest) > 1 else adaptive(x, context.shape)
         return _like(ops.AvgPool(**attributes)(_batched(x, count)), x)
 
     @lowers(f"avg_pool{count}d_backward _adaptive_avg_pool{count}d_backward")
-    def avg_pool_backward(site: Site, diff: Value, x: Value, *rest: Any) -> Value:
+    def avg_pool_backward(context: LoweringContext, diff: Value, x: Value, *rest: Any) -> Value:
         attributes = mean(*rest) if rest else adaptive(x, diff.shape)
         op = ops.AvgPoolBackward(**attributes, src_shape=_batched(x, count).shape)
         return _like(op(_batched(diff, count)), x)
@@ -145,25 +149,29 @@ _register_pooling(3)
 
 
 @lowers("_softmax")
-def softmax(site: Site, x: Value, axis: int, widens: bool) -> Value:
-    return ops.SoftMax(axis=axis)(cast(x, site.dtype))
+def softmax(context: LoweringContext, x: Value, axis: int, widens: bool) -> Value:
+    return ops.SoftMax(axis=axis)(cast(x, context.dtype))
 
 
 @lowers("_safe_softmax")
-def safe_softmax(site: Site, x: Value, axis: int, dtype: object) -> Value:
-    return ops.SoftMax(axis=axis, mode="inf_as_zero")(cast(x, site.dtype))
+def safe_softmax(context: LoweringContext, x: Value, axis: int, dtype: object) -> Value:
+    return ops.SoftMax(axis=axis, mode="inf_as_zero")(cast(x, context.dtype))
 
 
 @lowers("_log_softmax")
-def log_softmax(site: Site, x: Value, axis: int, widens: bool) -> Value:
-    return ops.LogSoftmax(axis=axis)(cast(x, site.dtype))
+def log_softmax(context: LoweringContext, x: Value, axis: int, widens: bool) -> Value:
+    return ops.LogSoftmax(axis=axis)(cast(x, context.dtype))
 
 
 @lowers("_softmax_backward_data")
-def softmax_backward(site: Site, diff: Value, y: Value, axis: int, dtype: object) -> Value:
+def softmax_backward(
+    context: LoweringContext, diff: Value, y: Value, axis: int, dtype: object
+) -> Value:
     return ops.SoftMaxBackward(axis=axis)(diff, y)
 
 
 @lowers("_log_softmax_backward_data")
-def log_softmax_backward(site: Site, diff: Value, y: Value, axis: int, dtype: object) -> Value:
+def log_softmax_backward(
+    context: LoweringContext, diff: Value, y: Value, axis: int, dtype: object
+) -> Value:
     return ops.LogSoftmaxBackward(axis=axis)(diff, y)

@@ -5,10 +5,10 @@ from typing import Any
 
 from opweld import ops
 from opweld.frontends.decompositions import tensors
-from opweld.frontends.torch.site import (
+from opweld.frontends.torch.context import (
+    LoweringContext,
     Operand,
     Results,
-    Site,
     cast,
     decline_unless,
     full,
@@ -23,32 +23,32 @@ from opweld.tensor.dtypes import boolean, f64, s64
 
 @lowers("alias detach clone lift_fresh lift_fresh_copy prims::copy_strided")
 @lowers("_to_copy prims::convert_element_type")
-def same(site: Site, x: Value, *_: object) -> Value:
+def same(context: LoweringContext, x: Value, *_: object) -> Value:
     return x
 
 
 @lowers("copy")
-def copy(site: Site, old: Value, new: Value, *_: object) -> Value:
-    return stretched(cast(new, site.dtype), site.shape)
+def copy(context: LoweringContext, old: Value, new: Value, *_: object) -> Value:
+    return stretched(cast(new, context.dtype), context.shape)
 
 
 @lowers("view _unsafe_view unsqueeze squeeze squeeze.dim squeeze.dims")
-def view(site: Site, x: Value, *_: object) -> Value:
-    return reshaped(x, site.shape)
+def view(context: LoweringContext, x: Value, *_: object) -> Value:
+    return reshaped(x, context.shape)
 
 
 @lowers("expand")
-def expand(site: Site, x: Value, *_: object) -> Value:
-    return stretched(x, site.shape)
+def expand(context: LoweringContext, x: Value, *_: object) -> Value:
+    return stretched(x, context.shape)
 
 
 @lowers("permute")
-def permute(site: Site, x: Value, order: Sequence[int]) -> Value:
+def permute(context: LoweringContext, x: Value, order: Sequence[int]) -> Value:
     return x.transpose(*order)
 
 
 @lowers("t transpose.int")
-def swap(site: Site, x: Value, first: int = 0, second: int = -1) -> Value:
+def swap(context: LoweringContext, x: Value, first: int = 0, second: int = -1) -> Value:
     order = list(range(x.rank))
     if x.rank < 2:
         return x
@@ -71,40 +71,48 @@ def _bound(index: Dim, size: Dim) -> Dim:
 
 
 @lowers("slice.Tensor")
-def sliced(site: Site, x: Value, axis: int, start: Dim | None, end: object, step: int) -> Value:
-    return cut(x, axis, _bound(start or 0, x.shape[axis]), site.shape[axis], step)
+def sliced(
+    context: LoweringContext, x: Value, axis: int, start: Dim | None, end: object, step: int
+) -> Value:
+    return cut(x, axis, _bound(start or 0, x.shape[axis]), context.shape[axis], step)
 
 
 @lowers("select.int")
-def select(site: Site, x: Value, axis: int, index: Dim) -> Value:
-    return reshaped(cut(x, axis, _from_start(index, x.shape[axis]), 1), site.shape)
+def select(context: LoweringContext, x: Value, axis: int, index: Dim) -> Value:
+    return reshaped(cut(x, axis, _from_start(index, x.shape[axis]), 1), context.shape)
 
 
 @lowers("split.Tensor split_with_sizes")
-def split(site: Site, x: Value, sizes: object, axis: int) -> Results:
-    counts = [site.type(output).shape[axis] for output in range(len(site.examples))]
+def split(context: LoweringContext, x: Value, sizes: object, axis: int) -> Results:
+    counts = [context.type(output).shape[axis] for output in range(len(context.examples))]
     return tensors.split(x, axis, counts)
 
 
 @lowers("flip")
-def flip(site: Site, x: Value, axes: Sequence[int]) -> Value:
+def flip(context: LoweringContext, x: Value, axes: Sequence[int]) -> Value:
     for axis in axes if x.rank else ():
         x = tensors.flip(x, axis)
     return x
 
 
 @lowers("cat")
-def concatenate(site: Site, parts: Sequence[Value], axis: int) -> Value:
+def concatenate(context: LoweringContext, parts: Sequence[Value], axis: int) -> Value:
     """An empty vector may stand beside tensors of any shape."""
-    real = [cast(x, site.dtype) for x in parts if x.shape != (0,) and x.shape[axis] != 0]
+    real = [cast(x, context.dtype) for x in parts if x.shape != (0,) and x.shape[axis] != 0]
     if len(real) < 2:
-        return real[0] if real else site.zeros(0)
+        return real[0] if real else context.zeros(0)
     return ops.Concat(axis=axis)(*real)
 
 
 @lowers("slice_scatter")
 def with_slice(
-    site: Site, x: Value, part: Value, axis: int, start: Dim | None, end: object, step: int
+    context: LoweringContext,
+    x: Value,
+    part: Value,
+    axis: int,
+    start: Dim | None,
+    end: object,
+    step: int,
 ) -> Value:
     size = x.shape[axis]
     start = _bound(start or 0, size)
@@ -113,7 +121,9 @@ def with_slice(
         spaced = _spaced(cast(part, x.dtype), axis % x.rank, start, step, size)
         return ops.Select()(written, spaced, x)
     stop = start + part.shape[axis]
-    return concatenate(site, [cut(x, axis, 0, start), part, cut(x, axis, stop, size - stop)], axis)
+    return concatenate(
+        context, [cut(x, axis, 0, start), part, cut(x, axis, stop, size - stop)], axis
+    )
 
 
 def _spaced(x: Value, axis: int, start: Dim, step: int, size: Dim) -> Value:
@@ -127,7 +137,7 @@ def _spaced(x: Value, axis: int, start: Dim, step: int, size: Dim) -> Value:
 
 
 @lowers("repeat")
-def repeat(site: Site, x: Value, counts: Sequence[Dim]) -> Value:
+def repeat(context: LoweringContext, x: Value, counts: Sequence[Dim]) -> Value:
     return tensors.tile(reshaped(x, (1,) * (len(counts) - x.rank) + x.shape), counts)
 
 
@@ -140,39 +150,39 @@ def _pad(x: Value, pads: Sequence[Dim], mode: str, value: Value | None = None) -
 
 
 @lowers("constant_pad_nd")
-def constant_pad(site: Site, x: Value, pads: Sequence[Dim], value: Operand) -> Value:
+def constant_pad(context: LoweringContext, x: Value, pads: Sequence[Dim], value: Operand) -> Value:
     return _pad(x, pads, "constant", cast(value, x.dtype))
 
 
 @lowers("reflection_pad1d reflection_pad2d reflection_pad3d")
-def reflection_pad(site: Site, x: Value, pads: Sequence[Dim]) -> Value:
+def reflection_pad(context: LoweringContext, x: Value, pads: Sequence[Dim]) -> Value:
     return _pad(x, pads, "reflect")
 
 
 @lowers("replication_pad1d replication_pad2d replication_pad3d")
-def replication_pad(site: Site, x: Value, pads: Sequence[Dim]) -> Value:
+def replication_pad(context: LoweringContext, x: Value, pads: Sequence[Dim]) -> Value:
     return _pad(x, pads, "edge")
 
 
 @lowers("full full_like fill.Scalar fill.Tensor")
-def filled(site: Site, like: object, value: Operand, *_: object) -> Value:
-    return full(site.shape, value, site.dtype)
+def filled(context: LoweringContext, like: object, value: Operand, *_: object) -> Value:
+    return full(context.shape, value, context.dtype)
 
 
 @lowers("scalar_tensor prims::scalar_tensor")
-def scalar(site: Site, value: Operand, *_: object) -> Value:
-    return cast(value, site.dtype)
+def scalar(context: LoweringContext, value: Operand, *_: object) -> Value:
+    return cast(value, context.dtype)
 
 
 @lowers("empty.memory_format empty_strided empty_permuted new_empty_strided")
-def empty(site: Site, *_: object) -> Value:
-    return site.zeros(0)
+def empty(context: LoweringContext, *_: object) -> Value:
+    return context.zeros(0)
 
 
 @lowers("arange.start_step")
-def arange(site: Site, start: Any, end: object, step: Any, *_: object) -> Value:
+def arange(context: LoweringContext, start: Any, end: object, step: Any, *_: object) -> Value:
     """As in torch, floats are summed in double precision."""
-    dtype = f64 if site.dtype.is_float else s64
-    steps = ops.Iota(count=site.shape[0])(dtype=dtype)
+    dtype = f64 if context.dtype.is_float else s64
+    steps = ops.Iota(count=context.shape[0])(dtype=dtype)
     steps = steps if step == 1 else steps * cast(step, dtype)
     return steps if start == 0 else steps + cast(start, dtype)

@@ -10,8 +10,8 @@ import numpy as np
 
 from opweld import ops
 from opweld.frontends.decompositions.tensors import axis_of, cast, cumulative, number, widened
+from opweld.frontends.onnx.context import NodeContext, converts
 from opweld.frontends.onnx.files import element_type
-from opweld.frontends.onnx.site import Site, converts
 from opweld.frontends.onnx.symbolic import Symbolic, Tensor, is_short, of_sizes
 from opweld.ir.graph import KINDS, TensorType, Value
 from opweld.passes.widen_intermediates import NARROW
@@ -66,54 +66,59 @@ _TESTS: dict[str, Callable[[Dim, Dim], bool | None]] = {
 }
 
 
-def on_sizes(site: Site) -> Tensor | None:
+def on_sizes(context: NodeContext) -> Tensor | None:
     """The result, if this is shape arithmetic that can be done now."""
-    rule = _ON_SIZES.get(site.op_type) or _TESTS.get(site.op_type)
-    if rule is None or not site.is_symbolic:
+    rule = _ON_SIZES.get(context.op_type) or _TESTS.get(context.op_type)
+    if rule is None or not context.is_symbolic:
         return None
-    count = len(site.inputs)
-    shape = broadcast(*(site.tensor(index).type.shape for index in range(count)))
-    dtype = boolean if site.op_type in _TESTS else site.tensor(count - 1).type.dtype
+    count = len(context.inputs)
+    shape = broadcast(*(context.tensor(index).type.shape for index in range(count)))
+    dtype = boolean if context.op_type in _TESTS else context.tensor(count - 1).type.dtype
     if not is_short(TensorType(dtype, shape)):
         return None
-    items = np.array(np.frompyfunc(rule, count, 1)(*map(site.known, range(count))), object)
+    items = np.array(np.frompyfunc(rule, count, 1)(*map(context.known, range(count))), object)
     if any(item is None for item in items.flat):
         return None
     return of_sizes(items, dtype)
 
 
 @converts(*_DIRECT)
-def direct(site: Site) -> Tensor:
-    return on_sizes(site) or KINDS[_DIRECT[site.op_type]]()(*site.values)
+def direct(context: NodeContext) -> Tensor:
+    return on_sizes(context) or KINDS[_DIRECT[context.op_type]]()(*context.values)
 
 
 @converts("Greater")
-def greater(site: Site) -> Tensor:
-    return on_sizes(site) or ops.Less()(site[1], site[0])
+def greater(context: NodeContext) -> Tensor:
+    return on_sizes(context) or ops.Less()(context[1], context[0])
 
 
 @converts("Max", "Min", "Sum", "Mean")
-def variadic(site: Site) -> Tensor:
-    kind = {"Max": ops.Maximum, "Min": ops.Minimum}.get(site.op_type, ops.Add)
-    if sizes := on_sizes(site):
+def variadic(context: NodeContext) -> Tensor:
+    kind = {"Max": ops.Maximum, "Min": ops.Minimum}.get(context.op_type, ops.Add)
+    if sizes := on_sizes(context):
         return sizes
-    result = reduce(kind(), site.values)
-    return result / len(site.values) if site.op_type == "Mean" else result
+    result = reduce(kind(), context.values)
+    return result / len(context.values) if context.op_type == "Mean" else result
 
 
 @converts("Mod")
-def mod(site: Site) -> Tensor:
-    return on_sizes(site) or ops.Remainder(truncated=site.flag("fmod"))(site[0], site[1])
+def mod(context: NodeContext) -> Tensor:
+    return on_sizes(context) or ops.Remainder(truncated=context.flag("fmod"))(
+        context[0], context[1]
+    )
 
 
 @converts("BitShift")
-def bit_shift(site: Site) -> Value:
-    return ops.Shift(direction=site.attribute("direction").lower())(site[0], site[1])
+def bit_shift(context: NodeContext) -> Value:
+    return ops.Shift(direction=context.attribute("direction").lower())(context[0], context[1])
 
 
 @converts("IsInf")
-def is_inf(site: Site) -> Value:
-    x, signs = site[0], (site.flag("detect_positive", True), site.flag("detect_negative", True))
+def is_inf(context: NodeContext) -> Value:
+    x, signs = (
+        context[0],
+        (context.flag("detect_positive", True), context.flag("detect_negative", True)),
+    )
     if all(signs):
         return ops.IsInf()(x)
     sought = math.inf if signs[0] else -math.inf if signs[1] else math.nan
@@ -121,8 +126,8 @@ def is_inf(site: Site) -> Value:
 
 
 @converts("Pow")
-def power(site: Site) -> Value:
-    base, exponent = site[0], site[1]
+def power(context: NodeContext) -> Value:
+    base, exponent = context[0], context[1]
     beta = exponent.scalar if base.dtype.is_float and exponent.rank <= base.rank else None
     if beta is not None and (exponent.dtype.is_float or float(beta) == beta):
         return ops.Pow(beta=float(beta))(base)
@@ -130,62 +135,62 @@ def power(site: Site) -> Value:
 
 
 @converts("Clip")
-def clip(site: Site) -> Value:
-    x = site[0]
-    if site.opset < 11:
-        low, high = site.attribute("min", -math.inf), site.attribute("max", math.inf)
+def clip(context: NodeContext) -> Value:
+    x = context[0]
+    if context.opset < 11:
+        low, high = context.attribute("min", -math.inf), context.attribute("max", math.inf)
         return ops.Clamp(min=low, max=high)(x)
-    above = ops.Maximum()(x, site[1]) if site.has(1) else x
-    return ops.Minimum()(above, site[2]) if site.has(2) else above
+    above = ops.Maximum()(x, context[1]) if context.has(1) else x
+    return ops.Minimum()(above, context[2]) if context.has(2) else above
 
 
 @converts("Gelu")
-def gelu(site: Site) -> Value:
-    mode = site.choice("approximate", {"none": "gelu_erf", "tanh": "gelu_tanh"}, "none")
-    return ops.GELU(mode=mode)(site[0])
+def gelu(context: NodeContext) -> Value:
+    mode = context.choice("approximate", {"none": "gelu_erf", "tanh": "gelu_tanh"}, "none")
+    return ops.GELU(mode=mode)(context[0])
 
 
 @converts("Elu")
-def elu(site: Site) -> Value:
-    return ops.Elu(alpha=site.attribute("alpha", 1.0))(site[0])
+def elu(context: NodeContext) -> Value:
+    return ops.Elu(alpha=context.attribute("alpha", 1.0))(context[0])
 
 
 @converts("Celu")
-def celu(site: Site) -> Value:
+def celu(context: NodeContext) -> Value:
     """The standard's function for it would turn a scalar into a vector."""
-    alpha = site.attribute("alpha", 1.0)
-    return cast(ops.Elu(alpha=1.0)(widened(site[0]) / alpha) * alpha, site[0].dtype)
+    alpha = context.attribute("alpha", 1.0)
+    return cast(ops.Elu(alpha=1.0)(widened(context[0]) / alpha) * alpha, context[0].dtype)
 
 
 @converts("Selu")
-def selu(site: Site) -> Value:
-    unscaled = ops.Elu(alpha=site.attribute("alpha", 1.6732631921768188))(site[0])
-    return unscaled * float(site.attribute("gamma", 1.0507010221481323))
+def selu(context: NodeContext) -> Value:
+    unscaled = ops.Elu(alpha=context.attribute("alpha", 1.6732631921768188))(context[0])
+    return unscaled * float(context.attribute("gamma", 1.0507010221481323))
 
 
 @converts("LeakyRelu")
-def leaky_relu(site: Site) -> Value:
-    return ops.LeakyReLU(alpha=site.attribute("alpha", 0.01))(site[0])
+def leaky_relu(context: NodeContext) -> Value:
+    return ops.LeakyReLU(alpha=context.attribute("alpha", 0.01))(context[0])
 
 
 @converts("PRelu")
-def prelu(site: Site) -> Value:
-    return ops.Select()(ops.Less()(site[0], 0), site[0] * site[1], site[0])
+def prelu(context: NodeContext) -> Value:
+    return ops.Select()(ops.Less()(context[0], 0), context[0] * context[1], context[0])
 
 
 @converts("HardSigmoid")
-def hard_sigmoid(site: Site) -> Value:
-    line = {"alpha": site.attribute("alpha", 0.2), "beta": site.attribute("beta", 0.5)}
-    return ops.HardSigmoid(**line)(site[0])
+def hard_sigmoid(context: NodeContext) -> Value:
+    line = {"alpha": context.attribute("alpha", 0.2), "beta": context.attribute("beta", 0.5)}
+    return ops.HardSigmoid(**line)(context[0])
 
 
 @converts("Cast", "CastLike")
-def convert(site: Site) -> Tensor:
-    tensor, like = site.tensor(0), site.op_type == "CastLike"
-    dtype = site.tensor(1).type.dtype if like else element_type(site.attribute("to"))
+def convert(context: NodeContext) -> Tensor:
+    tensor, like = context.tensor(0), context.op_type == "CastLike"
+    dtype = context.tensor(1).type.dtype if like else element_type(context.attribute("to"))
     if isinstance(tensor, Symbolic) and dtype.is_integer and dtype.bits >= 32:
         return of_sizes(tensor.items, dtype)
-    return _converted(site[0], dtype, site.flag("saturate", True))
+    return _converted(context[0], dtype, context.flag("saturate", True))
 
 
 def _converted(x: Value, dtype: DType, saturate: bool) -> Value:
@@ -213,38 +218,38 @@ _REDUCTIONS: dict[str, Callable[..., Value]] = {
 
 
 @converts(*_REDUCTIONS, *_DIRECT_REDUCTIONS)
-def reduction(site: Site) -> Tensor:
-    axes, keep = site.ints(1, "axes", []), site.flag("keepdims", True)
-    rank = site.tensor(0).type.rank
+def reduction(context: NodeContext) -> Tensor:
+    axes, keep = context.ints(1, "axes", []), context.flag("keepdims", True)
+    rank = context.tensor(0).type.rank
     axes = list({axis_of(axis, rank): axis for axis in axes}.values())  # each once
-    if not axes and not site.flag("noop_with_empty_axes"):
+    if not axes and not context.flag("noop_with_empty_axes"):
         axes = list(range(rank))
-    if site.op_type == "ReduceProd" and isinstance(sizes := site.tensor(0), Symbolic):
+    if context.op_type == "ReduceProd" and isinstance(sizes := context.tensor(0), Symbolic):
         return of_sizes(sizes.items.prod(tuple(axes), keepdims=keep), sizes.dtype)
-    x = site[0]
-    if site.op_type in _REDUCTIONS:
-        return cast(_REDUCTIONS[site.op_type](widened(x), axes=axes, keep_dims=keep), x.dtype)
-    op = KINDS[site.op_type](axes=axes, keep_dims=keep)
+    x = context[0]
+    if context.op_type in _REDUCTIONS:
+        return cast(_REDUCTIONS[context.op_type](widened(x), axes=axes, keep_dims=keep), x.dtype)
+    op = KINDS[context.op_type](axes=axes, keep_dims=keep)
     return cast(op(cast(x, u8) if x.dtype is boolean else x), x.dtype)
 
 
 @converts("ArgMax", "ArgMin")
-def arg_extreme(site: Site) -> Value:
-    return KINDS[site.op_type](
-        axis=site.attribute("axis", 0),
-        keep_dims=site.flag("keepdims", True),
-        last=site.flag("select_last_index"),
-    )(site[0])
+def arg_extreme(context: NodeContext) -> Value:
+    return KINDS[context.op_type](
+        axis=context.attribute("axis", 0),
+        keep_dims=context.flag("keepdims", True),
+        last=context.flag("select_last_index"),
+    )(context[0])
 
 
 @converts("TopK")
-def top_k(site: Site) -> tuple[Value, ...]:
-    k = site.size(1) if site.has(1) else site.attribute("k")
-    op = ops.TopK(k=k, axis=site.attribute("axis", -1), largest=site.flag("largest", True))
-    return op.node([site[0]]).outputs
+def top_k(context: NodeContext) -> tuple[Value, ...]:
+    k = context.size(1) if context.has(1) else context.attribute("k")
+    op = ops.TopK(k=k, axis=context.attribute("axis", -1), largest=context.flag("largest", True))
+    return op.node([context[0]]).outputs
 
 
 @converts("CumSum", "CumProd")
-def running(site: Site) -> Value:
-    axis, fold = site.number(1), "add" if site.op_type == "CumSum" else "multiply"
-    return cumulative(site[0], axis, fold, site.flag("exclusive"), site.flag("reverse"))
+def running(context: NodeContext) -> Value:
+    axis, fold = context.number(1), "add" if context.op_type == "CumSum" else "multiply"
+    return cumulative(context[0], axis, fold, context.flag("exclusive"), context.flag("reverse"))

@@ -10,9 +10,9 @@ import numpy as np
 from opweld import ops
 from opweld.errors import require
 from opweld.frontends.decompositions.tensors import axis_of, iota, narrow
+from opweld.frontends.onnx.context import NodeContext, converts
+from opweld.frontends.onnx.converters.layers import convolution
 from opweld.frontends.onnx.files import element_type
-from opweld.frontends.onnx.layers import convolution
-from opweld.frontends.onnx.site import Site, converts
 from opweld.ir.graph import Value
 from opweld.ir.op import Op
 from opweld.ops.quantization import check_scales
@@ -29,11 +29,11 @@ def _stored(constant: Array) -> Array:
     return convert(constant[once], f32)
 
 
-def _zero_point(site: Site, index: int) -> list[Value]:
+def _zero_point(context: NodeContext, index: int) -> list[Value]:
     """None, if it is absent or known to be zero."""
-    if not site.has(index):
+    if not context.has(index):
         return []
-    zero = site[index]
+    zero = context[index]
     if zero.constant is not None and not _stored(zero.constant).any():
         return []
     return [ops.Cast()(zero, dtype=s32) if zero.dtype.is_float else zero]
@@ -66,13 +66,13 @@ def _dequantize(x: Value, scale: Value, zero: list[Value], axis: int, dtype: DTy
     return _scaled(ops.DynamicDequantize, x, scale, zero, axis, dtype)
 
 
-def _parameters(site: Site) -> tuple[Value, list[Value], int]:
+def _parameters(context: NodeContext) -> tuple[Value, list[Value], int]:
     """The scale, zero point and axis. Blocks whose last one is short get a scale an element."""
-    x, parameters = site[0], [site[1], *_zero_point(site, 2)]
-    axis, block = site.attribute("axis", 1), site.attribute("block_size", 0)
+    x, parameters = context[0], [context[1], *_zero_point(context, 2)]
+    axis, block = context.attribute("axis", 1), context.attribute("block_size", 0)
     if block:
         axis = axis_of(axis, x.rank)
-        size, count = x.shape[axis], site.ranked(1, x.rank).shape[axis]
+        size, count = x.shape[axis], context.ranked(1, x.rank).shape[axis]
         covered = block > 0 and may_equal(ceil_div(size, block), count)
         require(covered, f"{count} blocks of {block} do not cover {size}")
         if size != count * block or x.rank == 1:
@@ -82,24 +82,24 @@ def _parameters(site: Site) -> tuple[Value, list[Value], int]:
 
 
 @converts("QuantizeLinear", "com.microsoft.QuantizeLinear")
-def quantize_linear(site: Site) -> Value:
-    stated = site.attribute("output_dtype", 0)
-    dtype = site[2].dtype if site.has(2) else element_type(stated) if stated else u8
-    if dtype.is_float and not site.flag("saturate", True):
-        site.refuse("quantising to 8-bit floats always saturates")
-    return _quantize(site[0], *_parameters(site), dtype)
+def quantize_linear(context: NodeContext) -> Value:
+    stated = context.attribute("output_dtype", 0)
+    dtype = context[2].dtype if context.has(2) else element_type(stated) if stated else u8
+    if dtype.is_float and not context.flag("saturate", True):
+        context.refuse("quantising to 8-bit floats always saturates")
+    return _quantize(context[0], *_parameters(context), dtype)
 
 
 @converts("DequantizeLinear", "com.microsoft.DequantizeLinear")
-def dequantize_linear(site: Site) -> Value:
-    stated = site.attribute("output_dtype", 0)
-    dtype = element_type(stated) if stated else site[1].dtype
-    return _dequantize(site[0], *_parameters(site), dtype)
+def dequantize_linear(context: NodeContext) -> Value:
+    stated = context.attribute("output_dtype", 0)
+    dtype = element_type(stated) if stated else context[1].dtype
+    return _dequantize(context[0], *_parameters(context), dtype)
 
 
 @converts("DynamicQuantizeLinear")
-def dynamic_quantize_linear(site: Site) -> list[Value]:
-    x, axes = site[0], range(site[0].rank)
+def dynamic_quantize_linear(context: NodeContext) -> list[Value]:
+    x, axes = context[0], range(context[0].rank)
     low = ops.Minimum()(ops.ReduceMin(axes=axes)(x), 0)
     scale = (ops.Maximum()(ops.ReduceMax(axes=axes)(x), 0) - low) / 255
     scale = ops.Select()(ops.GreaterEqual()(np.float32(0), scale), 1, scale)  # for all zeros
@@ -108,42 +108,42 @@ def dynamic_quantize_linear(site: Site) -> list[Value]:
 
 
 @converts("MatMulInteger", "ConvInteger")
-def integer_product(site: Site) -> Value:
-    is_matmul = site.op_type == "MatMulInteger"
-    a = _dequantize(site[0], Value.of(ONE), _zero_point(site, 2), -2 if is_matmul else 1, s32)
-    b = _dequantize(site[1], Value.of(ONE), _zero_point(site, 3), -1 if is_matmul else 0, s32)
-    return a @ b if is_matmul else convolution(site, b)(a, b)
+def integer_product(context: NodeContext) -> Value:
+    is_matmul = context.op_type == "MatMulInteger"
+    a = _dequantize(context[0], Value.of(ONE), _zero_point(context, 2), -2 if is_matmul else 1, s32)
+    b = _dequantize(context[1], Value.of(ONE), _zero_point(context, 3), -1 if is_matmul else 0, s32)
+    return a @ b if is_matmul else convolution(context, b)(a, b)
 
 
 @converts("QLinearMatMul")
-def qlinear_matmul(site: Site) -> Value:
-    a = _dequantize(site[0], site[1], _zero_point(site, 2), -2)
-    b = _dequantize(site[3], site[4], _zero_point(site, 5), -1)
-    return _quantize(a @ b, site[6], _zero_point(site, 7), -2, site[7].dtype)
+def qlinear_matmul(context: NodeContext) -> Value:
+    a = _dequantize(context[0], context[1], _zero_point(context, 2), -2)
+    b = _dequantize(context[3], context[4], _zero_point(context, 5), -1)
+    return _quantize(a @ b, context[6], _zero_point(context, 7), -2, context[7].dtype)
 
 
 @converts("QLinearConv")
-def qlinear_conv(site: Site) -> Value:
-    src = _dequantize(site[0], site[1], _zero_point(site, 2), 1)
-    weights = _dequantize(site[3], site[4], _zero_point(site, 5), 0)
-    bias = [_dequantize(site[8], site[1] * site[4], [], 0)] if site.has(8) else []
-    result = convolution(site, weights)(src, weights, *bias)
-    return _quantize(result, site[6], _zero_point(site, 7), 1, site[7].dtype)
+def qlinear_conv(context: NodeContext) -> Value:
+    src = _dequantize(context[0], context[1], _zero_point(context, 2), 1)
+    weights = _dequantize(context[3], context[4], _zero_point(context, 5), 0)
+    bias = [_dequantize(context[8], context[1] * context[4], [], 0)] if context.has(8) else []
+    result = convolution(context, weights)(src, weights, *bias)
+    return _quantize(result, context[6], _zero_point(context, 7), 1, context[7].dtype)
 
 
 @converts("com.microsoft.MatMulNBits")
-def matmul_n_bits(site: Site) -> Value:
+def matmul_n_bits(context: NodeContext) -> Value:
     """Each row of B is a column of the weights, in blocks that are padded to their full size."""
-    depth, columns = site.count("K"), site.count("N")
-    bits, block = site.attribute("bits", 4), site.count("block_size")
-    if bits not in (4, 8) or site.has(4) or (site.has(3) and site[3].dtype is not u8):
-        site.refuse("only 4 or 8 bits, with packed zero points and no g_idx, are supported")
-    blocks, x = ceil_div(depth, block), site[0]
-    codes = _unpacked(site[1], columns, blocks * block, bits)
+    depth, columns = context.count("K"), context.count("N")
+    bits, block = context.attribute("bits", 4), context.count("block_size")
+    if bits not in (4, 8) or context.has(4) or (context.has(3) and context[3].dtype is not u8):
+        context.refuse("only 4 or 8 bits, with packed zero points and no g_idx, are supported")
+    blocks, x = ceil_div(depth, block), context[0]
+    codes = _unpacked(context[1], columns, blocks * block, bits)
     middle = Value.of(np.full((), 1 << bits - 1, np.uint8))
-    zero = _unpacked(site[3], columns, blocks, bits) if site.has(3) else middle
-    weights = _dequantize(codes, site[2].reshape(columns, blocks), [zero], 1, x.dtype)
-    bias = [site[5]] if site.has(5) else []
+    zero = _unpacked(context[3], columns, blocks, bits) if context.has(3) else middle
+    weights = _dequantize(codes, context[2].reshape(columns, blocks), [zero], 1, x.dtype)
+    bias = [context[5]] if context.has(5) else []
     return ops.MatMul(transpose_b=True)(x, narrow(weights, 1, 0, depth), *bias)
 
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from opweld.errors import InvalidError, require
-from opweld.frontends.onednn.listing import Listing
+from opweld.frontends.onednn.op_list import OpList
 from opweld.frontends.onednn.operation import Operation, tensors
 from opweld.ir.graph import Graph, Value
 from opweld.ir.op import Pointwise
@@ -57,7 +57,7 @@ def wanted_outputs(
     return found
 
 
-def body(ops: Sequence[Operation], inputs: Ports, outputs: Ports) -> Listing:
+def body(ops: Sequence[Operation], inputs: Ports, outputs: Ports) -> OpList:
     """The ops between those ports. Inner tensors are left to inference."""
     ports = inputs | outputs
 
@@ -68,7 +68,7 @@ def body(ops: Sequence[Operation], inputs: Ports, outputs: Ports) -> Listing:
         read, written = (tuple(map(described, side)) for side in (op.inputs, op.outputs))
         return replace(op, inputs=read, outputs=written)
 
-    return Listing(map(sides, ops), outputs)
+    return OpList(map(sides, ops), outputs)
 
 
 def with_chosen_layouts(graph: Graph, outputs: Ports) -> Graph:

@@ -16,8 +16,8 @@ from opweld.frontends.decompositions.tensors import (
     split,
     unsqueeze,
 )
-from opweld.frontends.onnx.sequences import rotated_pairs
-from opweld.frontends.onnx.site import Site, converts
+from opweld.frontends.onnx.context import NodeContext, converts
+from opweld.frontends.onnx.converters.attention import rotated_pairs
 from opweld.ir.graph import Value
 from opweld.ops.channels import require_shape
 from opweld.tensor.dims import Dim, at_most, maximum
@@ -28,61 +28,61 @@ _MASKING = ("num_heads", "scale", "mask_filter_value", "unidirectional")
 
 
 @converts("com.microsoft.Attention")
-def attention(site: Site) -> list[Value]:
+def attention(context: NodeContext) -> list[Value]:
     """Each of the three projections is a product of its own, so nothing has to be split."""
-    _limit(site, 6, (*_MASKING, "qkv_hidden_sizes"))
-    widths = site.attribute("qkv_hidden_sizes", []) or [site.ranked(1, 2).shape[1] // 3] * 3
+    _limit(context, 6, (*_MASKING, "qkv_hidden_sizes"))
+    widths = context.attribute("qkv_hidden_sizes", []) or [context.ranked(1, 2).shape[1] // 3] * 3
     require(len(widths) == 3, f"qkv_hidden_sizes is {widths}; it needs 3 entries")
-    parts = [site[0] @ weights for weights in split(site[1], 1, widths)]
-    if site.has(2):
-        parts = [x + bias for x, bias in zip(parts, split(site[2], 0, widths), strict=True)]
-    query, key, value = (a.split_heads(x, site.count("num_heads")) for x in parts)
-    past = site.ranked(4, 5).shape[3] if site.has(4) else 0
-    if site.has(4):
-        key, value = (_after(pick(site[4], 0, n), x) for n, x in enumerate((key, value)))
-    result = _attended(site, query, key, value, past, site.optional(3))
-    if site.output_count == 1 or key.shape != value.shape:
+    parts = [context[0] @ weights for weights in split(context[1], 1, widths)]
+    if context.has(2):
+        parts = [x + bias for x, bias in zip(parts, split(context[2], 0, widths), strict=True)]
+    query, key, value = (a.split_heads(x, context.count("num_heads")) for x in parts)
+    past = context.ranked(4, 5).shape[3] if context.has(4) else 0
+    if context.has(4):
+        key, value = (_after(pick(context[4], 0, n), x) for n, x in enumerate((key, value)))
+    result = _attended(context, query, key, value, past, context.optional(3))
+    if context.output_count == 1 or key.shape != value.shape:
         return [result]
     return [result, ops.Concat(axis=0)(unsqueeze(key, 0), unsqueeze(value, 0))]
 
 
 @converts("com.microsoft.MultiHeadAttention")
-def multi_head_attention(site: Site) -> list[Value]:
-    _limit(site, 8, _MASKING)
-    if not site.has(2):
-        site.refuse("packed queries, keys and values are not supported")
-    parts, start = [site.ranked(index, 3, 4) for index in range(3)], 0
+def multi_head_attention(context: NodeContext) -> list[Value]:
+    _limit(context, 8, _MASKING)
+    if not context.has(2):
+        context.refuse("packed queries, keys and values are not supported")
+    parts, start = [context.ranked(index, 3, 4) for index in range(3)], 0
     for n, x in enumerate(parts):
         if x.rank == 3:  # otherwise it is a cache, which has its bias and its heads already
-            width = site.fixed(x.shape[2])
-            x = x + narrow(site[3], 0, start, width) if site.has(3) else x
+            width = context.fixed(x.shape[2])
+            x = x + narrow(context[3], 0, start, width) if context.has(3) else x
             start += width
-            parts[n] = a.split_heads(x, site.count("num_heads"))
+            parts[n] = a.split_heads(x, context.count("num_heads"))
     query, key, value = parts
-    past = site.ranked(6, 4).shape[2] if site.has(6) else 0
-    if site.has(6):
-        key, value = _after(site[6], key), _after(site[7], value)
-    return [_attended(site, query, key, value, past, site.optional(4)), key, value]
+    past = context.ranked(6, 4).shape[2] if context.has(6) else 0
+    if context.has(6):
+        key, value = _after(context[6], key), _after(context[7], value)
+    return [_attended(context, query, key, value, past, context.optional(4)), key, value]
 
 
 def _attended(
-    site: Site, query: Value, key: Value, value: Value, past: Dim, mask: Value | None
+    context: NodeContext, query: Value, key: Value, value: Value, past: Dim, mask: Value | None
 ) -> Value:
     (batch, _, queries, _), keys = query.shape, key.shape[2]
-    masks = [site[5]] if site.has(5) else []
+    masks = [context[5]] if context.has(5) else []
     if mask is not None:
         if not 1 <= mask.rank <= 3 or (mask.rank == 1 and not may_equal(mask.shape[0], batch)):
-            site.refuse(f"a mask of {mask.type} is not supported")
+            context.refuse(f"a mask of {mask.type} is not supported")
         if mask.rank == 1:
             counts = ops.Less()(iota(keys), cast(mask, s64).reshape(batch, 1, 1, 1))
         else:
             rows = mask.shape[1] if mask.rank == 3 else 1
             counts = ops.Less()(0, mask.reshape(mask.shape[0], 1, rows, mask.shape[-1]))
-        penalty = number(site.attribute("mask_filter_value", -10000.0), f32)
+        penalty = number(context.attribute("mask_filter_value", -10000.0), f32)
         masks.append(ops.Select()(counts, number(0, f32), penalty))
-    if site.flag("unidirectional"):
+    if context.flag("unidirectional"):
         masks.append(_causal(queries, keys, past))
-    scale = site.attribute("scale", 0.0) or None
+    scale = context.attribute("scale", 0.0) or None
     return a.merge_heads(a.attend(query, key, value, masks, scale).result)
 
 
@@ -95,41 +95,45 @@ def _causal(queries: Dim, keys: Dim, past: Dim) -> Value:
 
 
 @converts("com.microsoft.GroupQueryAttention")
-def group_query_attention(site: Site) -> list[Value]:
+def group_query_attention(context: NodeContext) -> list[Value]:
     """Each row of the batch has its own length, and appends to its cache from there."""
     known = ("num_heads", "kv_num_heads", "scale", "softcap", "local_window_size", "causal")
-    _limit(site, 11, (*known, "do_rotary", "rotary_interleaved"))
-    heads = [site.count("num_heads"), *[site.count("kv_num_heads")] * 2]
-    if site.has(1):
-        query, key, value = map(a.split_heads, (site[0], site[1], site[2]), heads)
+    _limit(context, 11, (*known, "do_rotary", "rotary_interleaved"))
+    heads = [context.count("num_heads"), *[context.count("kv_num_heads")] * 2]
+    if context.has(1):
+        query, key, value = map(a.split_heads, (context[0], context[1], context[2]), heads)
     else:
-        query, key, value = split(a.split_heads(site[0], sum(heads)), 1, heads)
-    require(site[6].dtype.is_integer, f"the total length is {site[6].type}; it must be an integer")
-    length, total = query.shape[2], site.size(6)
-    filled = cast(site[5], s64).reshape(-1, 1, 1, 1) + 1
+        query, key, value = split(a.split_heads(context[0], sum(heads)), 1, heads)
+    require(
+        context[6].dtype.is_integer, f"the total length is {context[6].type}; it must be an integer"
+    )
+    length, total = query.shape[2], context.size(6)
+    filled = cast(context[5], s64).reshape(-1, 1, 1, 1) + 1
     first = ops.Maximum()(filled - number(length), 0)  # a padded prompt is shorter than `length`
     positions = first + iota(length, 1)
-    if site.flag("do_rotary"):
-        ids = site.optional(9) or positions.reshape(-1, length)
-        cos, sin = (unsqueeze(ops.Gather()(site[table], ids), 1) for table in (7, 8))
-        query, key = (a.rotate(x, cos, sin, site.flag("rotary_interleaved")) for x in (query, key))
+    if context.flag("do_rotary"):
+        ids = context.optional(9) or positions.reshape(-1, length)
+        cos, sin = (unsqueeze(ops.Gather()(context[table], ids), 1) for table in (7, 8))
+        query, key = (
+            a.rotate(x, cos, sin, context.flag("rotary_interleaved")) for x in (query, key)
+        )
     if value.shape[2] == length != 1:
         value = _finite_padding(value, ops.Less()(positions, filled))
-    if site.has(3):
+    if context.has(3):
         added = key.shape[2]
         fits = may_equal(value.shape[2], added) and (added == 0 or may_equal(added, length))
         require(fits, f"with a cache, it takes {length} new keys and values, or none of either")
         start = filled if added == 0 else first
-        key = _written(site.ranked(3, 4), key, start, total)
-        value = _written(site.ranked(4, 4), value, start, total)
-    keys, window = key.shape[2], site.attribute("local_window_size", -1)
-    masks = [site[10]] if site.has(10) else []
+        key = _written(context.ranked(3, 4), key, start, total)
+        value = _written(context.ranked(4, 4), value, start, total)
+    keys, window = key.shape[2], context.attribute("local_window_size", -1)
+    masks = [context[10]] if context.has(10) else []
     masks.append(ops.Less()(iota(keys), filled))
-    if site.flag("causal", True):
+    if context.flag("causal", True):
         masks.append(a.band(length, keys, first, window - 1 if window > 0 else None))
     elif window > 0:
-        site.refuse("a local window is supported only with causal attention")
-    scale, cap = site.attribute("scale", 0.0) or None, site.attribute("softcap", 0.0)
+        context.refuse("a local window is supported only with causal attention")
+    scale, cap = context.attribute("scale", 0.0) or None, context.attribute("softcap", 0.0)
     return [a.merge_heads(a.attend(query, key, value, masks, scale, cap).result), key, value]
 
 
@@ -161,17 +165,17 @@ def _written(cache: Value, new: Value, first: Value, total: Dim) -> Value:
 
 
 @converts("com.microsoft.RotaryEmbedding")
-def rotary_embedding(site: Site) -> Value:
-    _limit(site, 4, ("interleaved", "num_heads", "rotary_embedding_dim", "scale"))
-    x, ids, half = site.ranked(0, 3, 4), site[1], site.ranked(2, 2).shape[1]
-    require(half != 0, f"the cosines are {site[2].type}; each position needs at least one")
-    count = site.attribute("num_heads", 0) or x.shape[-1] // (2 * half)
+def rotary_embedding(context: NodeContext) -> Value:
+    _limit(context, 4, ("interleaved", "num_heads", "rotary_embedding_dim", "scale"))
+    x, ids, half = context.ranked(0, 3, 4), context[1], context.ranked(2, 2).shape[1]
+    require(half != 0, f"the cosines are {context[2].type}; each position needs at least one")
+    count = context.attribute("num_heads", 0) or x.shape[-1] // (2 * half)
     heads = a.split_heads(x, count) if x.rank == 3 else x
     if ids.rank < 2:  # only the first position is given
         ids = unsqueeze(ids.reshape() + iota(heads.shape[2]), 0)
-    half = rotated_pairs(site) or half
-    cos, sin = (unsqueeze(narrow(ops.Gather()(site[n], ids), -1, 0, half), 1) for n in (2, 3))
-    turned = a.rotate(heads, cos, sin, site.flag("interleaved"))
+    half = rotated_pairs(context) or half
+    cos, sin = (unsqueeze(narrow(ops.Gather()(context[n], ids), -1, 0, half), 1) for n in (2, 3))
+    turned = a.rotate(heads, cos, sin, context.flag("interleaved"))
     return a.merge_heads(turned) if x.rank == 3 else turned
 
 
@@ -179,11 +183,11 @@ def _after(past: Value, new: Value) -> Value:
     return ops.Concat(axis=2)(past, new)
 
 
-def _limit(site: Site, inputs: int, attributes: Iterable[str]) -> None:
+def _limit(context: NodeContext, inputs: int, attributes: Iterable[str]) -> None:
     """These ops gain options with each release. One that is not known here must be switched off."""
-    for index in range(inputs, len(site.inputs)):
-        if site.has(index):
-            site.refuse(f"its input {index} is not supported")
-    for name in site.attributes.keys() - set(attributes):
-        if site.attributes[name] not in (0, -1, "NONE") and not name.endswith("epsilon"):
-            site.refuse(f"its attribute {name} is not supported")
+    for index in range(inputs, len(context.inputs)):
+        if context.has(index):
+            context.refuse(f"its input {index} is not supported")
+    for name in context.attributes.keys() - set(attributes):
+        if context.attributes[name] not in (0, -1, "NONE") and not name.endswith("epsilon"):
+            context.refuse(f"its attribute {name} is not supported")

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 import opweld
 from opweld import Graph, Layout, OpweldError
-from opweld.frontends.onednn import document
+from opweld.frontends.onednn import json as graph_json
 from opweld.onednn import LogicalTensor
 
 SAVED = Path(__file__).with_name("saved.json")  # every release must open it: never rewrite it
@@ -166,7 +166,7 @@ def test_errors_name_the_file(tmp_path, monkeypatch):
         opweld.compile(tmp_path / "absent.json")
     with pytest.raises(OpweldError, match="cannot write"):
         Graph.loads(TEXT).save(tmp_path)
-    monkeypatch.setattr(document, "MOST_BYTES", 100)
+    monkeypatch.setattr(graph_json, "MOST_BYTES", 100)
     with pytest.raises(OpweldError, match=r"saved\.json: .* at most"):
         Graph.load(SAVED)
 

@@ -15,7 +15,7 @@ from opweld.tensor.shapes import may_equal
 
 MOST_KNOWN = 1 << 16  # elements of an input that decides a shape, such as the parts of a Split
 
-Converter: TypeAlias = Callable[["Site"], Tensor | Sequence[Tensor | None]]
+Converter: TypeAlias = Callable[["NodeContext"], Tensor | Sequence[Tensor | None]]
 C = TypeVar("C", bound=Converter)
 T = TypeVar("T")
 
@@ -32,7 +32,7 @@ def converts(*op_types: str) -> Callable[[C], C]:
 
 
 @dataclass(frozen=True)
-class Site:
+class NodeContext:
     op_type: str
     opset: int
     inputs: Sequence[Tensor | None]

@@ -1,8 +1,8 @@
 """What a lowering is: a function from one ATen op's arguments to values.
 
-It gets a `Site` and then every argument of the op's schema, in order, with tensors as values and
-symbolic sizes as `Dim`s. Its results are cast to the types that torch expects. If it raises an
-`OpweldError`, as an op does for a type that it lacks, that use of the op is left to torch.
+It gets a `LoweringContext` and then every argument of the op's schema, in order, with tensors as
+values and symbolic sizes as `Dim`s. Its results are cast to the types that torch expects. If it
+raises an `OpweldError`, as an op does for a type that it lacks, that use of it is left to torch.
 """
 
 from collections.abc import Callable, Sequence
@@ -38,7 +38,7 @@ def lowers(names: str) -> Callable[[Lowering], Lowering]:
     return register
 
 
-class Site:
+class LoweringContext:
     """One use of an op, and what torch knows about its results."""
 
     def __init__(self, node: fx.Node) -> None:

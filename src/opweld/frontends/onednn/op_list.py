@@ -10,7 +10,7 @@ from opweld.frontends.onednn.operation import Operation
 from opweld.tensor.logical import LogicalTensor, Partial
 
 
-class Listing:
+class OpList:
     """`outputs` are the ids of the results: by default, what nothing reads or an End does."""
 
     def __init__(self, ops: Iterable[Operation], outputs: Iterable[int] | None = None) -> None:

@@ -2,23 +2,23 @@
 
 from opweld import ops
 from opweld.frontends.decompositions.tensors import axis_of, cast, iota, number, unsqueeze, widened
-from opweld.frontends.onnx.site import Site, converts
+from opweld.frontends.onnx.context import NodeContext, converts
 from opweld.ir.graph import Value
 from opweld.tensor.dims import product
 from opweld.tensor.dtypes import f32
 
 
 @converts("Softmax", "LogSoftmax", "Hardmax")
-def softmax(site: Site) -> Value:
-    x = site[0]
-    axis = axis_of(site.attribute("axis", -1 if site.opset >= 13 else 1), x.rank)
-    flattens = site.opset < 13 and axis < x.rank - 1  # older opsets join the axes from there on
+def softmax(context: NodeContext) -> Value:
+    x = context[0]
+    axis = axis_of(context.attribute("axis", -1 if context.opset >= 13 else 1), x.rank)
+    flattens = context.opset < 13 and axis < x.rank - 1  # older opsets join the axes from there on
     rows = x.reshape(*x.shape[:axis], product(x.shape[axis:])) if flattens else x
-    if site.op_type == "Hardmax":
+    if context.op_type == "Hardmax":
         best = ops.ArgMax(axis=axis, keep_dims=True)(rows)
         result = cast(ops.Equal()(iota(rows.shape[axis], rows.rank - axis - 1), best), x.dtype)
     else:
-        result = (ops.SoftMax if site.op_type == "Softmax" else ops.LogSoftmax)(axis=axis)(rows)
+        result = (ops.SoftMax if context.op_type == "Softmax" else ops.LogSoftmax)(axis=axis)(rows)
     return result.reshape(*x.shape) if flattens else result
 
 
@@ -32,61 +32,63 @@ def rms_norm(x: Value, axis: int, epsilon: float, gamma: Value) -> Value:
 
 
 @converts("LayerNormalization")
-def layer_normalization(site: Site) -> list[Value]:
-    x, axis, epsilon = site[0], site.attribute("axis", -1), site.attribute("epsilon", 1e-5)
-    result = layer_norm(x, axis, epsilon, site[1], site.optional(2))
-    if site.output_count == 1:
+def layer_normalization(context: NodeContext) -> list[Value]:
+    x, axis, epsilon = context[0], context.attribute("axis", -1), context.attribute("epsilon", 1e-5)
+    result = layer_norm(x, axis, epsilon, context[1], context.optional(2))
+    if context.output_count == 1:
         return [result]
     mean, variance = _moments(cast(x, f32), range(x.rank)[axis:])
     return [result, mean, 1 / ops.Sqrt()(variance + epsilon)]
 
 
 @converts("RMSNormalization", "SimplifiedLayerNormalization")
-def rms_normalization(site: Site) -> Value:
-    return rms_norm(site[0], site.attribute("axis", -1), site.attribute("epsilon", 1e-5), site[1])
+def rms_normalization(context: NodeContext) -> Value:
+    return rms_norm(
+        context[0], context.attribute("axis", -1), context.attribute("epsilon", 1e-5), context[1]
+    )
 
 
 @converts("BatchNormalization")
-def batch_normalization(site: Site) -> list[Value]:
-    x, epsilon = site[0], site.attribute("epsilon", 1e-5)
-    if not site.flag("spatial", True):
-        site.refuse("statistics for each pixel (spatial=0) are not supported")
-    gamma, beta, mean, variance = (cast(site[index], f32) for index in range(1, 5))
+def batch_normalization(context: NodeContext) -> list[Value]:
+    x, epsilon = context[0], context.attribute("epsilon", 1e-5)
+    if not context.flag("spatial", True):
+        context.refuse("statistics for each pixel (spatial=0) are not supported")
+    gamma, beta, mean, variance = (cast(context[index], f32) for index in range(1, 5))
     op = ops.BatchNormInference(epsilon=epsilon, data_format="NCX")
-    if not site.flag("training_mode"):
+    if not context.flag("training_mode"):
         return [op(x, gamma, beta, mean, variance)]
     found = [m.reshape(-1) for m in _moments(cast(x, f32), [0, *range(2, x.rank)])]
-    keep = site.attribute("momentum", 0.9)
+    keep = context.attribute("momentum", 0.9)
     pairs = zip((mean, variance), found, strict=True)
     running = (old * keep + new * (1 - keep) for old, new in pairs)
-    return [op(x, gamma, beta, *found), *(cast(value, site[3].dtype) for value in running)]
+    return [op(x, gamma, beta, *found), *(cast(value, context[3].dtype) for value in running)]
 
 
 @converts("InstanceNormalization", "GroupNormalization")
-def group_normalization(site: Site) -> Value:
-    x = site.at_least(0, 2)
-    channels, grouped = x.shape[1], site.op_type == "GroupNormalization"
-    groups = site.count("num_groups") if grouped else site.fixed(channels)
-    affine = [cast(site[index], f32) for index in (1, 2)]
-    if grouped and site.opset < 21:  # these had one parameter for each group
+def group_normalization(context: NodeContext) -> Value:
+    x = context.at_least(0, 2)
+    channels, grouped = x.shape[1], context.op_type == "GroupNormalization"
+    groups = context.count("num_groups") if grouped else context.fixed(channels)
+    affine = [cast(context[index], f32) for index in (1, 2)]
+    if grouped and context.opset < 21:  # these had one parameter for each group
         spread = ops.Expand(shape=(groups, channels // groups))
         affine = [spread(unsqueeze(parameter, 1)).reshape(channels) for parameter in affine]
-    epsilon = site.attribute("epsilon", 1e-5)
+    epsilon = context.attribute("epsilon", 1e-5)
     op = ops.GroupNorm(groups=groups, epsilon=epsilon, keep_stats=False, data_format="NCX")
     return op(x, *affine)
 
 
 @converts("LpNormalization")
-def lp_normalization(site: Site) -> Value:
-    x, kind = widened(site[0]), site.choice("p", {1: ops.ReduceL1, 2: ops.ReduceL2}, 2)
-    norm = kind(axes=[site.attribute("axis", -1)], keep_dims=True)(x)
-    return cast(ops.Select()(ops.Equal()(norm, 0), number(0, x.dtype), x / norm), site[0].dtype)
+def lp_normalization(context: NodeContext) -> Value:
+    x, kind = widened(context[0]), context.choice("p", {1: ops.ReduceL1, 2: ops.ReduceL2}, 2)
+    norm = kind(axes=[context.attribute("axis", -1)], keep_dims=True)(x)
+    return cast(ops.Select()(ops.Equal()(norm, 0), number(0, x.dtype), x / norm), context[0].dtype)
 
 
 @converts("LRN")
-def local_response_normalization(site: Site) -> Value:
+def local_response_normalization(context: NodeContext) -> Value:
     """The mean over neighbouring channels is a pooling, with the channels as a spatial axis."""
-    x, size = widened(site.at_least(0, 2)), site.count("size")
+    x, size = widened(context.at_least(0, 2)), context.count("size")
     squares = (x * x).reshape(x.shape[0], 1, x.shape[1], product(x.shape[2:]))
     mean = ops.AvgPool(
         kernel=(size, 1),
@@ -96,8 +98,8 @@ def local_response_normalization(site: Site) -> Value:
         exclude_pad=False,
         data_format="NCX",
     )(squares).reshape(*x.shape)
-    base = site.attribute("bias", 1.0) + site.attribute("alpha", 1e-4) * mean
-    return cast(x * ops.Pow(beta=-site.attribute("beta", 0.75))(base), site[0].dtype)
+    base = context.attribute("bias", 1.0) + context.attribute("alpha", 1e-4) * mean
+    return cast(x * ops.Pow(beta=-context.attribute("beta", 0.75))(base), context[0].dtype)
 
 
 def _moments(x: Value, axes: object) -> tuple[Value, Value]:

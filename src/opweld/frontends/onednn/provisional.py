@@ -1,4 +1,4 @@
-"""A graph that is only good for partitioning, and which a listing has however little it knows.
+"""A graph that is only good for partitioning, and which a op_list has however little it knows.
 
 Where inference cannot be done yet, outputs are as declared. A tensor of unknown rank stands in
 with the highest rank, so that every axis that an op names exists. Unknown sizes are hoped to
@@ -9,7 +9,7 @@ from contextlib import suppress
 
 from opweld.compiler.specialize import Underspecified
 from opweld.frontends.onednn.importer import infer_node
-from opweld.frontends.onednn.listing import Listing
+from opweld.frontends.onednn.op_list import OpList
 from opweld.frontends.onednn.operation import attribute_inputs, type_of
 from opweld.ir.graph import Graph, Node, TensorType, Value
 from opweld.ops.markers import Wildcard
@@ -18,11 +18,11 @@ from opweld.tensor.dtypes import f32
 from opweld.tensor.logical import MAX_RANK, LogicalTensor
 
 
-def sketch(listing: Listing) -> Graph:
-    values = {id: Value(_assumed(listing.tensors[id])) for id in listing.inputs}
-    vague = {id for id in listing.inputs if type_of(listing.tensors[id]) is None}
-    kept = list(listing.outputs)
-    for operation in listing.ops:
+def provisional_graph(op_list: OpList) -> Graph:
+    values = {id: Value(_assumed(op_list.tensors[id])) for id in op_list.inputs}
+    vague = {id for id in op_list.inputs if type_of(op_list.tensors[id]) is None}
+    kept = list(op_list.outputs)
+    for operation in op_list.ops:
         sources, made = ([t.id for t in side] for side in (operation.inputs, operation.outputs))
         foreign = operation.kind == "Wildcard" or bool(attribute_inputs(operation))
         if not made:
@@ -31,16 +31,16 @@ def sketch(listing: Listing) -> Graph:
         node = None
         if not foreign and vague.isdisjoint(sources):
             with suppress(Underspecified):
-                node = infer_node(operation, listing, values, {})
+                node = infer_node(operation, op_list, values, {})
         if node is None:
             op = Wildcard() if foreign else operation.op
             node = Node(op, tuple(values[id] for id in sources), operation.name, operation.id)
-            node.produce(_assumed(listing.tensors[id]) for id in made)
-            vague.update(id for id in made if not _is_stated(listing.tensors[id]))
+            node.produce(_assumed(op_list.tensors[id]) for id in made)
+            vague.update(id for id in made if not _is_stated(op_list.tensors[id]))
         values.update(zip(made, node.outputs, strict=True))
     for value in values.values():
         value.type = _blurred(value.type)
-    return Graph({id: values[id] for id in listing.inputs}, {id: values[id] for id in kept})
+    return Graph({id: values[id] for id in op_list.inputs}, {id: values[id] for id in kept})
 
 
 def _is_stated(tensor: LogicalTensor) -> bool:

@@ -9,7 +9,7 @@ from opweld.errors import require
 from opweld.frontends.bounds import check_size
 from opweld.frontends.decompositions import tensors as lowering
 from opweld.frontends.decompositions.tensors import axis_of, distinct_axes
-from opweld.frontends.onnx.site import Site, converts
+from opweld.frontends.onnx.context import NodeContext, converts
 from opweld.frontends.onnx.symbolic import Symbolic, Tensor, are_sizes, as_value, is_short, of_sizes
 from opweld.ir.graph import Value
 from opweld.ir.op import Op
@@ -39,40 +39,40 @@ def reshaped(tensor: Tensor, shape: Shape | list[Dim]) -> Tensor:
 
 
 @converts("Constant")
-def constant(site: Site) -> Value:
-    require(len(site.attributes) == 1, f"it has {len(site.attributes)} values; it needs one")
-    ((name, value),) = site.attributes.items()
+def constant(context: NodeContext) -> Value:
+    require(len(context.attributes) == 1, f"it has {len(context.attributes)} values; it needs one")
+    ((name, value),) = context.attributes.items()
     if name not in ("value", "value_int", "value_ints", "value_float", "value_floats"):
-        site.refuse(f"a constant given as {name} is not supported")
+        context.refuse(f"a constant given as {name} is not supported")
     dtype = None if name == "value" else np.float32 if "float" in name else np.int64
     return Value.of(np.asarray(value, dtype))
 
 
 @converts("Identity")
-def identity(site: Site) -> Tensor:
-    return site.tensor(0)
+def identity(context: NodeContext) -> Tensor:
+    return context.tensor(0)
 
 
 @converts("Shape")
-def shape(site: Site) -> Tensor:
-    start, end = site.attribute("start", 0), site.attribute("end", None)
-    return of_sizes(site.tensor(0).type.shape[start:end])
+def shape(context: NodeContext) -> Tensor:
+    start, end = context.attribute("start", 0), context.attribute("end", None)
+    return of_sizes(context.tensor(0).type.shape[start:end])
 
 
 @converts("Size")
-def element_count(site: Site) -> Tensor:
-    return of_sizes(site.tensor(0).type.size)
+def element_count(context: NodeContext) -> Tensor:
+    return of_sizes(context.tensor(0).type.size)
 
 
 @converts("Range")
-def range_(site: Site) -> Value:
+def range_(context: NodeContext) -> Value:
     """Only the count has to be known, so a start that is a size stays symbolic."""
-    start, limit, delta = site.size(0), site.size(1), site.number(2)
-    dtype, *others = (site.tensor(index).type.dtype for index in range(3))
+    start, limit, delta = context.size(0), context.size(1), context.number(2)
+    dtype, *others = (context.tensor(index).type.dtype for index in range(3))
     require(others == [dtype] * 2, f"start is {dtype}; limit and delta must be too")
     require(delta != 0, "delta cannot be 0")
     if dtype.is_float:
-        steps = (site.fixed(limit) - site.fixed(start)) / delta
+        steps = (context.fixed(limit) - context.fixed(start)) / delta
         require(math.isfinite(steps), f"steps of {delta} never lead from {start} to {limit}")
         count: Dim = max(math.ceil(steps), 0)
     else:
@@ -84,119 +84,121 @@ def range_(site: Site) -> Value:
 
 
 @converts("ConstantOfShape")
-def constant_of_shape(site: Site) -> Value:
-    fill = site.attribute("value", np.zeros(1, np.float32))
+def constant_of_shape(context: NodeContext) -> Value:
+    fill = context.attribute("value", np.zeros(1, np.float32))
     require(fill.size == 1, f"value is {show(fill.shape)}; it must be one number")
-    return ops.Expand(shape=site.sizes(0))(fill.reshape(()))
+    return ops.Expand(shape=context.sizes(0))(fill.reshape(()))
 
 
 @converts("Reshape")
-def reshape(site: Site) -> Tensor:
-    op = ops.StaticReshape(shape=site.sizes(1), special_zero=not site.flag("allowzero"))
-    return moved(op, site.tensor(0))
+def reshape(context: NodeContext) -> Tensor:
+    op = ops.StaticReshape(shape=context.sizes(1), special_zero=not context.flag("allowzero"))
+    return moved(op, context.tensor(0))
 
 
 @converts("Flatten")
-def flatten(site: Site) -> Tensor:
-    sizes, axis = site.tensor(0).type.shape, site.attribute("axis", 1)
+def flatten(context: NodeContext) -> Tensor:
+    sizes, axis = context.tensor(0).type.shape, context.attribute("axis", 1)
     require(abs(axis) <= len(sizes), f"axis {axis} is out of range for rank {len(sizes)}")
-    return reshaped(site.tensor(0), (product(sizes[:axis]), product(sizes[axis:])))
+    return reshaped(context.tensor(0), (product(sizes[:axis]), product(sizes[axis:])))
 
 
 @converts("Unsqueeze")
-def unsqueeze(site: Site) -> Tensor:
-    sizes, axes = list(site.tensor(0).type.shape), site.ints(1, "axes")
+def unsqueeze(context: NodeContext) -> Tensor:
+    sizes, axes = list(context.tensor(0).type.shape), context.ints(1, "axes")
     for axis in sorted(distinct_axes(axes, len(sizes) + len(axes))):
         sizes.insert(axis, 1)
-    return reshaped(site.tensor(0), sizes)
+    return reshaped(context.tensor(0), sizes)
 
 
 @converts("Squeeze")
-def squeeze(site: Site) -> Tensor:
-    sizes = site.tensor(0).type.shape
-    if not (axes := site.ints(1, "axes", [])):
+def squeeze(context: NodeContext) -> Tensor:
+    sizes = context.tensor(0).type.shape
+    if not (axes := context.ints(1, "axes", [])):
         axes = [axis for axis, size in enumerate(sizes) if size != 0 and not may_fit(2, size)]
     gone = {axis_of(axis, len(sizes)) for axis in axes}
     require(all(may_equal(sizes[axis], 1) for axis in gone), "only axes of length 1 can go")
-    return reshaped(site.tensor(0), [size for axis, size in enumerate(sizes) if axis not in gone])
+    return reshaped(
+        context.tensor(0), [size for axis, size in enumerate(sizes) if axis not in gone]
+    )
 
 
 @converts("Transpose")
-def transpose(site: Site) -> Tensor:
-    order = site.attribute("perm", range(site.tensor(0).type.rank)[::-1])
-    return moved(ops.StaticTranspose(order=order), site.tensor(0))
+def transpose(context: NodeContext) -> Tensor:
+    order = context.attribute("perm", range(context.tensor(0).type.rank)[::-1])
+    return moved(ops.StaticTranspose(order=order), context.tensor(0))
 
 
 @converts("Expand")
-def expand(site: Site) -> Tensor:
-    tensor = site.tensor(0)
-    return moved(ops.Expand(shape=broadcast(tensor.type.shape, tuple(site.sizes(1)))), tensor)
+def expand(context: NodeContext) -> Tensor:
+    tensor = context.tensor(0)
+    return moved(ops.Expand(shape=broadcast(tensor.type.shape, tuple(context.sizes(1)))), tensor)
 
 
 @converts("Concat")
-def concat(site: Site) -> Tensor:
-    parts = map(site.tensor, range(len(site.inputs)))
-    return moved(ops.Concat(axis=site.attribute("axis")), *parts)
+def concat(context: NodeContext) -> Tensor:
+    parts = map(context.tensor, range(len(context.inputs)))
+    return moved(ops.Concat(axis=context.attribute("axis")), *parts)
 
 
 @converts("Split")
-def split(site: Site) -> list[Tensor]:
-    tensor, parts = site.tensor(0), site.output_count
-    axis = axis_of(site.attribute("axis", 0), tensor.type.rank)
+def split(context: NodeContext) -> list[Tensor]:
+    tensor, parts = context.tensor(0), context.output_count
+    axis = axis_of(context.attribute("axis", 0), tensor.type.rank)
     whole = tensor.type.shape[axis]
-    stated = site.attribute("num_outputs", parts)
+    stated = context.attribute("num_outputs", parts)
     require(stated == parts, f"it has {parts} outputs, but num_outputs is {stated}")
     share = ceil_div(whole, parts)
-    sizes = site.sizes(1, "split", None) or [share] * (parts - 1) + [whole - share * (parts - 1)]
+    sizes = context.sizes(1, "split", None) or [share] * (parts - 1) + [whole - share * (parts - 1)]
     require(len(sizes) == parts, f"it has {parts} outputs, but split is {show(sizes)}")
     if isinstance(tensor, Symbolic):
         lowering.split(as_value(tensor), axis, sizes)  # checks them
-        ends = np.cumsum([site.fixed(size) for size in sizes])[:-1]
+        ends = np.cumsum([context.fixed(size) for size in sizes])[:-1]
         return [of_sizes(part, tensor.dtype) for part in np.split(tensor.items, ends, axis)]
     return list(lowering.split(tensor, axis, sizes))
 
 
 @converts("Tile")
-def tile(site: Site) -> Value:
-    return lowering.tile(site[0], site.sizes(1))
+def tile(context: NodeContext) -> Value:
+    return lowering.tile(context[0], context.sizes(1))
 
 
 @converts("Pad")
-def pad(site: Site) -> Value:
-    x, amounts = site[0], site.sizes(1, "pads")
-    axes = distinct_axes(site.ints(3, default=list(range(x.rank))), x.rank)
+def pad(context: NodeContext) -> Value:
+    x, amounts = context[0], context.sizes(1, "pads")
+    axes = distinct_axes(context.ints(3, default=list(range(x.rank))), x.rank)
     require(len(amounts) == 2 * len(axes), f"pads {show(amounts)} do not suit {len(axes)} axes")
     before: list[Dim] = [0] * x.rank
     after = before.copy()
     for axis, first, last in zip(axes, amounts, amounts[len(axes) :], strict=False):
         before[axis], after[axis] = first, last
-    value = site.optional(2) or lowering.number(site.attribute("value", 0.0), x.dtype)
-    return lowering.pad(x, before, after, site.attribute("mode", "constant"), value)
+    value = context.optional(2) or lowering.number(context.attribute("value", 0.0), x.dtype)
+    return lowering.pad(x, before, after, context.attribute("mode", "constant"), value)
 
 
 @converts("DepthToSpace", "SpaceToDepth")
-def exchange_depth_and_space(site: Site) -> Value:
-    (n, c, h, w), b = site.ranked(0, 4).shape, site.count("blocksize")
-    blocks_first = site.choice("mode", {"DCR": True, "CRD": False}, "DCR")
-    if site.op_type == "SpaceToDepth":
+def exchange_depth_and_space(context: NodeContext) -> Value:
+    (n, c, h, w), b = context.ranked(0, 4).shape, context.count("blocksize")
+    blocks_first = context.choice("mode", {"DCR": True, "CRD": False}, "DCR")
+    if context.op_type == "SpaceToDepth":
         order = (0, 3, 5, 1, 2, 4) if blocks_first else (0, 1, 3, 5, 2, 4)
-        blocks = site[0].reshape(n, c, h // b, b, w // b, b).transpose(*order)
+        blocks = context[0].reshape(n, c, h // b, b, w // b, b).transpose(*order)
         return blocks.reshape(n, c * b * b, h // b, w // b)
     c //= b * b
     if blocks_first:
-        blocks = site[0].reshape(n, b, b, c, h, w).transpose(0, 3, 4, 1, 5, 2)
+        blocks = context[0].reshape(n, b, b, c, h, w).transpose(0, 3, 4, 1, 5, 2)
     else:
-        blocks = site[0].reshape(n, c, b, b, h, w).transpose(0, 1, 4, 2, 5, 3)
+        blocks = context[0].reshape(n, c, b, b, h, w).transpose(0, 1, 4, 2, 5, 3)
     return blocks.reshape(n, c, h * b, w * b)
 
 
 @converts("Slice")
-def slice_(site: Site) -> Tensor:
-    sizes = site.tensor(0).type.shape
+def slice_(context: NodeContext) -> Tensor:
+    sizes = context.tensor(0).type.shape
     require(sizes, "a scalar has no axis to slice")
-    firsts, lasts = site.sizes(1, "starts"), site.sizes(2, "ends")
-    axes = site.ints(3, "axes", list(range(len(firsts))))
-    strides = site.ints(4, default=[1] * len(axes))
+    firsts, lasts = context.sizes(1, "starts"), context.sizes(2, "ends")
+    axes = context.ints(3, "axes", list(range(len(firsts))))
+    strides = context.ints(4, default=[1] * len(axes))
     lists = f"{show(firsts)}, {show(lasts)}, {axes} and {strides}"
     alike = len(firsts) == len(lasts) == len(axes) == len(strides)
     require(alike, f"starts, ends, axes and steps are {lists}; they must be equally long")
@@ -211,7 +213,7 @@ def slice_(site: Site) -> Tensor:
         # A step that is never taken must not reach the strides, which it could overflow.
         ranges[axis] = start, count, 1 if abs(step) >= ENDLESS and at_most(count, 1) else step
     starts, counts, steps = zip(*ranges, strict=True)
-    return moved(ops.Slice(starts=starts, shape=counts, steps=steps), site.tensor(0))
+    return moved(ops.Slice(starts=starts, shape=counts, steps=steps), context.tensor(0))
 
 
 def _steps(start: Dim, stop: Dim, step: int) -> Dim:

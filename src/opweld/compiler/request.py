@@ -88,11 +88,11 @@ def _check_version(theirs: str) -> None:
         raise UnsupportedError(f"{found}; use one version throughout, or compile the model here")
 
 
-def _load(version_check: None, recipe: CompileRequest) -> Program:
+def _load(version_check: None, request: CompileRequest) -> Program:
     with _loading:
-        if found := _programs.get(recipe.token):
+        if found := _programs.get(request.token):
             return found
-        return replace(recipe, checksum=_checksum(recipe.source)).compile()  # strides may differ
+        return replace(request, checksum=_checksum(request.source)).compile()  # strides may differ
 
 
 def _checksum(source: Flat | Template) -> int:

@@ -12,10 +12,10 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from opweld.errors import InvalidError, UnsupportedError, blaming, require
-from opweld.frontends.onednn.buffers import is_flat
-from opweld.frontends.onednn.listing import Listing
+from opweld.frontends.onednn.attributes import as_boolean, spelled
+from opweld.frontends.onednn.execution.buffers import is_flat
+from opweld.frontends.onednn.op_list import OpList
 from opweld.frontends.onednn.operation import Operation, make_operation
-from opweld.frontends.onednn.spelling import as_boolean, spelled
 from opweld.tensor.layout import Layout
 from opweld.tensor.logical import UNKNOWN, LogicalTensor, Partial
 
@@ -155,15 +155,15 @@ def _opaque(entry: object, shape: list[Any] | None, dtype: str) -> Layout | str:
     return Layout(shape, dtype, tag) if tag and shape else "any"
 
 
-def write(listing: Listing, fpmath_mode: str, fpmath_on_integers: bool) -> str:
+def write(op_list: OpList, fpmath_mode: str, fpmath_on_integers: bool) -> str:
     document = {
         "version": VERSION,
         "engine_kind": "cpu",
         "fpmath_mode": fpmath_mode,
         "fpmath_mode_apply_to_int": str(fpmath_on_integers).lower(),
-        "input_ports": listing.inputs,
-        "output_ports": listing.outputs,
-        "graph": [_operation_entry(operation) for operation in listing.ops],
+        "input_ports": op_list.inputs,
+        "output_ports": op_list.outputs,
+        "graph": [_operation_entry(operation) for operation in op_list.ops],
     }
     return _respelled(json.dumps(document, indent=2), "Infinity", "1e999") + "\n"
 

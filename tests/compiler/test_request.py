@@ -11,7 +11,7 @@ from onnx import TensorProto, helper, numpy_helper
 
 import opweld
 from opweld import OpweldError, fusion, ops
-from opweld.compiler import recipe
+from opweld.compiler import request
 from tests.helpers import assert_close, build, normal
 
 W, X = normal(40, 48), normal(3, 40)
@@ -29,7 +29,7 @@ def model(rows="n"):
 def sent(thing):
     """What another process would make of it."""
     data = pickle.dumps(thing)
-    recipe._programs.clear()
+    request._programs.clear()
     return pickle.loads(data)
 
 
@@ -43,7 +43,7 @@ def test_a_pickle_carries_an_onnx_model(tmp_path, kind, rows):
     data = pickle.dumps(program)
     for file in tmp_path.iterdir():
         file.unlink()
-    recipe._programs.clear()
+    request._programs.clear()
     loaded = sent(pickle.loads(data))
     assert loaded is not program and loaded.explain() == program.explain()
     np.testing.assert_array_equal(loaded.run({"x": X})["y"], program.run({"x": X})["y"])
@@ -129,7 +129,7 @@ def test_a_local_fusion_and_another_version_are_refused(monkeypatch):
     with pytest.raises(OpweldError, match="fusion 'local' cannot be pickled"):
         pickle.dumps(opweld.compile(model(), fusions=fusion.select(local)))
     data = pickle.dumps(opweld.compile(model()))
-    monkeypatch.setattr(recipe, "VERSION", "99")
+    monkeypatch.setattr(request, "VERSION", "99")
     with pytest.raises(OpweldError, match="but this is 99"):
         pickle.loads(data)
 

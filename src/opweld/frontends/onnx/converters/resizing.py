@@ -12,7 +12,7 @@ from opweld import ops
 from opweld.errors import require
 from opweld.frontends.decompositions import resize
 from opweld.frontends.decompositions.tensors import axis_of, cast, iota, number, pick
-from opweld.frontends.onnx.site import Site, converts
+from opweld.frontends.onnx.context import NodeContext, converts
 from opweld.ir.graph import Value
 from opweld.tensor.dims import Dim, product
 from opweld.tensor.dtypes import f32, f64, s64
@@ -27,16 +27,16 @@ _MOST_TAPS = 64  # cubic in three dimensions; each is a gather of its own
 
 
 @converts("Resize", "Upsample")
-def resize_(site: Site) -> Value:
-    x = site[0]
-    axes = [axis_of(axis, x.rank) for axis in (site.attribute("axes", []) or range(x.rank))]
-    usual = "asymmetric" if site.opset < 11 else "half_pixel"
-    transform = site.attribute("coordinate_transformation_mode", usual)
+def resize_(context: NodeContext) -> Value:
+    x = context[0]
+    axes = [axis_of(axis, x.rank) for axis in (context.attribute("axes", []) or range(x.rank))]
+    usual = "asymmetric" if context.opset < 11 else "half_pixel"
+    transform = context.attribute("coordinate_transformation_mode", usual)
     crops = transform == "tf_crop_and_resize"
-    roi = site.sizes(1) if crops else [0.0] * len(axes) + [1.0] * len(axes)
+    roi = context.sizes(1) if crops else [0.0] * len(axes) + [1.0] * len(axes)
     require(len(roi) == 2 * len(axes), f"roi is {show(roi)}; it needs two numbers for each axis")
     sizes = [x.shape[axis] for axis in axes]
-    targets = _targets(site, sizes)
+    targets = _targets(context, sizes)
     # As in ONNX Runtime, scales that change no size leave the input as it is. With
     # antialiasing, that holds for each axis by itself.
     kept = [_keeps_size(size, *target) for size, target in zip(sizes, targets, strict=True)]
@@ -45,15 +45,15 @@ def resize_(site: Site) -> Value:
         if count == size and scale in (None, 1) and region == (0, 1):
             continue
         positions = resize.source_positions(transform, size, count, scale, region)  # type: ignore[arg-type]
-        conditions = [kept[i]] if scale is None or site.flag("antialias") else kept
+        conditions = [kept[i]] if scale is None or context.flag("antialias") else kept
         if not crops and all(conditions):
             copies = reduce(ops.And(), filter(None, conditions))
             positions = ops.Select()(copies, iota(count, dtype=f64), positions)
-        x = _resampled(site, x, axis, positions, scale)
+        x = _resampled(context, x, axis, positions, scale)
         if crops:
             last = number(size - 1, f64)
             inside = ops.And()(ops.LessEqual()(0, positions), ops.LessEqual()(positions, last))
-            outside = number(site.attribute("extrapolation_value", 0.0), x.dtype)
+            outside = number(context.attribute("extrapolation_value", 0.0), x.dtype)
             x = ops.Select()(inside.reshape(count, *[1] * (x.rank - axis - 1)), x, outside)
     return x
 
@@ -66,29 +66,33 @@ def _keeps_size(size: Dim, count: Dim, scale: float | None) -> Value | None:
     return ops.Equal()(number(count), number(size))
 
 
-def _targets(site: Site, sizes: list[Dim]) -> list[tuple[Dim, float | None]]:
+def _targets(context: NodeContext, sizes: list[Dim]) -> list[tuple[Dim, float | None]]:
     """Each axis's new size, and its scale unless that is the ratio of the sizes."""
-    if site.has(3) and site.tensor(3).type.size != 0:
-        counts = site.sizes(3)
-        policy = site.choice("keep_aspect_ratio_policy", _POLICIES, "stretch")
+    if context.has(3) and context.tensor(3).type.size != 0:
+        counts = context.sizes(3)
+        policy = context.choice("keep_aspect_ratio_policy", _POLICIES, "stretch")
         require(len(counts) == len(sizes), f"sizes {show(counts)} do not suit {show(sizes)}")
         if policy is None:
             return [(count, None) for count in counts]
         require(sizes and 0 not in sizes, f"{show(sizes)} has no aspect ratio to keep")
-        ratios = [site.fixed(new) / site.fixed(old) for new, old in zip(counts, sizes, strict=True)]
+        ratios = [
+            context.fixed(new) / context.fixed(old) for new, old in zip(counts, sizes, strict=True)
+        ]
         ratio = float(np.float32(policy(ratios)))
-        return [(int(_product(site.fixed(size), ratio) + 0.5), ratio) for size in sizes]
-    scales = [float(s) for s in site.ints(1 if site.opset < 11 else 2, "scales")]
+        return [(int(_product(context.fixed(size), ratio) + 0.5), ratio) for size in sizes]
+    scales = [float(s) for s in context.ints(1 if context.opset < 11 else 2, "scales")]
     valid = len(scales) == len(sizes) and all(0 < scale < math.inf for scale in scales)
     require(valid, f"scales are {show(scales)}; {show(sizes)} needs a positive one for each axis")
-    return [(_scaled(site, size, scale), scale) for size, scale in zip(sizes, scales, strict=True)]
+    return [
+        (_scaled(context, size, scale), scale) for size, scale in zip(sizes, scales, strict=True)
+    ]
 
 
-def _scaled(site: Site, size: Dim, scale: float) -> Dim:
+def _scaled(context: NodeContext, size: Dim, scale: float) -> Dim:
     ratio = Fraction(scale)
     if ratio.denominator <= _SIMPLE_DENOMINATOR:
         return size * ratio.numerator // ratio.denominator
-    return int(_product(site.fixed(size), scale))
+    return int(_product(context.fixed(size), scale))
 
 
 def _product(size: int, scale: float) -> float:
@@ -96,32 +100,34 @@ def _product(size: int, scale: float) -> float:
     return float(np.float32(scale) * np.float32(size))
 
 
-def _resampled(site: Site, x: Value, axis: int, positions: Value, scale: float | None) -> Value:
-    mode = site.choice("mode", _MODES, "nearest")
+def _resampled(
+    context: NodeContext, x: Value, axis: int, positions: Value, scale: float | None
+) -> Value:
+    mode = context.choice("mode", _MODES, "nearest")
     if mode == "nearest":
         older = "ceil" if scale is not None and scale < 1 else "floor"
-        usual = older if site.opset < 11 else "round_prefer_floor"
-        rounding = site.word("nearest_mode", get_args(resize.Rounding), usual)
+        usual = older if context.opset < 11 else "round_prefer_floor"
+        rounding = context.word("nearest_mode", get_args(resize.Rounding), usual)
         return resize.nearest(x, axis, positions, rounding)
-    cubic = site.attribute("cubic_coeff_a", -0.75) if mode == "cubic" else None
+    cubic = context.attribute("cubic_coeff_a", -0.75) if mode == "cubic" else None
     stretch = 1.0
-    if site.flag("antialias") and 0 not in (positions.shape[0], x.shape[axis]):
-        scale = scale or site.fixed(positions.shape[0]) / site.fixed(x.shape[axis])
+    if context.flag("antialias") and 0 not in (positions.shape[0], x.shape[axis]):
+        scale = scale or context.fixed(positions.shape[0]) / context.fixed(x.shape[axis])
         stretch = max(1 / scale, 1.0)
-    return resize.interpolate(x, axis, positions, cubic, stretch, site.flag("exclude_outside"))
+    return resize.interpolate(x, axis, positions, cubic, stretch, context.flag("exclude_outside"))
 
 
 @converts("GridSample")
-def grid_sample(site: Site) -> Value:
+def grid_sample(context: NodeContext) -> Value:
     """A weighted sum of gathers from the flattened image, one for each combination of taps."""
-    x, grid = site.at_least(0, 3), cast(site[1], f32)
+    x, grid = context.at_least(0, 3), cast(context[1], f32)
     (batch, channels, *space), points = x.shape, grid.shape[1:-1]
-    fits = grid.rank == x.rank and site.fixed(grid.shape[-1]) == len(space)
+    fits = grid.rank == x.rank and context.fixed(grid.shape[-1]) == len(space)
     require(fits, f"the grid is {show(grid.shape)}; it does not suit {show(x.shape)}")
     rows = grid.reshape(grid.shape[0], 1, product(points), len(space))
-    axes = [_taps(site, pick(rows, -1, len(space) - 1 - a), n) for a, n in enumerate(space)]
+    axes = [_taps(context, pick(rows, -1, len(space) - 1 - a), n) for a, n in enumerate(space)]
     if (count := math.prod(map(len, axes))) > _MOST_TAPS:
-        site.refuse(f"each point has {count} taps; the most is {_MOST_TAPS}")
+        context.refuse(f"each point has {count} taps; the most is {_MOST_TAPS}")
     flat, terms = x.reshape(batch, channels, product(space)), []
     for taps in itertools.product(*axes):
         steps = (index * number(product(space[a + 1 :])) for a, (index, _) in enumerate(taps))
@@ -131,11 +137,11 @@ def grid_sample(site: Site) -> Value:
     return cast(reduce(ops.Add(), terms), x.dtype).reshape(batch, channels, *points)
 
 
-def _taps(site: Site, unit: Value, size: Dim) -> list[tuple[Value, Value]]:
+def _taps(context: NodeContext, unit: Value, size: Dim) -> list[tuple[Value, Value]]:
     """The indices and weights along one axis, for positions that run from -1 to 1."""
-    mode = site.choice("mode", _MODES, "linear")
-    padding = site.word("padding_mode", ("zeros", "border", "reflection"), "zeros")
-    last, margin = number(size - 1, f32), 0.0 if site.flag("align_corners") else 0.5
+    mode = context.choice("mode", _MODES, "linear")
+    padding = context.word("padding_mode", ("zeros", "border", "reflection"), "zeros")
+    last, margin = number(size - 1, f32), 0.0 if context.flag("align_corners") else 0.5
     span = last + 2 * margin
 
     def inside(x: Value) -> Value:

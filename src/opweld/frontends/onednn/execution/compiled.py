@@ -10,10 +10,10 @@ from typing import Any
 from opweld.compiler.pipeline import compile_graph
 from opweld.compiler.scheduled import Scheduled
 from opweld.errors import InvalidError, require
-from opweld.frontends.onednn import ports
-from opweld.frontends.onednn.buffers import Port, is_flat
 from opweld.frontends.onednn.caches import Cache
-from opweld.frontends.onednn.importer import import_listing
+from opweld.frontends.onednn.execution import ports
+from opweld.frontends.onednn.execution.buffers import Port, is_flat
+from opweld.frontends.onednn.importer import import_op_list
 from opweld.frontends.onednn.operation import Operation, attribute_inputs
 from opweld.ir.graph import Graph, Key
 from opweld.ir.op import Pointwise
@@ -40,7 +40,7 @@ class Plan:
         attributes: Mapping[Key, Array],
         threads: int,
     ) -> None:
-        graph = import_listing(ports.body(ops, inputs, outputs), attributes)
+        graph = import_op_list(ports.body(ops, inputs, outputs), attributes)
         self._graph, self._threads = ports.with_chosen_layouts(graph, outputs), threads
         self.outputs = {
             id: Port(ports.resolved(tensor, self._graph), threads, written=True)

@@ -1,0 +1,1 @@
+"""Compile a partition for given ports, and execute it on the caller's buffers."""
