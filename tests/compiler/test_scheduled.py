@@ -1,10 +1,35 @@
+import pickle
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 
 import opweld
-from tests.helpers import build
+from tests.helpers import assert_close, build, normal
 
 ONES = np.ones(4, np.float32)
+RUNNER = """
+import pickle, sys
+from opweld.compiler.scheduled import Scheduled
+from opweld.runtime.executor import Executor
+
+interface, executable, feed = pickle.load(sys.stdin.buffer)
+results = Scheduled(interface, Executor(executable), explanation=None).run(feed)
+pickle.dump((results, list(sys.modules)), sys.stdout.buffer)
+"""
+
+
+def test_an_executable_runs_in_a_process_that_has_no_compiler():
+    weights, feed = normal(16, 24), {"x0": normal(16, 5).T}
+    graph, _ = build(lambda x: opweld.ops.GELU()(x @ weights), feed["x0"], shapes=[("n", 16)])
+    program = opweld.compile(graph, threads=2)
+    data = pickle.dumps((program.interface, program.executor.executable, feed))
+    answer = subprocess.check_output([sys.executable, "-c", RUNNER], input=data)
+    results, modules = pickle.loads(answer)
+    assert_close(results["y0"], graph.reference(feed)["y0"])
+    parts = ("kernels", "lowering", "passes", "ops", "frontends")
+    assert not {"onnx", *(f"opweld.{part}" for part in parts)} & set(modules)
 
 
 def test_outputs_may_interleave_but_not_overlap():

@@ -92,7 +92,7 @@ def test_threads_specialise_at_once_and_few_programs_are_kept():
 
     with ThreadPoolExecutor(4) as pool:
         assert all(pool.map(is_right, [n for n in range(1, 21) if 720 % n == 0] * 2))
-    assert len(program._programs) == KEPT_PROGRAMS
+    assert program._programs.size == KEPT_PROGRAMS
 
 
 def test_a_file_that_has_changed_is_not_mixed_in(tmp_path):
@@ -111,4 +111,5 @@ def test_the_kept_programs_are_bounded_in_bytes(monkeypatch):
     program = opweld.compile(model(text, w=normal(100, 96)))  # 38,400 bytes in each program
     for rows in range(1, 7):
         assert program.run({"x": normal(100 * rows), "s": [rows, 100]})["y"].shape == (rows, 96)
-    assert sum(isinstance(kept, opweld.Program) for kept in program._programs.values()) == 3
+    kept = [entry.value for entry in program._programs._entries.values()]
+    assert sum(isinstance(value, opweld.Program) for value in kept) == 3

@@ -19,4 +19,4 @@ def test_memory_follows_the_shapes_and_does_not_pile_up(monkeypatch):
     assert bytes_after(*range(1, 300)) == usual
     assert bytes_after(5000) > 5000 * 1024
     assert bytes_after(300) == usual
-    assert len(program._shapes) <= 64
+    assert len(program._bindings) <= 64

@@ -1,59 +1,108 @@
-"""The caller's arrays, as a program reads and writes them."""
+"""Bind a caller's arrays to a program's inputs and outputs, whichever library they are from.
 
-from collections.abc import Callable
+Kernels are compiled for one layout of each input and output, in terms of symbolic sizes. Once a
+run's sizes are known, each layout becomes an `ArraySpec`. An input that fits its spec is used where
+it lies, any other is copied, and outputs are allocated to fit.
+
+A subclass adapts one library's arrays: `NumpySpec` here, and `TensorSpec` in the torch front end.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 
 from opweld.errors import InvalidError
 from opweld.ir.graph import Key
 from opweld.runtime.arrays import aligned_bytes
-from opweld.tensor.dims import SymbolValues, resolve
+from opweld.tensor.dims import Dim, SymbolValues, resolve
 from opweld.tensor.dtypes import Array
 from opweld.tensor.layout import Layout
 from opweld.tensor.shapes import show
 
+A = TypeVar("A")  # a library's type of array
+Spec = TypeVar("Spec", bound="ArraySpec[Any]")
+
 SMALL_BYTES = 4096  # below this, finding an aligned address costs more than it saves
 
 
-@dataclass(frozen=True)
-class Form:
-    """What an array must be like for kernels to use it where it lies."""
+class ArraySpec(ABC, Generic[A]):
+    """The shape and strides that an array must have for kernels to use it where it lies.
 
-    shape: tuple[int, ...]
-    dtype: np.dtype[Any]
-    strides: tuple[int, ...]  # in bytes
-    nbytes: int
-    row_major: bool
+    Strides are in the unit that the array's library counts them in.
+    """
 
-    @classmethod
-    def of(cls, layout: Layout, sizes: SymbolValues) -> "Form":
-        shape = tuple(resolve(size, sizes.__getitem__) for size in layout.shape)
-        item = layout.dtype.numpy.itemsize
-        strides = tuple(resolve(stride, sizes.__getitem__) * item for stride in layout.strides)
-        nbytes = 0 if 0 in shape else resolve(layout.span, sizes.__getitem__) * item
-        return cls(
-            shape, layout.dtype.numpy, strides, nbytes, layout == Layout(layout.shape, layout.dtype)
-        )
+    def __init__(self, shape: Iterable[Dim], strides: Iterable[Dim], sizes: SymbolValues) -> None:
+        self.shape = tuple(resolve(size, sizes.__getitem__) for size in shape)
+        self.strides = tuple(resolve(stride, sizes.__getitem__) for stride in strides)
+
+    def has_strides(self, strides: Sequence[int]) -> bool:
+        """The stride of an axis with fewer than two elements is never used, and may differ."""
+        axes = zip(self.shape, strides, self.strides, strict=True)
+        return all(size < 2 or found == wanted for size, found, wanted in axes)
+
+    @abstractmethod
+    def fits(self, array: A) -> bool:
+        """Whether kernels can use the array without a copy."""
+
+    @abstractmethod
+    def allocate(self) -> A:
+        """An uninitialised array that fits."""
+
+    @abstractmethod
+    def copy_of(self, array: A) -> A:
+        """An array that fits, with the values of one that does not."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Binding(Generic[A, Spec]):
+    """The spec of each input and output, for one set of sizes."""
+
+    sizes: SymbolValues
+    inputs: dict[Key, Spec]
+    outputs: dict[Key, Spec]
+    address_of: Callable[[A], int]
+
+    def adopt(self, keys: Iterable[Key], arrays: Iterable[A]) -> list[A]:
+        """The inputs with these keys as kernels can read them: each itself, or else a copy."""
+        adopted = []
+        for key, array in zip(keys, arrays):  # noqa: B905 - strict is slow
+            spec = self.inputs[key]
+            adopted.append(array if spec.fits(array) else spec.copy_of(array))
+        return adopted
+
+
+class NumpySpec(ArraySpec[Array]):
+    """`allocator` gives aligned memory for a number of bytes."""
+
+    def __init__(
+        self, layout: Layout, sizes: SymbolValues, allocator: Callable[[int], Array] = aligned_bytes
+    ) -> None:
+        self.dtype, self._allocator = layout.dtype.numpy, allocator
+        itemsize = self.dtype.itemsize
+        super().__init__(layout.shape, [stride * itemsize for stride in layout.strides], sizes)
+        self.nbytes = 0 if 0 in self.shape else resolve(layout.span, sizes.__getitem__) * itemsize
+        self._row_major = layout == Layout(layout.shape, layout.dtype)
 
     def fits(self, array: Array) -> bool:
-        if self.row_major:
-            return array.flags.c_contiguous
-        return all(
-            n < 2 or a == b for n, a, b in zip(self.shape, array.strides, self.strides, strict=True)
-        )
+        return array.flags.c_contiguous if self._row_major else self.has_strides(array.strides)
 
-    def allocate(self, source: Callable[[int], Array] = aligned_bytes) -> Array:
-        if self.row_major and self.nbytes < SMALL_BYTES:
+    def allocate(self) -> Array:
+        if self._row_major and self.nbytes < SMALL_BYTES:
             return np.empty(self.shape, self.dtype)
-        strides = None if self.row_major else self.strides
-        return np.ndarray(self.shape, self.dtype, source(self.nbytes), 0, strides)
+        return self.view(self._allocator(self.nbytes))
+
+    def view(self, memory: Array) -> Array:
+        """An array that fits, over these contiguous bytes."""
+        strides = None if self._row_major else self.strides
+        return np.ndarray(self.shape, self.dtype, memory, 0, strides)
 
     def copy_of(self, array: Array) -> Array:
         copy = self.allocate()
         copy[...] = array
-        if not self.row_major and copy.tobytes() != array.tobytes():
+        if not self._row_major and copy.tobytes() != array.tobytes():
             raise InvalidError(
                 f"an input is declared with byte strides {show(self.strides)}, which repeat "
                 "elements, but the array's elements differ"

@@ -8,10 +8,10 @@ from opweld.compiler.compile_kernels import Progress, compile_kernels
 from opweld.compiler.constants import precompute, split_constant
 from opweld.compiler.passes import PASSES
 from opweld.compiler.report.explain import explain
-from opweld.compiler.scheduled import Scheduled
+from opweld.compiler.scheduled import Interface, Scheduled
 from opweld.errors import require
 from opweld.ir.graph import Graph, Key, Value
-from opweld.ir.signature import as_array, check_names
+from opweld.ir.signature import Signature, as_array, check_names
 from opweld.jit.target import Target, host
 from opweld.lowering.lower import lower
 from opweld.match.rewrite import rewrite
@@ -70,7 +70,13 @@ def _compile(
     once, always = split_constant(kernels)
     externals = [view.buffer for view in (*lowered.inputs.values(), *lowered.outputs.values())]
     executable = linker.link(always, externals, precompute(once, always, linker))
-    return Scheduled(graph, lowered, Executor(executable), explain(lowered, once, target, threads))
+    interface = Interface(
+        signature=Signature(graph),
+        output_types={key: value.type for key, value in graph.outputs.items()},
+        input_layouts={key: view.layout for key, view in lowered.inputs.items()},
+        output_layouts={key: view.layout for key, view in lowered.outputs.items()},
+    )
+    return Scheduled(interface, Executor(executable), explain(lowered, once, target, threads))
 
 
 def bind_constants(graph: Graph, constants: Mapping[Key, object]) -> Graph:

@@ -1,22 +1,37 @@
 """What `opweld.compile` returns."""
 
-from collections.abc import Callable, Mapping
-from typing import Any
+from __future__ import annotations
 
-from opweld.compiler.report.explain import Explanation
-from opweld.compiler.report.profile import Profile, profile
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any, TypeAlias
+
 from opweld.errors import UnsupportedError
 from opweld.ir.graph import Key, TensorType
+from opweld.support.imports import importing
 from opweld.tensor.dtypes import Array
+
+if TYPE_CHECKING:
+    from opweld.compiler.report.explain import Explanation
+    from opweld.compiler.report.profile import Profile
+
+Reduction: TypeAlias = Callable[[], tuple[Any, ...]]  # gives what `__reduce__` returns
 
 
 class Program:
     """Made by `opweld.compile`. Any number of threads may run it at once, and it pickles."""
 
-    inputs: dict[Key, TensorType]
-    outputs: dict[Key, TensorType]
-    explanation: Explanation
-    reduction: Callable[[], tuple[Any, ...]] | None = None  # set by its `CompileRequest`
+    def __init__(
+        self,
+        inputs: dict[Key, TensorType],
+        outputs: dict[Key, TensorType],
+        reduction: Reduction | None,
+    ) -> None:
+        self.inputs, self.outputs, self._reduction = inputs, outputs, reduction
+
+    @property
+    def explanation(self) -> Explanation:
+        """What `explain` prints, as data."""
+        raise NotImplementedError
 
     def run(
         self, inputs: Mapping[Any, object], out: Mapping[Any, Array] | None = None
@@ -29,6 +44,8 @@ class Program:
 
     def profile(self, inputs: Mapping[Any, object], seconds: float = 1.0) -> Profile:
         """Run for about that long, and say where the time went. Print the result."""
+        with importing():
+            from opweld.compiler.report.profile import profile  # only now: it plans kernels
         self.run(inputs)  # so that the explanation is of the program that these inputs get
         titles = [entry.title for entry in self.explanation.entries for _ in entry.kernels]
         return profile(lambda: self.run(inputs), titles, seconds)
@@ -38,9 +55,9 @@ class Program:
         return str(self.explanation)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        if self.reduction is None:
+        if self._reduction is None:
             raise UnsupportedError("only a program that `opweld.compile` made can be pickled")
-        return self.reduction()
+        return self._reduction()
 
     def __repr__(self) -> str:
         return f"<opweld.Program {self.inputs} -> {self.outputs}>"

@@ -17,7 +17,7 @@ import numpy as np
 from opweld.compiler.compile_kernels import Progress
 from opweld.compiler.pipeline import bind_constants, compile_graph
 from opweld.compiler.program import Program
-from opweld.compiler.specialize import Template, compile_template, frozen_constants
+from opweld.compiler.specialize import Template, compile_template, frozen_constants, picklable
 from opweld.errors import UnsupportedError, require
 from opweld.ir.flat import Flat
 from opweld.ir.graph import Graph, Key
@@ -39,6 +39,8 @@ class Options(NamedTuple):
 
 @dataclass(frozen=True)
 class CompileRequest:
+    """A model and the options to compile it with. `token` identifies it across processes."""
+
     source: Flat | Template
     constants: dict[Key, Array]  # of a template
     options: Options
@@ -61,10 +63,9 @@ class CompileRequest:
         )
         program: Program
         if isinstance(self.source, Flat):
-            program = build(self.source.graph())
+            program = picklable(build(self.source.graph()), self._reduction)
         else:
-            program = compile_template(self.source, self.constants, build)
-        program.reduction = self._reduction
+            program = compile_template(self.source, self.constants, build, self._reduction)
         _programs[self.token] = program
         return program
 

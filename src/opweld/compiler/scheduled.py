@@ -1,114 +1,154 @@
-"""A program that is one schedule of kernels, and how a caller's arrays reach them."""
+"""A compiled program: an executable, and a description of the arrays that it takes and gives.
 
-from collections.abc import Mapping
+Both are plain data, so running one imports no planner, op or front end.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from itertools import combinations
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
-from opweld.compiler.array_spec import Form
-from opweld.compiler.program import Program
-from opweld.compiler.report.explain import Explanation
+from opweld.compiler.array_spec import A, Binding, NumpySpec, Spec
+from opweld.compiler.program import Program, Reduction
 from opweld.errors import InvalidError, require
-from opweld.ir.graph import Graph, Key
+from opweld.ir.graph import Key, TensorType
 from opweld.ir.signature import ShapeError, Signature, check_names
-from opweld.lowering.lower import Lowered
 from opweld.runtime.arrays import address_of
-from opweld.runtime.executor import Executor
+from opweld.runtime.executor import Executor, Fork
 from opweld.runtime.output_pool import OutputPool
 from opweld.support.recent import ByShape
-from opweld.tensor.dims import SymbolValues
 from opweld.tensor.dtypes import Array
+from opweld.tensor.layout import Layout
 
-Shapes = tuple[tuple[int, ...], ...]  # of the inputs, in order
+if TYPE_CHECKING:
+    from opweld.compiler.report.explain import Explanation
+
+Shapes: TypeAlias = tuple[tuple[int, ...], ...]  # of the inputs, in order
+NumpyBinding: TypeAlias = Binding[Array, NumpySpec]
 
 
-class _Prepared(NamedTuple):
-    sizes: SymbolValues
-    reads: list[Form]
-    writes: dict[Key, Form]
+@dataclass(frozen=True, kw_only=True)
+class Interface:
+    """An executable's inputs and outputs, in the order of its external slots. It pickles."""
+
+    signature: Signature
+    output_types: dict[Key, TensorType]
+    input_layouts: dict[Key, Layout]
+    output_layouts: dict[Key, Layout]
 
 
 class Scheduled(Program):
+    """One fixed sequence of kernels.
+
+    `in_place` has the pairs of an input and an output that may be given the same memory.
+    """
+
     def __init__(
-        self, graph: Graph, lowered: Lowered, executor: Executor, explanation: Explanation
+        self,
+        interface: Interface,
+        executor: Executor,
+        explanation: Explanation,
+        *,
+        in_place: frozenset[tuple[Key, Key]] = frozenset(),
+        reduction: Reduction | None = None,
     ) -> None:
-        self._signature, self.executor, self.explanation = Signature(graph), executor, explanation
-        self.inputs = self._signature.inputs
-        self.outputs = {key: value.type for key, value in graph.outputs.items()}
-        self.in_place: frozenset[tuple[Key, Key]] = frozenset()  # inputs that may be an output too
-        self._layouts = [
-            [p.layout for p in side.values()] for side in (lowered.inputs, lowered.outputs)
-        ]
-        self._memory = {key: OutputPool().take for key in self.outputs}
-        self._shapes = ByShape[_Prepared]()
+        super().__init__(interface.signature.inputs, interface.output_types, reduction)
+        self.interface, self.executor, self._explanation = interface, executor, explanation
+        self._in_place = in_place
+        self._pools = {key: OutputPool() for key in self.outputs}
+        self._bindings = ByShape[NumpyBinding]()
+
+    @property
+    def explanation(self) -> Explanation:
+        return self._explanation
 
     def run(
         self, inputs: Mapping[Any, object], out: Mapping[Any, Array] | None = None
     ) -> dict[Any, Array]:
-        arrays = self._signature.arrays(inputs)
+        arrays = self.interface.signature.arrays(inputs)
         shapes = tuple([array.shape for array in arrays])
-        sizes, reads, writes = self._shapes.get(shapes) or self._prepare(shapes)
-        arrays = [
-            a if form.fits(a) else form.copy_of(a) for a, form in zip(arrays, reads, strict=True)
-        ]
-        addresses = list(map(address_of, arrays))
-        results = self._direct(out, writes, addresses, reads) if out else {}
-        late = out.keys() - results.keys() if out and len(results) < len(out) else ()
-        if out and late:
-            _check_apart(out)
-        if len(results) < len(writes):
-            results = {
-                key: results[key] if key in results else form.allocate(self._memory[key])
-                for key, form in writes.items()
-            }
-        self.executor.run([*addresses, *map(address_of, results.values())], sizes)
-        if out:
-            for key in late:
-                out[key][...], results[key] = results[key], out[key]
+        binding = self._bindings.get(shapes) or self._bind(shapes)
+        return self._run_into(binding, arrays, out) if out else self.run_bound(binding, arrays)
+
+    def run_bound(
+        self, binding: Binding[A, Spec], arrays: Sequence[A], fork: Fork | None = None
+    ) -> dict[Key, A]:
+        """Run on any library's arrays, given in the order of the inputs, and allocate results."""
+        arrays = binding.adopt(self.inputs, arrays)
+        results = {key: spec.allocate() for key, spec in binding.outputs.items()}
+        addresses = [*map(binding.address_of, arrays), *map(binding.address_of, results.values())]
+        self.executor.run(addresses, binding.sizes, fork)
         return results
 
     def accepts(self, shapes: Shapes) -> bool:
         """Whether inputs of these shapes meet every assumption."""
         try:
-            return bool(self._shapes.get(shapes) or self._prepare(shapes))
+            return bool(self._bindings.get(shapes) or self._bind(shapes))
         except ShapeError:
             return False
 
-    def _prepare(self, shapes: Shapes) -> _Prepared:
-        sizes = self._signature.sizes(shapes)
-        reads, writes = ([Form.of(layout, sizes) for layout in side] for side in self._layouts)
-        by_key = dict(zip(self.outputs, writes, strict=True))
-        return self._shapes.keep(shapes, _Prepared(sizes, reads, by_key))
+    def _bind(self, shapes: Shapes) -> NumpyBinding:
+        interface = self.interface
+        sizes = interface.signature.sizes(shapes)
+        inputs = {key: NumpySpec(layout, sizes) for key, layout in interface.input_layouts.items()}
+        outputs = {
+            key: NumpySpec(layout, sizes, self._pools[key].take)
+            for key, layout in interface.output_layouts.items()
+        }
+        binding = Binding(sizes=sizes, inputs=inputs, outputs=outputs, address_of=address_of)
+        return self._bindings.keep(shapes, binding)
 
-    def _direct(
-        self, out: Mapping[Key, Array], writes: dict[Key, Form], fed: list[int], reads: list[Form]
+    def _run_into(
+        self, binding: NumpyBinding, arrays: list[Array], out: Mapping[Key, Array]
     ) -> dict[Key, Array]:
-        """The arrays of `out` that kernels can write where they lie, in the order of the outputs.
+        """An array of `out` that kernels cannot write directly is filled by a copy afterwards."""
+        arrays = binding.adopt(self.inputs, arrays)
+        addresses = list(map(address_of, arrays))
+        results = self._directly_writable(binding, addresses, out)
+        copied = out.keys() - results.keys() if len(results) < len(out) else ()
+        if copied:
+            _check_apart(out)
+        if len(results) < len(binding.outputs):
+            results = {
+                key: results[key] if key in results else spec.allocate()
+                for key, spec in binding.outputs.items()
+            }
+        self.executor.run([*addresses, *map(address_of, results.values())], binding.sizes)
+        for key in copied:
+            out[key][...] = results[key]
+            results[key] = out[key]
+        return results
 
-        `fed` has the inputs' addresses. An array that overlaps another is filled afterwards.
-        """
-        if type(out) is not dict or out.keys() != writes.keys():
+    def _directly_writable(
+        self, binding: NumpyBinding, input_addresses: list[int], out: Mapping[Key, Array]
+    ) -> dict[Key, Array]:
+        """The arrays of `out` that fit and overlap no other array, in the order of the outputs."""
+        if type(out) is not dict or out.keys() != binding.outputs.keys():
             require(isinstance(out, Mapping), "out must be a dict from output names to arrays")
-            check_names(out, writes, "output")
-        taken, direct = list(zip(self.inputs, fed, reads)), {}  # noqa: B905 - strict is slow
-        for key, form in writes.items():
+            check_names(out, binding.outputs, "output")
+        in_use = list(zip(self.inputs, input_addresses, binding.inputs.values()))  # noqa: B905
+        writable = {}
+        for key, spec in binding.outputs.items():
             if key in out:
-                form.check_output(key, array := out[key])
+                spec.check_output(key, array := out[key])
                 start = address_of(array)
-                for other, at, theirs in taken:
-                    if at - form.nbytes < start < at + theirs.nbytes:
-                        if start != at or (other, key) not in self.in_place:
+                for other_key, other_start, other in in_use:
+                    if other_start - spec.nbytes < start < other_start + other.nbytes:
+                        if start != other_start or (other_key, key) not in self._in_place:
                             break
                 else:
-                    if form.fits(array):
-                        direct[key] = array
-                        taken.append((None, start, form))
-        return direct
+                    if spec.fits(array):
+                        writable[key] = array
+                        in_use.append((None, start, spec))
+        return writable
 
 
 def _check_apart(out: Mapping[Key, Array]) -> None:
-    """Views that interleave, such as the columns of one array, are fine."""
+    """Refuse outputs that overlap. Views that interleave, such as one array's columns, are fine."""
     for (first, a), (second, b) in combinations(out.items(), 2):
         if np.shares_memory(a, b):
             raise InvalidError(f"out[{first!r}] and out[{second!r}] overlap; give each its own")

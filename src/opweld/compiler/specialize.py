@@ -5,10 +5,12 @@ though, and some models cannot be imported until a shape, or the contents of a s
 known. Such a run gets a program of its own, and the most recently used of those are kept.
 """
 
-from collections.abc import Callable, Mapping
-from typing import Any, Protocol
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from functools import partial
+from typing import Any, Protocol, TypeVar
 
-from opweld.compiler.program import Program
+from opweld.compiler.program import Program, Reduction
+from opweld.compiler.program_cache import ProgramCache
 from opweld.compiler.report.explain import Explanation
 from opweld.compiler.scheduled import Scheduled
 from opweld.errors import InvalidError, UnsupportedError, require
@@ -19,6 +21,8 @@ from opweld.tensor.dims import Shape
 from opweld.tensor.dtypes import Array
 from opweld.tensor.owners import frozen
 from opweld.tensor.shapes import show
+
+T = TypeVar("T")
 
 KEPT_PROGRAMS = 8
 KEPT_BYTES = 1 << 30  # in those that were not the last to be used: each has its own packed weights
@@ -56,91 +60,136 @@ def frozen_constants(template: Template, constants: Mapping[Key, object]) -> dic
     return bound
 
 
+def most_general(
+    attempt: Callable[[dict[Key, Shape], dict[Key, Array]], T | Underspecified],
+    arrays: Mapping[Key, Array],
+    *,
+    has_free_sizes: bool,
+    deciding: Iterable[Key] = (),
+) -> T:
+    """Tell `attempt` more about these inputs until it succeeds, so that sizes stay symbolic.
+
+    It is given shapes and contents for some inputs: at first only the contents of `deciding`, then
+    those of any input that it asks for, and as a last resort the shapes of all.
+    """
+    shapes: dict[Key, Shape] = {}
+    values = {key: arrays[key] for key in deciding}
+    while isinstance(found := attempt(shapes, values), Underspecified):
+        if set(found.inputs) - values.keys():
+            values = values | {key: arrays[key] for key in found.inputs}
+        elif has_free_sizes and not shapes:
+            shapes = {key: array.shape for key, array in arrays.items()}
+        else:
+            raise UnsupportedError(str(found))
+    return found
+
+
 def compile_template(
-    template: Template, constants: dict[Key, Array], build: Callable[[Graph], Scheduled]
+    template: Template,
+    constants: dict[Key, Array],
+    build: Callable[[Graph], Scheduled],
+    reduction: Reduction | None = None,
 ) -> Program:
-    program = Specializing(template, constants, build)
-    return program.general if program.general and not _is_dynamic(program.declared) else program
+    """A model whose sizes are all fixed needs only its general program."""
+    program = Specializing(template, constants, build, reduction)
+    if program.general and not program.has_free_sizes:
+        return picklable(program.general, reduction)
+    return program
+
+
+def picklable(program: Scheduled, reduction: Reduction | None) -> Scheduled:
+    """A program with the same code and weights, which pickles by `reduction`."""
+    return Scheduled(program.interface, program.executor, program.explanation, reduction=reduction)
 
 
 class Specializing(Program):
-    """A program that compiles others on demand. Its `explanation` is the last one used."""
+    """A program that compiles others on demand.
+
+    `general` has symbolic sizes and is tried first. It is None if the model needs a run's inputs.
+    """
 
     def __init__(
-        self, template: Template, constants: dict[Key, Array], build: Callable[[Graph], Scheduled]
+        self,
+        template: Template,
+        constants: dict[Key, Array],
+        build: Callable[[Graph], Scheduled],
+        reduction: Reduction | None = None,
     ) -> None:
         self._template, self._constants, self._build = template, constants, build
-        self.declared = {key: t for key, t in template.inputs.items() if key not in constants}
-        self._signature, self._lock = Signature.of(self.declared), new_lock()
-        self._deciding: tuple[Key, ...] = ()
-        self._programs: dict[object, Scheduled | Underspecified] = {}
-        self.general: Scheduled | None = None
-        first = self._program({}, {})
-        if isinstance(first, Underspecified) and not (first.inputs or _is_dynamic(self.declared)):
-            raise UnsupportedError(str(first))  # no run could tell any more
+        self._declared = {key: t for key, t in template.inputs.items() if key not in constants}
+        self.has_free_sizes = _is_dynamic(self._declared)
+        self._signature = Signature.of(self._declared)
+        self._deciding: tuple[Key, ...] = ()  # the inputs whose contents decide a shape or a branch
+        self._lock = new_lock()  # a template is imported by one thread at a time
+
+        first = self._compiled({}, {})
         self.general = first if isinstance(first, Scheduled) else None
-        self.inputs = self.general.inputs if self.general else self.declared
-        self.outputs = self.general.outputs if self.general else template.outputs
-        waiting = Explanation(f"nothing is compiled until the first run, since {first}", ())
-        self.explanation = self.general.explanation if self.general else waiting
+        if isinstance(first, Scheduled):
+            super().__init__(first.inputs, first.outputs, reduction)
+        elif first.inputs or self.has_free_sizes:
+            super().__init__(self._declared, template.outputs, reduction)
+        else:
+            raise UnsupportedError(str(first))  # no run could tell any more
+        self._last_used = first
+        self._programs = ProgramCache[Scheduled | Underspecified](
+            KEPT_PROGRAMS, nbytes=partial(_freed_bytes, self.general), most_idle_bytes=KEPT_BYTES
+        )
+        self._programs.put(_cache_key({}, {}), first)
+
+    @property
+    def explanation(self) -> Explanation:
+        """That of the last program used."""
+        if isinstance(last := self._last_used, Scheduled):
+            return last.explanation
+        return Explanation(f"nothing is compiled until the first run, since {last}", ())
 
     def run(
         self, inputs: Mapping[Any, object], out: Mapping[Any, Array] | None = None
     ) -> dict[Any, Array]:
-        if self.general:
+        complaint = ""
+        if general := self.general:
+            if self._last_used is not general:
+                self._last_used = general
             try:
-                self.explanation = self.general.explanation
-                return self.general.run(inputs, out)
+                return general.run(inputs, out)
             except ShapeError as error:
                 complaint = f"{error}; "
-        else:
-            complaint = ""
-        arrays = dict(zip(self.declared, self._signature.arrays(inputs), strict=True))
+        arrays = dict(zip(self._declared, self._signature.arrays(inputs), strict=True))
         for key, array in arrays.items():
-            _check_declared(key, array, self.declared[key])
+            _check_declared(key, array, self._declared[key])
         try:
-            program = self._suited(arrays)
+            program = most_general(
+                partial(self._attempt, arrays),
+                arrays,
+                has_free_sizes=self.has_free_sizes,
+                deciding=self._deciding,
+            )
         except InvalidError as error:
             shapes = ", ".join(f"{key!r} {show(array.shape)}" for key, array in arrays.items())
             raise InvalidError(f"{complaint or f'for inputs {shapes}: '}{error}") from None
-        self.explanation = program.explanation
+        self._last_used = program
         return program.run({key: arrays[key] for key in program.inputs}, out)
 
-    def _suited(self, arrays: dict[Key, Array]) -> Scheduled:
-        """The most general program that takes these inputs: sizes stay symbolic if they can."""
-        shapes: dict[Key, Shape] = {}
-        while True:
-            found = self._program(shapes, {key: arrays[key] for key in self._deciding})
-            if isinstance(found, Scheduled):
-                if shapes or found.accepts(tuple(arrays[key].shape for key in found.inputs)):
-                    return found
-            elif found.inputs:
-                self._deciding = tuple(dict.fromkeys(self._deciding + found.inputs))
-                continue
-            elif shapes or not _is_dynamic(self.declared):
-                raise UnsupportedError(str(found))
-            shapes = {key: array.shape for key, array in arrays.items()}
-
-    def _program(
-        self, shapes: dict[Key, Shape], values: dict[Key, Array]
+    def _attempt(
+        self, arrays: dict[Key, Array], shapes: dict[Key, Shape], values: dict[Key, Array]
     ) -> Scheduled | Underspecified:
+        """The program for these shapes and contents, if there is one and it takes `arrays`."""
         for key, array in values.items():
             if array.size > MOST_DECIDING_ELEMENTS:
                 raise UnsupportedError(
                     f"shapes depend on the data in {key!r}; that is not supported"
                 )
-        name = (*shapes.values(),), *((k, a.shape, a.tobytes()) for k, a in values.items())
+        name = _cache_key(shapes, values)
         with self._lock:
-            found = self._programs.pop(name, None) or self._compiled(shapes, values)
-            self._programs[name] = found
-            while len(self._programs) > KEPT_PROGRAMS or self._idle_bytes() > KEPT_BYTES:
-                del self._programs[next(iter(self._programs))]
+            found = self._programs.get(name)
+            if found is None:
+                found = self._programs.put(name, self._compiled(shapes, values))
+        if isinstance(found, Underspecified):
+            if found.inputs:
+                self._deciding = tuple(dict.fromkeys(self._deciding + found.inputs))
+        elif not shapes and not found.accepts(tuple(arrays[key].shape for key in found.inputs)):
+            return Underspecified("the inputs break an assumption about symbolic sizes")
         return found
-
-    def _idle_bytes(self) -> int:
-        *idle, _ = self._programs.values()
-        programs = (p for p in idle if isinstance(p, Scheduled) and p is not self.general)
-        return sum(program.executor.nbytes for program in programs)
 
     def _compiled(
         self, shapes: dict[Key, Shape], values: dict[Key, Array]
@@ -158,6 +207,16 @@ class Specializing(Program):
             return Underspecified(str(lack), lack.inputs)  # without its frames, which hold weights
         finally:
             self._template.release()
+
+
+def _cache_key(shapes: dict[Key, Shape], values: dict[Key, Array]) -> Hashable:
+    contents = [(key, array.shape, array.tobytes()) for key, array in values.items()]
+    return tuple(shapes.values()), *contents
+
+
+def _freed_bytes(general: Scheduled | None, cached: Scheduled | Underspecified) -> int:
+    """What evicting this entry would free. The general program stays alive in any case."""
+    return cached.executor.nbytes if isinstance(cached, Scheduled) and cached is not general else 0
 
 
 def _is_dynamic(types: Mapping[Key, TensorType]) -> bool:

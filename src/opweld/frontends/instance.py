@@ -1,8 +1,8 @@
-"""The graph that a model becomes for given inputs, to hold its program against."""
+"""The graph that a model becomes for given inputs: the reference to check its program by."""
 
 from collections.abc import Mapping
 
-from opweld.compiler.specialize import Underspecified
+from opweld.compiler.specialize import Underspecified, most_general
 from opweld.frontends.sources import as_model
 from opweld.ir import graph as ir
 from opweld.ir.graph import Key, TensorType
@@ -23,20 +23,21 @@ def instance(source: object, inputs: Mapping[Key, object]) -> tuple[ir.Graph, di
         return model, dict(zip(model.inputs, Signature(model).arrays(inputs), strict=True))
     declared = Signature.of({key: _loosened(key, tensor) for key, tensor in model.inputs.items()})
     arrays = dict(zip(model.inputs, declared.accept(inputs)[0], strict=True))
-    shapes: dict[Key, Shape] = {}
-    values: dict[Key, Array] = {}
-    while True:
+
+    def attempt(shapes: dict[Key, Shape], values: dict[Key, Array]) -> ir.Graph | Underspecified:
         try:
             graph = model.graph(shapes, values)
             Signature(graph).sizes(arrays[key].shape for key in graph.inputs)
-            return graph, {key: arrays[key] for key in graph.inputs}
-        except (Underspecified, ShapeError) as lack:
-            if isinstance(lack, Underspecified) and set(lack.inputs) - values.keys():
-                values |= {key: arrays[key] for key in lack.inputs}
-            elif shapes or not arrays:
+        except Underspecified as lack:
+            return lack
+        except ShapeError as error:
+            if shapes:
                 raise
-            else:
-                shapes = {key: array.shape for key, array in arrays.items()}
+            return Underspecified(str(error))
+        return graph
+
+    graph = most_general(attempt, arrays, has_free_sizes=bool(arrays))
+    return graph, {key: arrays[key] for key in graph.inputs}
 
 
 def _loosened(key: Key, tensor: TensorType) -> TensorType:

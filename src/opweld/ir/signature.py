@@ -33,7 +33,7 @@ class Signature:
 
     def arrays(self, inputs: Mapping[Key, object]) -> list[Array]:
         """The inputs in order, as arrays of the right types."""
-        if not isinstance(inputs, Mapping):
+        if type(inputs) is not dict and not isinstance(inputs, Mapping):  # the first is faster
             names, kind = _listed(self.inputs), type(inputs).__name__
             raise InvalidError(f"inputs must be a dict with the keys {names}, not a {kind}")
         if inputs.keys() != self.inputs.keys():

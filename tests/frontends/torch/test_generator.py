@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from opweld.errors import InvalidError
-from opweld.runtime.schedule import Schedule
+from opweld.runtime.executor import Executor
 from tests.frontends.torch import generator
 from tests.frontends.torch.generator import Case, check, generate
 
@@ -32,6 +32,6 @@ def test_a_segment_that_torch_runs_is_a_failure(monkeypatch):
     def refuse(*_):
         raise InvalidError("an index is out of range")
 
-    monkeypatch.setattr(Schedule, "run", refuse)
+    monkeypatch.setattr(Executor, "run", refuse)
     with pytest.raises(AssertionError, match="torch ran a segment"):
         check(Case([torch.ones(2)], ["return x0 * 2,"]))

@@ -13,8 +13,10 @@ import numpy as np
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
+from opweld.compiler.program_cache import ProgramCache
 from opweld.compiler.scheduled import Scheduled
 from opweld.frontends.torch.tensors import array_at
+from opweld.runtime.limits import MOST_THREADS
 from opweld.tensor.dtypes import u8
 
 STEADY_CALLS = 16  # packing a model takes about as long as this many unpacked runs lose
@@ -23,12 +25,17 @@ STEADY_CALLS = 16  # packing a model takes about as long as this many unpacked r
 SAMPLES = 8
 
 
+def programs_by_threads() -> ProgramCache[Scheduled]:
+    """For one set of weights, with room for every thread count that torch may be set to."""
+    return ProgramCache(MOST_THREADS)
+
+
 class Snapshot:
     """One set of weights as they were when first seen, and the programs that have them packed."""
 
     def __init__(self, weights: Sequence[torch.Tensor], calls: int) -> None:
-        self.calls = calls
-        self.programs: dict[int, Scheduled] = {}  # by the number of threads
+        self.calls = calls  # counts up; the weights run packed once it is positive
+        self.programs = programs_by_threads()
         self._stamps, self._identities = _stamps(weights), frozenset(map(id, weights))
         storages = [tensor.untyped_storage() for tensor in weights]  # so no address is reused
         addresses = np.concatenate([_sampled_bytes(tensor) for tensor in weights])
@@ -38,11 +45,13 @@ class Snapshot:
         self._samples = self._sampled()
         _snapshots.add(self)
 
-    def spoil(self, written: set[int]) -> None:
+    def invalidate(self, written: set[int]) -> None:
+        """Stop matching if the `id` of one of the weights is among these."""
         if not written.isdisjoint(self._identities):
             self._stamps = []
 
     def holds(self, weights: Sequence[torch.Tensor]) -> bool:
+        """Whether the weights are unchanged, by their addresses, versions and sampled bytes."""
         if _stamps(weights) != self._stamps:
             return False
         return self._sampled() == self._samples
@@ -60,13 +69,15 @@ def _after_step(optimiser: torch.optim.Optimizer, *_: object) -> None:
         groups = optimiser.param_groups
         written = {id(p) for group in groups for p in group["params"] if p.grad is not None}
         for snapshot in list(_snapshots):
-            snapshot.spoil(written)
+            snapshot.invalidate(written)
 
 
 register_optimizer_step_post_hook(_after_step)
 
 
 class Watch:
+    """The snapshots of the sets of weights that one segment is called with, while those live."""
+
     def __init__(self) -> None:
         self._known: dict[tuple[int, ...], tuple[Snapshot, list[Any]]] = {}
         self._patience = 0  # the first weights are packed at once

@@ -7,7 +7,6 @@ import pytest
 
 import opweld
 from opweld import Graph, Layout, OpweldError, onednn
-from opweld.frontends.onednn.caches import Cache
 from opweld.onednn import LogicalTensor
 from tests.helpers import assert_close, fenced, normal
 
@@ -106,7 +105,7 @@ def test_in_place(shape, monkeypatch):
     compiled, x, y = part.compile(), fenced(normal(*shape)), normal(*shape, seed=1)
     assert compiled.inplace_ports == [(0, 4), (3, 4)]
     expected, one = (x + 1) * y, np.ones((), np.float32)
-    monkeypatch.delattr("opweld.compiler.array_spec.Form.allocate")  # so nothing can be copied
+    monkeypatch.delattr("opweld.compiler.array_spec.NumpySpec.allocate")  # so nothing can be copied
     compiled.execute([x, one, y], [x])
     assert_close(x, expected)
 
@@ -184,19 +183,3 @@ def test_threads_execute_at_once():
     with ThreadPoolExecutor(4) as threads:
         for (x, w), result in zip(pairs, threads.map(compiled.execute, pairs), strict=True):
             assert_close(result[2], x @ w)
-
-
-def test_a_full_cache_keeps_what_is_in_use():
-    eager, patient = Cache(2), Cache(2, patience=3600)
-    for cache in (eager, patient):
-        (
-            cache.put("a", 1),
-            cache.put("b", 2),
-            cache.get("a"),
-            cache.put("c", 3),
-            cache.put("d", 4, 3),
-        )
-    assert [eager.get(key) for key in "abcd"] == [1, None, 3, None]
-    assert [patient.get(key) for key in "abcd"] == [1, 2, None, None]
-    with pytest.raises(opweld.OpweldError, match="capacity"):
-        eager.capacity = -1

@@ -1,13 +1,14 @@
 """The caller's data for one port, as the array that a program reads or writes.
 
-A tensor that strides describe is used where it lies. One in a blocked layout is a flat buffer,
-and passes through a reorder.
+A program binds strided arrays by itself (`compiler/array_spec.py`). This adds oneDNN's flat
+buffers: one whose layout has strides is viewed as an array, and a blocked one is reordered.
 """
 
 from typing import Any
 
 import numpy as np
 
+from opweld.compiler.array_spec import NumpySpec
 from opweld.errors import InvalidError, UnsupportedError, blaming, require
 from opweld.frontends.bounds import too_large
 from opweld.ir.signature import as_array
@@ -30,7 +31,9 @@ def is_flat(tensor: LogicalTensor) -> bool:
     return not layout.is_strided or layout.offset != 0 or layout.extras != ()
 
 
-class Port:
+class PortBuffer:
+    """`flat` says that the data is a flat buffer, which is reordered to or from row-major."""
+
     def __init__(self, tensor: LogicalTensor, threads: int, written: bool) -> None:
         self.tensor, self.flat, self._dtype = tensor, is_flat(tensor), tensor.layout.dtype
         if self.flat:
@@ -40,18 +43,21 @@ class Port:
             if tensor.nbytes > MOST_BYTES:
                 raise too_large(f"'{tensor}'", tensor.nbytes)
             plain = Layout(layout.shape, layout.dtype)
+            self._spec = NumpySpec(plain, {})
             sides = (plain, layout) if written else (layout, plain)
             src, dst = map(TensorView.external, sides)
             kernel = plan_reorder(src, dst, host())
             self._reorder = Schedule([kernel], [src.buffer, dst.buffer], host(), threads)
+        elif tensor.layout_type == "opaque":
+            self._spec = NumpySpec(tensor.layout, {})
 
     def read(self, given: Any) -> Array:
+        """The caller's input, as the array that the program takes."""
         tensor = self.tensor
         if tensor.layout_type == "opaque" and (self.flat or np.shape(given) != tensor.shape):
             given = self._in_buffer(given)
         if self.flat:
-            shape: Any = tensor.shape
-            plain = np.empty(shape, self._dtype.numpy)
+            plain = np.empty(self._spec.shape, self._spec.dtype)
             self._reorder.run([address_of(given), address_of(plain)], {})
             return plain
         array = as_array(tensor.id, given, self._dtype)
@@ -92,8 +98,4 @@ class Port:
             require(buffer.dtype in (dtype, np.uint8), f"its buffer cannot hold {buffer.dtype}")
             needed = self.tensor.nbytes
             require(buffer.nbytes >= needed, f"it needs {needed} bytes, not {buffer.nbytes}")
-        if self.flat:
-            return buffer
-        shape: Any = layout.shape
-        strides: Any = [step * dtype.itemsize for step in layout.strides]
-        return np.ndarray(shape, dtype, buffer.view(np.uint8).data, strides=strides)
+        return buffer if self.flat else self._spec.view(buffer.view(np.uint8))

@@ -8,11 +8,11 @@ from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 from opweld.compiler.pipeline import compile_graph
+from opweld.compiler.program_cache import ProgramCache
 from opweld.compiler.scheduled import Scheduled
 from opweld.errors import InvalidError, require
-from opweld.frontends.onednn.caches import Cache
 from opweld.frontends.onednn.execution import ports
-from opweld.frontends.onednn.execution.buffers import Port, is_flat
+from opweld.frontends.onednn.execution.buffers import PortBuffer, is_flat
 from opweld.frontends.onednn.importer import import_op_list
 from opweld.frontends.onednn.operation import Operation, attribute_inputs
 from opweld.ir.graph import Graph, Key
@@ -25,8 +25,8 @@ from opweld.tensor.logical import LogicalTensor
 SMALL_BYTES = 256  # scales and the like are often made anew for each call, so compare their values
 PROGRAM_BYTES = 64 << 10  # roughly what a program costs, whatever its constants
 
-compiled_cache: Cache["Plan"] = Cache(1024)  # entries; oneDNN's default too
-constant_cache: Cache[tuple[Scheduled, object]] = Cache(1 << 30, patience=60)  # bytes
+compiled_cache = ProgramCache["Plan"](1024)  # entries; oneDNN's default too
+constant_cache = ProgramCache[tuple[Scheduled, object]](1 << 30, patience=60)  # bytes
 
 
 class Plan:
@@ -43,7 +43,7 @@ class Plan:
         graph = import_op_list(ports.body(ops, inputs, outputs), attributes)
         self._graph, self._threads = ports.with_chosen_layouts(graph, outputs), threads
         self.outputs = {
-            id: Port(ports.resolved(tensor, self._graph), threads, written=True)
+            id: PortBuffer(ports.resolved(tensor, self._graph), threads, written=True)
             for id, tensor in outputs.items()
         }
         self.in_place = _in_place(self._graph, inputs, outputs)
@@ -51,12 +51,12 @@ class Plan:
 
     def _compiled(self, constants: Mapping[Key, Array]) -> Scheduled:
         program = compile_graph(self._graph, constants, self._threads)
-        program.in_place = frozenset(self.in_place)
-        return program
+        pairs = frozenset(self.in_place)
+        return Scheduled(program.interface, program.executor, program.explanation, in_place=pairs)
 
     def packed(self, constants: Mapping[Key, Array]) -> Scheduled:
         """The program with these constants packed, or the plain one if the cache has no room."""
-        key = (self, *map(_identity, constants.values()))
+        key = (self, *map(_constant_key, constants.values()))
         if found := constant_cache.get(key):
             return found[0]
         cost = PROGRAM_BYTES + sum(array.nbytes for array in constants.values())
@@ -66,12 +66,16 @@ class Plan:
         return constant_cache.put(key, (self._compiled(constants), constants), cost)[0]
 
 
-def _identity(array: Array) -> Hashable:
+def _constant_key(array: Array) -> Hashable:
+    """A constant's part of a cache key."""
     return array.tobytes() if array.nbytes <= SMALL_BYTES else (address_of(array), array.strides)
 
 
 def _in_place(graph: Graph, inputs: ports.Ports, outputs: ports.Ports) -> list[tuple[int, int]]:
-    """Only pointwise ops surely read each element before they write it, and never again."""
+    """The pairs of an input and an output that may share memory.
+
+    Only pointwise ops surely read each element before they write it, and never again.
+    """
     if len(outputs) != 1 or not all(isinstance(node.op, Pointwise) for node in graph.nodes):
         return []
     dst = ports.resolved(next(iter(outputs.values())), graph)
@@ -89,7 +93,9 @@ class CompiledPartition:
         self, ops: tuple[Operation, ...], inputs: ports.Ports, outputs: ports.Ports, threads: int
     ) -> None:
         self._ops, self._inputs, self._outputs, self._threads = ops, inputs, outputs, threads
-        self._reads = {id: Port(tensor, threads, written=False) for id, tensor in inputs.items()}
+        self._reads = {
+            id: PortBuffer(tensor, threads, written=False) for id, tensor in inputs.items()
+        }
         # A flat buffer is read through a new copy each time, which the cache would not know again.
         constant = (id for id, tensor in inputs.items() if tensor.property == "constant")
         self._constants = [id for id in constant if not self._reads[id].flat]
