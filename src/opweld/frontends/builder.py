@@ -1,28 +1,33 @@
-"""The public graph, which is built from values or from ops on logical tensors."""
+"""The public graph, which is built from values or from ops on logical tensors.
+
+A `ValueBuilder` or an `OpBuilder` collects what is added. Either gives both the IR, to compile, and
+an `OpList`, to partition or save.
+"""
 
 from __future__ import annotations
 
 import os
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from opweld.display.flow import notebook_flow
 from opweld.errors import InvalidError, OpweldError, UnsupportedError, blaming, require
-from opweld.frontends.onednn import export, json
+from opweld.frontends.onednn import json
+from opweld.frontends.onednn.op_builder import OpBuilder
 from opweld.frontends.onednn.op_list import OpList
 from opweld.frontends.onednn.operation import Operation, make_operation
 from opweld.frontends.onednn.partitions import Partition, partitions
-from opweld.frontends.onednn.whole import OpListTemplate, import_whole, is_open
-from opweld.frontends.summary import GraphSummary, summarize_ops, summarize_values
+from opweld.frontends.onednn.whole import OpListTemplate, import_whole, needs_specializing
+from opweld.frontends.summary import GraphSummary, summarize_ops
+from opweld.frontends.value_builder import ValueBuilder
 from opweld.ir import graph as ir
-from opweld.ir.graph import Key, TensorType, Value, as_values
+from opweld.ir.graph import Key, Value
 from opweld.ir.interpreter import run_reference
 from opweld.ir.op import Op
 from opweld.partition.registry import Fusion
 from opweld.support.files import writing
-from opweld.tensor.dims import Dim, Symbol
-from opweld.tensor.dtypes import Array, as_dtype
+from opweld.tensor.dtypes import Array
 from opweld.tensor.logical import LogicalTensor
 
 FPMATH_MODES = ("strict", "bf16", "f16", "tf32", "any")
@@ -49,30 +54,17 @@ class Graph:
         modes = ", ".join(FPMATH_MODES)
         require(fpmath_mode in FPMATH_MODES, f"fpmath_mode is {fpmath_mode!r}; use one of {modes}")
         self.fpmath_mode, self.fpmath_on_integers = fpmath_mode, bool(fpmath_on_integers)
-        self._inputs: dict[Key, Value] = {}
-        self._outputs: dict[Key, Value] = {}
-        self._ops: dict[int, Operation] = {}
-        self._next_id = 0
+        self._values, self._ops = ValueBuilder(), OpBuilder()  # at least one stays empty
         self._op_list: OpList | None = None  # once finalised
 
     def input(self, name: str, shape: Sequence[int | str], dtype: object = "f32") -> Value:
         """A size given as a string is chosen by each run. Equal strings mean equal sizes."""
-        self._check_open(mixed=bool(self._ops))
-        _check_name(name, self._inputs, "input")
-        listed = isinstance(shape, Iterable) and not isinstance(shape, str)
-        require(listed, f"input {name!r} has the shape {shape!r}; use a tuple of sizes")
-        sizes: list[Dim] = []
-        for size in shape:
-            valid = isinstance(size, str) or (hasattr(size, "__index__") and size >= 0)
-            require(valid, f"input {name!r} has a size of {size!r}; use a count or a name")
-            sizes.append(Symbol(size) if isinstance(size, str) else int(size))
-        self._inputs[name] = Value(TensorType(as_dtype(dtype), tuple(sizes)), name)
-        return self._inputs[name]
+        self._check_open(other=self._ops)
+        return self._values.input(name, shape, dtype)
 
     def output(self, name: str, value: Value | Array) -> None:
-        self._check_open(mixed=bool(self._ops))
-        _check_name(name, self._outputs, "output")
-        (self._outputs[name],) = as_values([value])
+        self._check_open(other=self._ops)
+        self._values.output(name, value)
 
     def add_op(
         self,
@@ -85,46 +77,37 @@ class Graph:
         name: str = "",
     ) -> Operation:
         """Check an op's rules, as far as they can be yet, and add it. `id` is new by default."""
-        self._check_open(mixed=bool(self._inputs or self._outputs))
-        id = self._next_id if id is None else id
-        return self._add(make_operation(id, name, kind, attrs or {}, inputs, outputs))
+        self._check_open(other=self._values)
+        id = self._ops.next_id if id is None else id
+        return self._ops.add(make_operation(id, name, kind, attrs or {}, inputs, outputs))
 
-    def _add(self, operation: Operation) -> Operation:
-        if (other := self._ops.setdefault(operation.id, operation)) is not operation:
-            raise InvalidError(f"{operation}: {other} already has that id")
-        self._next_id = max(self._next_id, operation.id + 1)
-        return operation
-
-    def _check_open(self, mixed: bool) -> None:
-        require(not mixed, _MIXED)
+    def _check_open(self, other: ValueBuilder | OpBuilder) -> None:
+        require(other.is_empty, _MIXED)
         require(self._op_list is None, "the graph is finalised, so nothing can be added to it")
 
     def finalize(self) -> None:
         """Refuse cycles, two producers of a tensor and two descriptions of one. Add no more."""
-        self._op_list = self._listed()
+        self._op_list = self._as_op_list()
 
     @property
     def is_finalized(self) -> bool:
         return self._op_list is not None
 
-    def _listed(self) -> OpList:
+    def _as_op_list(self) -> OpList:
         if self._op_list is not None:
             return self._op_list
-        if not (self._inputs or self._outputs):
-            return OpList(self._ops.values())
-        graph = self.to_ir()
-        return OpList(export.operations(graph, export.logical_tensors(graph)))
+        return self._ops.op_list() if self._values.is_empty else self._values.op_list()
 
     @property
     def ops(self) -> tuple[Operation, ...]:
         """Every op, producers first."""
-        return tuple(self._listed().ops)
+        return tuple(self._as_op_list().ops)
 
     def partitions(
         self, policy: str = "fusion", *, fusions: Iterable[Fusion] | None = None
     ) -> list[Partition]:
         """Groups of ops, in an order that they can run in. "debug" gives each op its own."""
-        return partitions(self._listed(), policy, fusions)
+        return partitions(self._as_op_list(), policy, fusions)
 
     def reference(self, inputs: Mapping[Key, object]) -> dict[Key, Array]:
         """The outputs by NumPy, op by op in double precision: slow, but plainly right."""
@@ -132,14 +115,16 @@ class Graph:
 
     def to_ir(self, constants: Mapping[Key, object] | None = None) -> ir.Graph:
         """`constants` give the sizes and the attributes that depend on them."""
-        if self._ops:
-            return import_whole(self._listed(), constants if isinstance(constants, Mapping) else {})
-        require(self._outputs, "the graph has no outputs; name one with graph.output(name, value)")
-        return ir.Graph(self._inputs, self._outputs)
+        if self._ops.is_empty:
+            return self._values.to_ir()
+        return import_whole(self._as_op_list(), constants if isinstance(constants, Mapping) else {})
 
     def to_template(self) -> OpListTemplate | None:
         """The graph in a form that can be imported again, if some runs may need that."""
-        return OpListTemplate(op_list) if self._ops and is_open(op_list := self._listed()) else None
+        if self._ops.is_empty:
+            return None
+        op_list = self._as_op_list()
+        return OpListTemplate(op_list) if needs_specializing(op_list) else None
 
     @classmethod
     def loads(cls, text: str | bytes) -> Graph:
@@ -148,7 +133,7 @@ class Graph:
         graph = cls(fpmath_mode=found.fpmath_mode, fpmath_on_integers=found.fpmath_on_integers)
         for position, operation in enumerate(found.ops):
             with blaming(f"graph[{position}]"):
-                graph._add(operation)
+                graph._ops.add(operation)
         graph.finalize()
         return graph
 
@@ -164,7 +149,7 @@ class Graph:
 
     def dumps(self) -> str:
         """The graph as oneDNN's Graph JSON, which holds no data: constants become inputs."""
-        return json.write(self._listed(), self.fpmath_mode, self.fpmath_on_integers)
+        return json.write(self._as_op_list(), self.fpmath_mode, self.fpmath_on_integers)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         with writing(path) as file:
@@ -179,9 +164,9 @@ class Graph:
     def _summary(self) -> GraphSummary:
         """A graph that is still being built, or is wrong, can be looked at too."""
         try:
-            if self._ops:
-                return summarize_ops(self._listed())
-            return summarize_values(ir.Graph(self._inputs, self._outputs))
+            return (
+                self._values.summary() if self._ops.is_empty else summarize_ops(self._as_op_list())
+            )
         except OpweldError as error:
             return GraphSummary(f"not valid, since {error}", [])
 
@@ -191,9 +176,3 @@ class Graph:
 
     def _compared(self) -> object:
         return self.ops, self.fpmath_mode, self.fpmath_on_integers
-
-
-def _check_name(name: object, taken: Mapping[Key, Value], noun: str) -> None:
-    usable = isinstance(name, Hashable) and not isinstance(name, Value)
-    require(usable, f"the name of an {noun} comes first, and a {type(name).__name__} is not one")
-    require(name not in taken, f"there already is an {noun} {name!r}")

@@ -133,7 +133,7 @@ def cumulative(
     if reverse:
         return flip(cumulative(flip(x, axis), axis, fold, exclusive), axis)
     if exclusive:
-        before = [int(a == axis) for a in range(x.rank)]
-        padded = pad(x, before, [0] * x.rank, value=number(int(fold == "multiply"), x.dtype))
+        before = [1 if a == axis else 0 for a in range(x.rank)]
+        padded = pad(x, before, [0] * x.rank, value=number(1 if fold == "multiply" else 0, x.dtype))
         x = narrow(padded, axis, 0, x.shape[axis])
     return ops.Cumulative(axis=axis, fold=fold)(x)

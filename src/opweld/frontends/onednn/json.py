@@ -89,7 +89,9 @@ def _respelled(text: str, old: str, new: str) -> str:
 
 def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     found = dict(pairs)
-    for key, value in pairs if len(found) < len(pairs) else ():
+    if len(found) == len(pairs):
+        return found
+    for key, value in pairs:
         if value != found[key] and not key.endswith("_ports"):
             raise InvalidError(f"{key!r} is given twice, as {value!r:.40} and {found[key]!r:.40}")
     return found
@@ -97,9 +99,9 @@ def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 def _check_nesting(text: str) -> None:
     bare = re.sub(STRING, lambda found: " " * len(found[0]), text)
-    codes = np.frombuffer(bare.encode("ascii", "replace"), np.uint8) | 0x20  # so [ is { and ] is }
-    brackets = np.flatnonzero((codes == ord("{")) | (codes == ord("}")))
-    deep = np.cumsum(np.where(codes[brackets] == ord("{"), 1, -1)) > MOST_NESTING
+    letters = np.frombuffer(bare.encode("ascii", "replace"), np.uint8) | 0x20  # [] become {}
+    brackets = np.flatnonzero((letters == ord("{")) | (letters == ord("}")))
+    deep = np.cumsum(np.where(letters[brackets] == ord("{"), 1, -1)) > MOST_NESTING
     if deep.any():
         message = f"Graph JSON may nest at most {MOST_NESTING} deep"
         raise json.JSONDecodeError(message, text, int(brackets[deep.argmax()]))

@@ -48,7 +48,7 @@ class OpList:
         return ordered
 
     def _cycle(self, stuck: dict[int, Operation]) -> str:
-        """Every stuck op reads another, so walking backward must come round."""
+        """Every op that could not be ordered reads another such, so walking back finds a cycle."""
         id, path = min(stuck), dict[int, int]()
         while id not in path:
             path[id] = len(path)
@@ -78,8 +78,8 @@ class OpList:
 
 def _merged(a: LogicalTensor, b: LogicalTensor) -> LogicalTensor:
     """One description may leave unknown what the other states."""
-    placed = [t for t in (a, b) if t.layout_type in ("strided", "opaque")]
-    layout = _either(*(t.layout_id or t.layout_type for t in placed or (a, b)), unknown="undef")
+    laid_out = [t for t in (a, b) if t.layout_type in ("strided", "opaque")]
+    layout = _either(*(t.layout_id or t.layout_type for t in laid_out or (a, b)), unknown="undef")
     strides = _entries(a.strides, b.strides) if layout == "strided" else None
     shape, property = _entries(a.shape, b.shape), _either(a.property, b.property, unknown="undef")
     dtype = _either(a.dtype, b.dtype)

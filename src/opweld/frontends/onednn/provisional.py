@@ -1,7 +1,7 @@
-"""A graph that is only good for partitioning, and which a op_list has however little it knows.
+"""Build IR with placeholder shapes, so that partitioning can run before shapes are known.
 
 Where inference cannot be done yet, outputs are as declared. A tensor of unknown rank stands in
-with the highest rank, so that every axis that an op names exists. Unknown sizes are hoped to
+with the highest rank, so that every axis that an op names exists. Unknown sizes are taken to
 agree. That is safe, since a partition is partitioned again when it is compiled for real shapes.
 """
 
@@ -19,8 +19,8 @@ from opweld.tensor.logical import MAX_RANK, LogicalTensor
 
 
 def provisional_graph(op_list: OpList) -> Graph:
-    values = {id: Value(_assumed(op_list.tensors[id])) for id in op_list.inputs}
-    vague = {id for id in op_list.inputs if type_of(op_list.tensors[id]) is None}
+    values = {id: Value(_placeholder_type(op_list.tensors[id])) for id in op_list.inputs}
+    uninferred = {id for id in op_list.inputs if type_of(op_list.tensors[id]) is None}
     kept = list(op_list.outputs)
     for operation in op_list.ops:
         sources, made = ([t.id for t in side] for side in (operation.inputs, operation.outputs))
@@ -29,17 +29,17 @@ def provisional_graph(op_list: OpList) -> Graph:
             kept += sources
             continue
         node = None
-        if not foreign and vague.isdisjoint(sources):
+        if not foreign and uninferred.isdisjoint(sources):
             with suppress(Underspecified):
                 node = infer_node(operation, op_list, values, {})
         if node is None:
             op = Wildcard() if foreign else operation.op
             node = Node(op, tuple(values[id] for id in sources), operation.name, operation.id)
-            node.produce(_assumed(op_list.tensors[id]) for id in made)
-            vague.update(id for id in made if not _is_stated(op_list.tensors[id]))
+            node.produce(_placeholder_type(op_list.tensors[id]) for id in made)
+            uninferred.update(id for id in made if not _is_stated(op_list.tensors[id]))
         values.update(zip(made, node.outputs, strict=True))
     for value in values.values():
-        value.type = _blurred(value.type)
+        value.type = _with_shared_symbols(value.type)
     return Graph({id: values[id] for id in op_list.inputs}, {id: values[id] for id in kept})
 
 
@@ -47,12 +47,14 @@ def _is_stated(tensor: LogicalTensor) -> bool:
     return bool(tensor.dtype and tensor.shape)
 
 
-def _assumed(tensor: LogicalTensor) -> TensorType:
+def _placeholder_type(tensor: LogicalTensor) -> TensorType:
+    """The declared type, or else f32 and the highest rank."""
     unknown = tuple(Symbol(f"t{tensor.id}_{axis}") for axis in range(MAX_RANK))
     return type_of(tensor) or TensorType(tensor.dtype or f32, unknown)
 
 
-def _blurred(tensor: TensorType) -> TensorType:
+def _with_shared_symbols(tensor: TensorType) -> TensorType:
+    """Name unknown sizes by their axis from the end, so that those of any two tensors agree."""
     sizes = enumerate(tensor.shape, -tensor.rank)
     shape = tuple(n if isinstance(n, int) else Symbol(f"axis{axis}") for axis, n in sizes)
     return TensorType(tensor.dtype, shape)

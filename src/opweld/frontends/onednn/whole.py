@@ -22,7 +22,7 @@ def import_whole(
     return import_op_list(op_list, constants, shapes)
 
 
-def is_open(op_list: OpList) -> bool:
+def needs_specializing(op_list: OpList) -> bool:
     """Whether it leaves a size or an attribute to each run."""
     unsized = any(None in (op_list.tensors[id].shape or ()) for id in op_list.inputs)
     return unsized or any(map(attribute_inputs, op_list.ops))

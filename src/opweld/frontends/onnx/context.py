@@ -31,14 +31,16 @@ def converts(*op_types: str) -> Callable[[C], C]:
     return register
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class NodeContext:
+    """A node's inputs and attributes, with accessors that check them. `context[i]` is input i."""
+
     op_type: str
     opset: int
     inputs: Sequence[Tensor | None]
     attributes: dict[str, Any]
     output_count: int
-    # Converts a subgraph on these inputs, as one of that many times.
+    # Converts a subgraph on the given inputs. The number is how often its caller will do that.
     inline: Callable[[Any, Sequence[Tensor], int], list[Tensor]]
     repeats: int  # how often the scans around it convert this node
 

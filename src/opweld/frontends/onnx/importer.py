@@ -34,7 +34,10 @@ _REPEATING = ("Expand", "Tile")
 
 @dataclass(frozen=True)
 class Importer:
-    """One scope. A name stands for a tensor, for an omitted input, or for why it is not made."""
+    """Converts the nodes of one scope: the model's graph, a subgraph or a function's body.
+
+    `known` maps a name to its tensor, to None for an omitted input, or to why it is unsupported.
+    """
 
     tensors: Tensors
     functions: Functions
@@ -85,7 +88,7 @@ class Importer:
                 results = self._results(node, inputs)[: len(node.output)]
                 for value in (result for result in results if isinstance(result, Value)):
                     check_growth(value, filter(None, _types(inputs)), node.op_type in _REPEATING)
-                results = _settled(results, node.name, node.output)
+                results = _finish_nodes(results, node.name, node.output)
             except (OpweldError, MemoryError):
                 raise
             except Exception as error:
@@ -106,9 +109,14 @@ class Importer:
         if full_name(node) not in CONVERTERS:
             return self._call(node, inputs)
         attributes = {a.name: self._attribute(a) for a in node.attribute}
-        opset, count = self.opsets[""], len(node.output)
         context = NodeContext(
-            node.op_type, opset, inputs, attributes, count, self._inline, self.repeats
+            op_type=node.op_type,
+            opset=self.opsets[""],
+            inputs=inputs,
+            attributes=attributes,
+            output_count=len(node.output),
+            inline=self._inline,
+            repeats=self.repeats,
         )
         made = CONVERTERS[full_name(node)](context)
         return [made] if isinstance(made, Value | Symbolic) else made
@@ -155,11 +163,15 @@ def _types(inputs: Sequence[Tensor | None]) -> list[TensorType | None]:
     return [tensor.type if tensor else None for tensor in inputs]
 
 
-def _settled(results: Sequence[Any], node_name: str, names: Sequence[str]) -> list[Any]:
-    """Name and check the nodes that a converter made, and fold those that read only constants."""
+def _finish_nodes(results: Sequence[Any], node_name: str, names: Sequence[str]) -> list[Any]:
+    """Name and check the nodes that a converter made, and fold those that read only constants.
+
+    This completes their construction, before any graph holds them. It is done in place because
+    copying each node makes importing 5 to 10% slower.
+    """
     done: dict[Value, Value] = {}
     for result, name in zip(results, names, strict=False):
-        for node in _claimed(result, node_name or name) if isinstance(result, Value) else ():
+        for node in _name_new_nodes(result, node_name or name) if isinstance(result, Value) else ():
             check_simple(size for value in node.outputs for size in value.shape)
             check_bounds(node)
             node.inputs = tuple(done.get(operand, operand) for operand in node.inputs)
@@ -167,7 +179,7 @@ def _settled(results: Sequence[Any], node_name: str, names: Sequence[str]) -> li
     return [done.get(result, result) if isinstance(result, Value) else result for result in results]
 
 
-def _claimed(value: Value, name: str) -> list[Node]:
+def _name_new_nodes(value: Value, name: str) -> list[Node]:
     """Give this name to the nameless nodes behind a value, and list them, producers first."""
     nodes, pending = [], [value]
     while pending:

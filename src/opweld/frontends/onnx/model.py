@@ -167,7 +167,7 @@ class Model:
 
 
 def _lacking(error: Undecided, inputs: Mapping[Key, Value]) -> UnsupportedError:
-    """Which inputs' contents would decide it. If none would, their shapes do."""
+    """The error that asks for the inputs whose contents are needed or, if none are, for shapes."""
     if error.value is None:
         return Underspecified(str(error))
     read = Graph(inputs, {0: error.value}).readers
@@ -191,12 +191,12 @@ def _declared(info: onnx.ValueInfoProto, role: str) -> TensorType:
         return declared
 
 
-def _size(dim: onnx.TensorShapeProto.Dimension, place: str) -> Dim:
-    """A size that has neither a number nor a name is called after its place."""
+def _size(dim: onnx.TensorShapeProto.Dimension, fallback: str) -> Dim:
+    """A size that has neither a number nor a name is named `fallback`."""
     if dim.HasField("dim_value") and dim.dim_value >= 0:
         return dim.dim_value
     check_text(dim.dim_param)
-    return Symbol(dim.dim_param.strip("?") or place)
+    return Symbol(dim.dim_param.strip("?") or fallback)
 
 
 def _output_type(info: onnx.ValueInfoProto) -> TensorType:

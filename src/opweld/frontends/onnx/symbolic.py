@@ -46,7 +46,7 @@ Tensor: TypeAlias = Value | Symbolic
 
 
 def check_simple(sizes: Iterable[object]) -> None:
-    """Each op can square the length of a symbolic size. Plain numbers will do in its place."""
+    """Ask for concrete shapes once a symbolic size is too long: each op can square its length."""
     for size in sizes:
         if isinstance(size, Sym) and (len(size.terms) > MOST_TERMS or len(size.key) > LONGEST_KEY):
             raise Undecided("a size is too involved to stay symbolic")

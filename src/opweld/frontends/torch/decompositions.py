@@ -133,8 +133,8 @@ def _logit(usual: Decomposition, x: Tensor, eps: float | None = None) -> Any:
     return (x / (1 - x)).log()
 
 
-def _select_scatter(usual: Decomposition, x: Tensor, part: Tensor, *place: int) -> Any:
-    return usual(x, part.to(x.dtype), *place)
+def _select_scatter(usual: Decomposition, x: Tensor, part: Tensor, *position: int) -> Any:
+    return usual(x, part.to(x.dtype), *position)
 
 
 def _dropout(x: Tensor, p: float, train: bool | None) -> Any:

@@ -90,7 +90,9 @@ def split(context: LoweringContext, x: Value, sizes: object, axis: int) -> Resul
 
 @lowers("flip")
 def flip(context: LoweringContext, x: Value, axes: Sequence[int]) -> Value:
-    for axis in axes if x.rank else ():
+    if x.rank == 0:
+        return x
+    for axis in axes:
         x = tensors.flip(x, axis)
     return x
 

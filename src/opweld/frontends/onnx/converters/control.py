@@ -26,7 +26,9 @@ def scan(context: NodeContext) -> list[Tensor]:
     states: list[Tensor] = [*values[:-count]]
     sources = [
         (flip(x, axis) if backward else x, axis_of(axis, x.rank))
-        for x, (axis, backward) in zip(values[-count:], _ways(context, "input", count), strict=True)
+        for x, (axis, backward) in zip(
+            values[-count:], _axes_and_directions(context, "input", count), strict=True
+        )
     ]
     length, *others = (x.shape[axis] for x, axis in sources)
     require(all(may_equal(length, n) for n in others), "the scanned inputs differ in length")
@@ -40,14 +42,16 @@ def scan(context: NodeContext) -> list[Tensor]:
         require(len(results) >= len(states), f"its body must give all {len(states)} states")
         states = results[: len(states)]
         made.append([as_value(result) for result in results[len(states) :]])
-    columns = zip(zip(*made, strict=True), _ways(context, "output", len(made[0])), strict=True)
+    columns = zip(
+        zip(*made, strict=True), _axes_and_directions(context, "output", len(made[0])), strict=True
+    )
     return states + [
-        ops.Concat(axis=axis)(*(unsqueeze(x, axis) for x in column[:: -1 if backward else 1]))
+        ops.Concat(axis=axis)(*(unsqueeze(x, axis) for x in (column[::-1] if backward else column)))
         for column, (axis, backward) in columns
     ]
 
 
-def _ways(context: NodeContext, side: str, count: int) -> list[tuple[int, int]]:
+def _axes_and_directions(context: NodeContext, side: str, count: int) -> list[tuple[int, int]]:
     """The axis of each scanned tensor, and whether it runs backward."""
     axes = context.attribute(f"scan_{side}_axes", [0] * count)
     directions = context.attribute(f"scan_{side}_directions", [0] * count)

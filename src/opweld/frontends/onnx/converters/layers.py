@@ -91,13 +91,13 @@ def max_pool(context: NodeContext) -> list[Value]:
     if context.output_count == 1:
         return [ops.MaxPool(**attributes)(x)]
     (batch, channels, *space), ones = x.shape, [1] * (x.rank - 2)
-    places = ops.MaxPoolPositions(**attributes)(x if x.dtype in FLOATS else cast(x, f32))
-    empty = ops.Less()(places, 0)
+    indices = ops.MaxPoolPositions(**attributes)(x if x.dtype in FLOATS else cast(x, f32))
+    empty = ops.Less()(indices, 0)
     if context.flag("storage_order"):  # the spatial axes count as if they were reversed
         numbers = iota(product(space)).reshape(*space[::-1]).transpose(*range(x.rank - 2)[::-1])
-        places = ops.Gather()(numbers.reshape(product(space)), places)
+        indices = ops.Gather()(numbers.reshape(product(space)), indices)
     starts = iota(batch * channels).reshape(batch, channels, *ones) * number(product(space))
-    return [ops.MaxPool(**attributes)(x), ops.Select()(empty, number(-1), places + starts)]
+    return [ops.MaxPool(**attributes)(x), ops.Select()(empty, number(-1), indices + starts)]
 
 
 @converts("AveragePool")

@@ -139,20 +139,20 @@ def matmul_n_bits(context: NodeContext) -> Value:
     if bits not in (4, 8) or context.has(4) or (context.has(3) and context[3].dtype is not u8):
         context.refuse("only 4 or 8 bits, with packed zero points and no g_idx, are supported")
     blocks, x = ceil_div(depth, block), context[0]
-    codes = _unpacked(context[1], columns, blocks * block, bits)
+    quantized = _unpacked(context[1], columns, blocks * block, bits)
     middle = Value.of(np.full((), 1 << bits - 1, np.uint8))
     zero = _unpacked(context[3], columns, blocks, bits) if context.has(3) else middle
-    weights = _dequantize(codes, context[2].reshape(columns, blocks), [zero], 1, x.dtype)
+    weights = _dequantize(quantized, context[2].reshape(columns, blocks), [zero], 1, x.dtype)
     bias = [context[5]] if context.has(5) else []
     return ops.MatMul(transpose_b=True)(x, narrow(weights, 1, 0, depth), *bias)
 
 
 def _unpacked(packed: Value, rows: int, count: Dim, bits: int) -> Value:
-    """The first `count` codes of each row. The low half of a byte comes first."""
-    codes, width = packed.reshape(rows, -1), ceil_div(count * bits, 8)
+    """The first `count` quantised values of each row. The low half of a byte comes first."""
+    quantized, width = packed.reshape(rows, -1), ceil_div(count * bits, 8)
     wanted = f"K, N, bits and block_size call for {rows} rows of {width} bytes"
-    require(may_equal(codes.shape[1], width), f"an input is {packed.type}, but {wanted}")
+    require(may_equal(quantized.shape[1], width), f"an input is {packed.type}, but {wanted}")
     if bits == 4:
-        wide = ops.Cast()(codes.reshape(rows, -1, 1), dtype=s32)
-        codes = ops.Cast()(wide / np.array([1, 16], np.int32), dtype=u4).reshape(rows, -1)
-    return ops.Slice(starts=(0, 0), shape=(rows, count), steps=(1, 1))(codes)
+        wide = ops.Cast()(quantized.reshape(rows, -1, 1), dtype=s32)
+        quantized = ops.Cast()(wide / np.array([1, 16], np.int32), dtype=u4).reshape(rows, -1)
+    return ops.Slice(starts=(0, 0), shape=(rows, count), steps=(1, 1))(quantized)

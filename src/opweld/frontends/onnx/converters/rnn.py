@@ -22,7 +22,8 @@ from opweld.tensor.dims import Dim, at_most
 from opweld.tensor.dtypes import f32, s64
 
 _ACTIVATIONS = {"RNN": ["Tanh"], "GRU": ["Sigmoid", "Tanh"], "LSTM": ["Sigmoid", "Tanh", "Tanh"]}
-_DIRECTIONS = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}  # backward?
+# For each run of a direction attribute, whether it goes backward.
+_DIRECTIONS = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}
 
 
 @converts(*_ACTIVATIONS)
@@ -75,7 +76,8 @@ def _check_shapes(context: NodeContext, x: Value, directions: int) -> None:
 
 def _operands(context: NodeContext, x: Value, direction: int, reverse: bool) -> list[Value]:
     """The inputs of `Recurrence`, for one run."""
-    (time, batch, _), units, gates = x.shape, context[2].shape[-1], GATES[context.op_type.lower()]
+    time, batch, _ = x.shape
+    units, gates = context[2].shape[-1], GATES[context.op_type.lower()]
 
     def given(index: int, *shape: Dim, axis: int = 0) -> Value:
         if not context.has(index):
@@ -87,8 +89,9 @@ def _operands(context: NodeContext, x: Value, direction: int, reverse: bool) -> 
     extra = pick(bias, 0, 1).reshape(gates, units)
     if context.op_type == "LSTM":
         inputs, extra = inputs + pick(bias, 0, 1), pad(given(7, 3, units), [0, 0], [1, 0])
+    direction_axis = 1 if context.flag("layout") else 0
     slots = (5, 6) if context.op_type == "LSTM" else (5,)
-    initial = [given(slot, 1, batch, units, axis=int(context.flag("layout"))) for slot in slots]
+    initial = [given(slot, 1, batch, units, axis=direction_axis) for slot in slots]
     inputs, active = inputs.reshape(time, batch, gates, units), _active(context, time, batch)
     if reverse:
         inputs, active = flip(inputs, 0), flip(active, 0)
