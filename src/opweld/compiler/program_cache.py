@@ -69,14 +69,18 @@ class ProgramCache(Generic[T]):
             self._shrink(0, patience=0)
 
     def get(self, key: Hashable) -> T | None:
-        with self._lock:
-            if (entry := self._entries.get(key)) is None:
-                return None
-            self._entries.move_to_end(key)
-            entry.last_used = time.monotonic()
-            if self._nbytes:
-                self._limit_idle_bytes(self._nbytes)
-            return entry.value
+        if (entry := self._entries.get(key)) is None:
+            return None
+        entry.last_used = time.monotonic()
+        if len(self._entries) > 1:  # a lone entry is already the latest, and needs no lock
+            with self._lock:
+                try:
+                    self._entries.move_to_end(key)
+                except KeyError:  # another thread has just evicted it
+                    return None
+                if self._nbytes:
+                    self._limit_idle_bytes(self._nbytes)
+        return entry.value
 
     def make_room(self, cost: int) -> bool:
         """Evict what may be evicted, and say whether an entry of that cost would now be kept."""

@@ -15,7 +15,7 @@ from opweld.compiler.pipeline import compile_graph
 from opweld.compiler.scheduled import Scheduled
 from opweld.errors import InvalidError, OpweldError
 from opweld.frontends.torch.importer import example, sizes_of, symbols_given, translate
-from opweld.frontends.torch.tensor_spec import NotAsTraced, TensorSpec, TracedTensor, address_of
+from opweld.frontends.torch.tensor_spec import NotAsTraced, TensorSpec, TracedTensor
 from opweld.frontends.torch.tensors import (
     array_of,
     rounded_sizes,
@@ -78,7 +78,7 @@ class Segment:
             sizes=sizes,
             inputs={key: TensorSpec(self._traced[key], sizes) for key in self._graph.inputs},
             outputs={key: TensorSpec(self._traced[key], sizes) for key in self._graph.outputs},
-            address_of=address_of,
+            address_of=torch.Tensor.data_ptr,
         )
 
     def _program(self, args: Sequence[Any], threads: int) -> Scheduled | None:

@@ -1,7 +1,6 @@
 """Bind torch's tensors to a program's inputs and outputs."""
 
 from dataclasses import dataclass
-from operator import methodcaller
 
 import torch
 
@@ -9,7 +8,7 @@ from opweld.compiler.array_spec import ArraySpec
 from opweld.frontends.torch.tensors import dim_of
 from opweld.tensor.dims import Shape, SymbolValues
 
-address_of = methodcaller("data_ptr")
+_CPU = torch.device("cpu")  # faster to pass than its name
 
 
 class NotAsTraced(Exception):
@@ -44,7 +43,7 @@ class TensorSpec(ArraySpec[torch.Tensor]):
         return (strides == self.strides or self.has_strides(strides)) and array.data_ptr() != 0
 
     def allocate(self) -> torch.Tensor:
-        return torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device="cpu")
+        return torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device=_CPU)
 
     def copy_of(self, array: torch.Tensor) -> torch.Tensor:
         if array.shape != self.shape or array.dtype != self.dtype:
