@@ -81,3 +81,27 @@ def test_a_cache_is_not_widened():
         new = Mul(x, x) present = Concat <axis = 0> (past, new) }"""
     feed = {"past": F16(normal(5, 8)), "x": F16(normal(1, 8))}
     assert "f32" not in agree(model(text), feed, tolerance=0).explain()
+
+
+@pytest.mark.parametrize(("alpha", "size"), [(1e-8, 1e4), (1e-7, 1e4), (1e5, 0.01)])
+def test_an_attribute_is_not_rounded(alpha, size):
+    text = f"(float16[1, 1] x) => (float16[1, 1] y) {{ y = Gemm <alpha = {alpha:e}> (x, x) }}"
+    agree(model(text), {"x": F16([[size]])}, tolerance=1e-3)
+
+
+def test_folded_constants_do_not_overflow():
+    text = "(float16[2] x) => (float16[2] y) { p = Mul(w, w) r = Sqrt(p) y = Add(r, x) }"
+    assert run(text, F16([1, 2]), w=F16([300, 400])).tolist() == [301, 402]
+
+
+def test_an_output_is_not_rounded_for_its_other_readers():
+    text = """(float16[2] x) => (float16[2] z, float16[2] y) {
+        p = Mul(x, x) y = Where(c, p, x) z = Sqrt(y) }"""
+    assert run(text, F16([300, 400]), c=[True, True]).tolist() == [300, 400]
+
+
+def test_a_function_that_is_written_for_f32_keeps_its_type():
+    text = "(float16[2, 3, 4, 5] x) => (float16[2, 3, 4, 5] y) { y = MeanVarianceNormalization(x) }"
+    x = F16(normal(2, 3, 4, 5))
+    wide, over = x.astype(np.float32), {"axis": (0, 2, 3), "keepdims": True}
+    assert_close(run(text, x), F16((wide - wide.mean(**over)) / wide.std(**over)), 1e-3)

@@ -2,9 +2,11 @@
 
 import itertools
 
+import numpy as np
 import pytest
 
-from opweld import Layout
+import opweld
+from opweld import Layout, ops
 from opweld.errors import InternalError
 from opweld.kernels.reorder import plan
 from opweld.tensor import estimates, layout
@@ -88,3 +90,17 @@ def test_a_symbol_is_not_static():
     assert static(3) == 3
     with pytest.raises(InternalError, match="the size n is needed"):
         static(N)
+
+
+@pytest.mark.parametrize("shape", [(1000, 0), (0, 0), (7, 2), (2, 7), (9, 3)])
+def test_generated_code_divides_sizes_as_the_arena_does(shape):
+    graph = opweld.Graph()
+    rows, columns = graph.input("x", ("b", "n")).shape
+    quotients = rows // columns, (rows - 9) // (columns - 3), rows // -2
+    ones = ops.Expand(shape=(2, quotients[0] + 1))(np.ones(1, np.float32))
+    graph.output("sums", ops.Cumulative(axis=0)(ones))
+    graph.output("quotients", ops.Sizes(values=quotients)())
+    results, (b, n) = opweld.compile(graph).run({"x": np.zeros(shape, np.float32)}), shape
+    expected = [b // n if n else 0, (b - 9) // (n - 3) if n > 3 else 0, b // -2]
+    assert results["quotients"].tolist() == expected
+    assert results["sums"].tolist() == [[total] * (expected[0] + 1) for total in (1, 2)]

@@ -16,7 +16,7 @@ import numpy as np
 from opweld.errors import InvalidError, require
 from opweld.support.cached import cached_property
 from opweld.tensor.dims import Dim, Shape, product
-from opweld.tensor.dtypes import Array, DType, as_dtype, f32
+from opweld.tensor.dtypes import Array, DType, as_dtype, bf16, f16, f32
 from opweld.tensor.layout import Layout
 from opweld.tensor.shapes import Assumption, show
 
@@ -59,6 +59,7 @@ class Value:
     name: str = ""
     constant: Array | None = None
     producer: Node | None = None
+    unrounded: Array | None = None  # of a 16-bit constant that lost digits: its values in f32
 
     __array_ufunc__ = None  # so that `array + value` builds a node
     __add__, __radd__ = _operator("Add"), _operator("Add", reflected=True)
@@ -73,6 +74,15 @@ class Value:
     @classmethod
     def of(cls, array: Array, name: str = "") -> Value:
         return cls(TensorType(as_dtype(array.dtype), array.shape), name, array)
+
+    @classmethod
+    def rounded(cls, numbers: Array | float, dtype: DType, name: str = "") -> Value:
+        """A constant of this type. A float beyond the type's range is an infinity."""
+        with np.errstate(over="ignore"):
+            array = np.array(numbers, dtype.numpy)
+            wide = np.array(numbers, f32.numpy) if dtype in (f16, bf16) else array
+        unrounded = None if wide is array or (array.astype(wide.dtype) == wide).all() else wide
+        return cls(TensorType(dtype, array.shape), name, array, unrounded=unrounded)
 
     @property
     def dtype(self) -> DType:
@@ -120,7 +130,7 @@ def as_values(operands: Sequence[object]) -> tuple[Value, ...]:
         if not dtype.is_float:
             low, high = dtype.limits
             require(number % 1 == 0 and low <= number <= high, f"{number} does not fit {dtype}")
-        return Value.of(np.array(number, dtype.numpy))
+        return Value.rounded(number, dtype)
 
     return tuple(x if isinstance(x, Value) else literal(x) for x in values)
 

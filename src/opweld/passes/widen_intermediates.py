@@ -7,7 +7,8 @@ After:  only a `TypeCast` and the graph's outputs round. What is 16-bit already,
 
 from collections.abc import Mapping, Sequence
 
-from opweld.ir.graph import Graph, Node, Value
+from opweld.ir.graph import Graph, Node, TensorType, Value
+from opweld.ir.interpreter import evaluate_node
 from opweld.ir.op import View
 from opweld.ops.binary import Select
 from opweld.ops.cast import Cast, TypeCast
@@ -17,6 +18,7 @@ from opweld.ops.movement import Concat
 from opweld.ops.padding import Pad
 from opweld.ops.quantization import DequantizeOp
 from opweld.ops.scatter import Scatter
+from opweld.passes.fold_constants import folded
 from opweld.tensor.dtypes import DType, bf16, f16, f32
 
 NARROW = (f16, bf16)
@@ -30,11 +32,35 @@ def widen_intermediates(graph: Graph) -> Graph:
     def rewrite(node: Node, new: Mapping[Value, Value]) -> Sequence[Value] | None:
         if not any(value.dtype in NARROW for value in (*node.inputs, *node.outputs)):
             return None
-        return _widened(node, [new[value] for value in node.inputs], graph)
+        return _widened(node, [_unrounded(new[value]) for value in node.inputs], graph)
 
     wide = graph.rebuilt(rewrite)
     outputs = {key: _cast(wide.outputs[key], old.dtype) for key, old in graph.outputs.items()}
     return Graph(wide.inputs, outputs, wide.layouts, wide.assumptions)
+
+
+def rounded_to(value: Value, dtype: DType) -> Value:
+    """A conversion to 16 bits that `widen_intermediates` keeps. It drops a plain `Cast`."""
+    return TypeCast()(value if value.dtype is f32 else Cast()(value, dtype=f32), dtype=dtype)
+
+
+def folded_in_f32(node: Node) -> list[Value] | None:
+    """As `folded`, for a graph that will be widened: a 16-bit result also keeps its f32 values."""
+    results = folded(node, list(node.inputs))
+    if not results or not any(value.dtype in NARROW for value in (*node.inputs, *node.outputs)):
+        return results
+    is_exact = _only_moves(node) and all(value.unrounded is None for value in node.inputs)
+    if is_exact or isinstance(node.op, TypeCast):
+        return results
+    wide = Node(node.op, tuple(map(_unrounded, node.inputs)), node.name)
+    wide.produce(TensorType(_wide(value.dtype), value.shape) for value in node.outputs)
+    arrays = evaluate_node(wide, [x.constant for x in wide.inputs if x.constant is not None])
+    pairs = zip(arrays, results, strict=True)
+    return [Value.rounded(array, result.dtype, result.name) for array, result in pairs]
+
+
+def _unrounded(value: Value) -> Value:
+    return value if value.unrounded is None else Value.of(value.unrounded, value.name)
 
 
 def _widened(node: Node, inputs: list[Value], graph: Graph) -> Sequence[Value]:
@@ -46,7 +72,8 @@ def _widened(node: Node, inputs: list[Value], graph: Graph) -> Sequence[Value]:
         return [_cast(inputs[0], node.outputs[0].dtype if rounds else dtypes[0], node.name)]
     if _only_moves(node):
         is_exact = [value.dtype for value in inputs] == declared
-        if is_exact or node.outputs[0] in graph.results:
+        # ONNX Runtime too rounds what it only moves into an output, such as a KV cache.
+        if is_exact or (node.outputs[0] in graph.results and not isinstance(node.op, Select)):
             return node.on(list(map(_cast, inputs, declared))).outputs
     operands = declared if _reads_narrow_operands(node, inputs) else map(_wide, declared)
     return node.op.node(list(map(_cast, inputs, operands)), dtypes, node.name, node.id).outputs

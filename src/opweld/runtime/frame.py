@@ -47,9 +47,14 @@ class Frame:
 
 
 def _called(call: Call, left: Int, right: Int) -> Any:
+    """It must agree with `dims.resolve` at every size, since that sizes the buffers."""
     if call.function != "floor":
         return (smaller if call.function == "min" else larger)(left, right)
-    right = larger(right, 1)
-    if at_most(0, call.left) or (isinstance(left, int) and isinstance(right, int)):
-        return left // right
-    return select(word(left) < 0, left - right + 1, left) / right
+    divisor = larger(right, 1)
+    if at_most(0, call.left) or (isinstance(left, int) and isinstance(divisor, int)):
+        quotient = left // divisor
+    else:
+        quotient = select(word(left) < 0, left - divisor + 1, left) / divisor
+    if isinstance(right, int):
+        return quotient if right > 0 else 0
+    return quotient if at_most(1, call.right) else select(right > 0, quotient, 0)

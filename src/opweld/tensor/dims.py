@@ -319,9 +319,11 @@ def _sum(terms: Iterable[tuple[Monomial, int]]) -> Dim:
 
 
 def _floor(dividend: Dim, divisor: Dim) -> Dim:
-    """Floor division by a positive size. Dividing by an empty size gives 0."""
+    """Floor division. Dividing by an empty size gives 0, in generated code too."""
     if divisor == 0:
         return 0
+    if isinstance(divisor, int) and divisor < 0:
+        dividend, divisor = -dividend, -divisor
     if isinstance(dividend, int) and isinstance(divisor, int):
         return dividend // divisor
     quotient, rest = _divide(dividend, divisor)
@@ -349,4 +351,13 @@ def _divide(dividend: Dim, divisor: Dim) -> tuple[Dim, Dim]:
             return quotient, dividend
 
 
-_CALLS: dict[str, Callable[[Dim, Dim], Dim]] = {"floor": _floor, "min": minimum, "max": maximum}
+def _floor_by_size(dividend: Dim, size: Dim) -> Dim:
+    """An unknown divisor is a size. If it turns out negative, it counts as an empty one."""
+    return 0 if isinstance(size, int) and size < 0 else _floor(dividend, size)
+
+
+_CALLS: dict[str, Callable[[Dim, Dim], Dim]] = {
+    "floor": _floor_by_size,
+    "min": minimum,
+    "max": maximum,
+}

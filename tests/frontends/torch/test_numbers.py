@@ -80,3 +80,7 @@ def test_floats_beyond_every_integer_convert_as_on_x86():
 
 def test_the_sign_of_negative_zero_is_positive_zero():
     check(lambda x: 1 / x.sign(), torch.tensor([-0.0, 0.0, -2, math.nan]))
+
+
+def test_a_large_whole_exponent_keeps_its_parity():
+    assert compiled(lambda x: x.pow(2**24 + 1))(torch.tensor([-1.0])).tolist() == [-1]

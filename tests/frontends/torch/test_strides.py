@@ -70,3 +70,13 @@ def test_finding_the_strides_has_no_effects():
         torch.manual_seed(1)
         results.append(each(x.clone()))
     assert torch.equal(*results) and len(calls) == 2
+
+
+def test_ops_that_depend_on_strides_see_those_of_eager():
+    def function(x):
+        rolled = x.roll(1, 2)
+        rolled.contiguous(memory_format=torch.channels_last).add_(1)  # the same tensor
+        return rolled + 0, x.roll(1, 3).as_strided((5,), (1,)) + 0
+
+    x = torch.randn(2, 4, 3, 5).contiguous(memory_format=torch.channels_last)
+    torch.testing.assert_close(torch.compile(function, backend="opweld")(x), function(x))

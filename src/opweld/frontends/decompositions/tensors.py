@@ -4,8 +4,6 @@ from collections.abc import Sequence
 from itertools import accumulate
 from typing import Any
 
-import numpy as np
-
 from opweld import ops
 from opweld.errors import InvalidError, require
 from opweld.ir.graph import Value
@@ -37,11 +35,10 @@ def widened(x: Value) -> Value:
 def number(value: Dim | float, dtype: DType = s64) -> Value:
     """A scalar, which may be a symbolic size."""
     if isinstance(value, int | float):
-        with np.errstate(over="ignore"):  # a float beyond the type's range is an infinity
-            try:
-                return Value.of(np.array(value, dtype.numpy))
-            except (OverflowError, ValueError, TypeError):
-                raise InvalidError(f"{value} does not fit {dtype}") from None
+        try:
+            return Value.rounded(value, dtype)
+        except (OverflowError, ValueError, TypeError):
+            raise InvalidError(f"{value} does not fit {dtype}") from None
     return cast(ops.Sizes(values=[value])().reshape(), dtype)
 
 

@@ -26,7 +26,7 @@ from opweld.frontends.onnx.functions import Functions, check_depth, full_name, o
 from opweld.frontends.onnx.schemas import Opsets, check_node
 from opweld.frontends.onnx.symbolic import Symbolic, Tensor, check_simple
 from opweld.ir.graph import Node, TensorType, Value
-from opweld.passes.fold_constants import folded
+from opweld.passes.widen_intermediates import folded_in_f32
 from opweld.tensor.shapes import assuming
 
 _REPEATING = ("Expand", "Tile")
@@ -175,7 +175,7 @@ def _finish_nodes(results: Sequence[Any], node_name: str, names: Sequence[str]) 
             check_simple(size for value in node.outputs for size in value.shape)
             check_bounds(node)
             node.inputs = tuple(done.get(operand, operand) for operand in node.inputs)
-            done.update(zip(node.outputs, folded(node, list(node.inputs)) or (), strict=False))
+            done.update(zip(node.outputs, folded_in_f32(node) or (), strict=False))
     return [done.get(result, result) if isinstance(result, Value) else result for result in results]
 
 

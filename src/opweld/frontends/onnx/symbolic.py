@@ -13,7 +13,7 @@ from opweld.errors import UnsupportedError
 from opweld.frontends.decompositions.tensors import cast
 from opweld.ir.graph import TensorType, Value
 from opweld.ops.creation import Sizes as SizesOp
-from opweld.tensor.dims import Atom, Call, Dim, Sym, at_most, terms_of
+from opweld.tensor.dims import Atom, Call, Dim, Sym, at_most, atoms_of, terms_of
 from opweld.tensor.dtypes import Array, DType, convert, s64
 from opweld.tensor.shapes import MOST_BYTES, may_fit
 
@@ -61,7 +61,7 @@ def of_sizes(items: Any, dtype: DType = s64) -> Tensor:
         n if isinstance(n, Sym) else (int(n) - low) % (high - low + 1) + low for n in array.flat
     )
     array = np.array(list(wrapped), dtype=object).reshape(array.shape)
-    numbers = (n for item in array.flat for n in terms_of(item).values())
+    numbers = (n for item in array.flat for n in _coefficients(item))
     if not all(-(2**63) <= n < 2**63 for n in numbers):
         raise Undecided("its arithmetic on sizes overflows 64 bits")
     unknown = [item for item in array.flat if isinstance(item, Sym)]
@@ -75,6 +75,13 @@ def of_sizes(items: Any, dtype: DType = s64) -> Tensor:
             may_fit(low, size)
             may_fit(size, high)
     return Symbolic(array, dtype)
+
+
+def _coefficients(size: Dim) -> list[int]:
+    """Those inside floors, minima and maxima too."""
+    calls = (atom for atom in atoms_of(size) if isinstance(atom, Call))
+    parts = [size, *(side for call in calls for side in (call.left, call.right))]
+    return [n for part in parts for n in terms_of(part).values()]
 
 
 def _greatest_magnitude(size: Dim) -> int:

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 from torch import fx
 from torch._prims_common import ELEMENTWISE_TYPE_PROMOTION_KIND, elementwise_dtypes
 
@@ -22,7 +23,7 @@ from opweld.frontends.torch.tensors import dtype_of
 from opweld.ir.graph import Value
 from opweld.ir.op import Op
 from opweld.tensor.dims import product
-from opweld.tensor.dtypes import boolean, u8
+from opweld.tensor.dtypes import boolean, f32, u8
 
 _PRODUCTS = (-2, -1, -0.5, 0.5, 1, 2, 3)  # exponents that products and roots give exactly
 
@@ -173,6 +174,8 @@ def divide(context: LoweringContext, a: Operand, b: Operand, mode: str | None = 
 
 @lowers("pow.Tensor_Scalar")
 def rounded_power(context: LoweringContext, x: Value, exponent: Operand) -> Value:
+    if isinstance(exponent, int) and abs(exponent) > 2**24 and context.dtype is f32:
+        return ops.Power()(context.promoted(x), np.array(exponent))  # f32 would lose its parity
     exponent = exponent if exponent in _PRODUCTS else cast(exponent, context.dtype)
     return _power(context, context.promoted(x), exponent)
 

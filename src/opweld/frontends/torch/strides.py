@@ -32,7 +32,10 @@ def keep_eager_strides(module: fx.GraphModule) -> None:
         if _is_plain(_example(node)):
             makers.setdefault(_storage(node), node)
     outputs = [y for y in graph.output_node().all_input_nodes if _is_plain(_example(y))]
-    results = dict.fromkeys(makers[_storage(y)] for y in outputs)
+    # What these ops read or alias depends on strides, so their operands need eager's too.
+    sensitive = (node for node in graph.nodes if _name(node) in ("as_strided", "contiguous"))
+    operands = [x for node in sensitive for x in node.all_input_nodes if _is_plain(_example(x))]
+    results = dict.fromkeys(makers[_storage(y)] for y in (*outputs, *operands))
     wanted = [y for y in results if y.op.startswith("call") and _example(y).ndim > 1]
     if not wanted:
         return
@@ -51,6 +54,10 @@ def keep_eager_strides(module: fx.GraphModule) -> None:
 
 def _example(node: fx.Node) -> Any:
     return node.meta.get("example_value")
+
+
+def _name(node: fx.Node) -> object:
+    return getattr(node.target, "__name__", node.target)
 
 
 def _storage(node: fx.Node) -> int:

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from opweld.formula.expr import Expr, Load, Position, Reduce, substitute, walk
 from opweld.kernels.codegen.plan import Store
-from opweld.tensor.dims import Call, Dim, Index, atoms_of, indices_of, stride_of
+from opweld.tensor.dims import Call, Dim, Index, at_most, atoms_of, indices_of, stride_of
 
 
 class IterationSpace:
@@ -63,7 +63,7 @@ class IterationSpace:
                     if step and atom.right % step == 0 and not indices_of(step):
                         size = atom.right // step
                         whole = size not in (1, index.extent) and index.extent % size == 0
-                        if whole and index.extent != 0 and (not isinstance(size, int) or size > 0):
+                        if whole and index.extent != 0 and not at_most(size, 0):
                             yield index, size
 
     def merge(self, loops: Sequence[Index]) -> list[Index]:

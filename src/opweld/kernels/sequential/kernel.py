@@ -19,7 +19,7 @@ from opweld.kernels.common import Declined
 from opweld.kernels.region import Region
 from opweld.runtime.frame import Frame
 from opweld.runtime.kernel import Kernel
-from opweld.tensor.dims import Dim, Index, product, unflatten
+from opweld.tensor.dims import Dim, Index, minimum, product, unflatten
 from opweld.tensor.memory import Buffer
 
 
@@ -32,6 +32,12 @@ class SequentialNest(Kernel):
 
     @property
     def tasks(self) -> Dim:
+        """An empty tensor gets none, however long its other axes are."""
+        each = product(index.extent for index in (*self.ordered, self.inner.index))
+        return self._independent_count * minimum(each, 1)
+
+    @property
+    def _independent_count(self) -> Dim:
         return product(index.extent for index in self.independent)
 
     @property
@@ -40,7 +46,8 @@ class SequentialNest(Kernel):
 
     def describe(self) -> str:
         steps = product(index.extent for index in self.ordered)
-        return f"{self.tasks} x {steps} steps in order, each over {self.inner.index.extent}"
+        width = self.inner.index.extent
+        return f"{self._independent_count} x {steps} steps in order, each over {width}"
 
     def emit(self, frame: Frame, task: Val) -> None:
         at = unflatten(task, [frame.value(index.extent) for index in self.independent])

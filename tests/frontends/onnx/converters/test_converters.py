@@ -157,3 +157,15 @@ def test_resizing_along_an_empty_list_of_axes_takes_them_all():
     made, feed = one_node("Resize", inputs, fixed=["scales"])
     made.graph.node[0].attribute.add(name="axes", type=onnx.AttributeProto.INTS)
     assert agree(made, feed).run(feed)["y"].shape == (4, 6)
+
+
+@pytest.mark.parametrize("limit", [2**63, 2**64 - 1])
+def test_a_size_is_compared_with_a_large_unsigned_number(limit):
+    text = "(float[n] x) => (uint64[1] y) { s = Shape(x) u = Cast <to = 13> (s) y = Min(u, most) }"
+    agree(model(text, most=np.uint64([limit])), {"x": normal(3)})
+
+
+def test_a_cumulative_sum_of_nothing_takes_no_time():
+    text = "(float[a, b, c] x) => (float[a, b, c] y) { y = CumSum(x, axis) }"
+    x = np.empty((1 << 23, 1 << 23, 0), np.float32)
+    assert opweld.compile(model(text, axis=1)).run({"x": x})["y"].shape == x.shape

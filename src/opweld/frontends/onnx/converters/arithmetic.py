@@ -14,11 +14,11 @@ from opweld.frontends.onnx.context import NodeContext, converts
 from opweld.frontends.onnx.files import element_type
 from opweld.frontends.onnx.symbolic import Symbolic, Tensor, is_short, of_sizes
 from opweld.ir.graph import KINDS, TensorType, Value
-from opweld.passes.widen_intermediates import NARROW
+from opweld.passes.widen_intermediates import NARROW, rounded_to
 from opweld.tensor import dims
 from opweld.tensor.dims import Dim, at_most
 from opweld.tensor.dtypes import DType, boolean, f32, u8
-from opweld.tensor.shapes import broadcast
+from opweld.tensor.shapes import broadcast, may_fit
 
 _SAME = """Abs Acos Acosh Add And Asin Asinh Atan Atanh Ceil Cos Cosh Equal Erf Exp Expm1 Floor
 HardSwish IsNaN Less Log Log1p Mish Not Or Reciprocal Round Sigmoid Sign Sin Sinh Sqrt Tan Tanh Xor
@@ -45,6 +45,11 @@ def _decided(yes: bool, no: bool) -> bool | None:
 
 
 # The same ops on sizes. None means that the answer depends on what the sizes turn out to be.
+def _quotient(a: Dim, b: Dim) -> Dim | None:
+    """Div truncates, which is a floor if neither size is negative. `b` is assumed not to be 0."""
+    return a // b if at_most(0, a) and at_most(0, b) and may_fit(1, b) else None
+
+
 _ON_SIZES: dict[str, Callable[..., Any]] = {
     "Add": operator.add,
     "Sub": operator.sub,
@@ -53,7 +58,7 @@ _ON_SIZES: dict[str, Callable[..., Any]] = {
     "Abs": lambda a: dims.maximum(a, -a),
     "Max": lambda *sizes: reduce(dims.maximum, sizes),
     "Min": lambda *sizes: reduce(dims.minimum, sizes),
-    "Div": lambda a, b: a // b if at_most(0, a) and at_most(0, b) and b != 0 else None,  # truncates
+    "Div": _quotient,
     "Mod": lambda a, b: a % b if at_most(0, a) and at_most(1, b) else None,
     "Where": lambda condition, a, b: a if condition else b,
 }
@@ -197,8 +202,8 @@ def _converted(x: Value, dtype: DType, saturate: bool) -> Value:
     if saturate and dtype.is_float and dtype.bits == 8 and x.dtype is not dtype:
         low, high = dtype.limits
         x = ops.Clamp(min=low, max=high)(cast(x, f32))
-    if dtype in NARROW and x.dtype is not dtype:  # a plain `Cast` to these would be left out
-        return ops.TypeCast()(cast(x, f32), dtype=dtype)
+    if dtype in NARROW and x.dtype is not dtype:
+        return rounded_to(x, dtype)
     return cast(x, dtype)
 
 

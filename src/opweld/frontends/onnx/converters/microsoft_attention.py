@@ -20,6 +20,7 @@ from opweld.frontends.onnx.context import NodeContext, converts
 from opweld.frontends.onnx.converters.attention import rotated_pairs
 from opweld.ir.graph import Value
 from opweld.ops.channels import require_shape
+from opweld.passes.widen_intermediates import NARROW, rounded_to
 from opweld.tensor.dims import Dim, at_most, maximum
 from opweld.tensor.dtypes import f32, s64
 from opweld.tensor.shapes import may_equal, may_fit
@@ -149,6 +150,7 @@ def _written(cache: Value, new: Value, first: Value, total: Dim) -> Value:
     Each slot gathers its row of `new`, so that all of this fuses into one pass over the cache.
     """
     batch, heads, length, size = new.shape
+    new = rounded_to(new, new.dtype) if new.dtype in NARROW else new  # so the cache stays 16-bit
     require_shape("the cache", cache.type, (batch, heads, cache.shape[2], size))
     room = pad(cache, [0] * 4, [0, 0, maximum(total - cache.shape[2], 0), 0])
     if not may_fit(1, length):

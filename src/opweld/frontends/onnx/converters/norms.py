@@ -102,6 +102,14 @@ def local_response_normalization(context: NodeContext) -> Value:
     return cast(x * ops.Pow(beta=-context.attribute("beta", 0.75))(base), context[0].dtype)
 
 
+@converts("MeanVarianceNormalization")
+def mean_variance_norm(context: NodeContext) -> Value:
+    """ONNX's own function for it is well typed only in f32."""
+    x = widened(context[0])
+    mean, variance = _moments(x, context.attribute("axes", [0, 2, 3]))
+    return cast((x - mean) / (ops.Sqrt()(variance) + 1e-9), context[0].dtype)
+
+
 def _moments(x: Value, axes: object) -> tuple[Value, Value]:
     average = ops.ReduceMean(axes=axes, keep_dims=True)
     mean = average(x)
