@@ -25,7 +25,7 @@ from opweld.match.patterns import (
 from opweld.ops.custom import pointwise
 from opweld.partition.catalogue import post_ops
 from opweld.partition.definition import Fusion, Tier, define, replacing
-from opweld.partition.registry import disable, enable, register, select
+from opweld.partition.registry import disable, enable, register, rewrites, select
 
 __all__ = [
     "Fusion",
@@ -52,6 +52,7 @@ __all__ = [
     "repeat",
     "replacing",
     "resume",
+    "rewrites",
     "select",
     "subgraph",
     "verify",

@@ -58,6 +58,7 @@ def test_explain(opweld):
     edges = [(part["ops"], part["reads"]) for part in report["partitions"]]
     assert edges == [(["MatMul"], ["x"]), (["LeakyReLU"], [0])]
     assert report["outputs"]["y"]["reads"] == [1]
+    assert opweld("explain model.onnx --without cse --json").json["rewrites"] == []
 
 
 @pytest.mark.parametrize(

@@ -9,13 +9,13 @@ import random
 
 import numpy as np
 
-from opweld.compiler.passes import PASSES
 from opweld.compiler.pipeline import compile_graph
 from opweld.errors import InvalidError, UnsupportedError
 from opweld.ir.interpreter import run_reference
 from opweld.jit.target import host
 from opweld.lowering.lower import lower
 from opweld.partition.registry import chosen
+from opweld.passes.catalogue import PASSES
 from opweld.tensor.estimates import estimate
 from tests.helpers import assert_close, fenced
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from opweld import ops
-from opweld.compiler.passes import PASSES
+from opweld.passes.catalogue import PASSES
 from opweld.passes.recompose_ops import recompose_ops
 from tests.helpers import check, fused, normal
 from tests.passes.rewriting import is_left_alone, kinds

@@ -8,7 +8,7 @@ from typing import Any
 from opweld.cli.job import Job
 from opweld.cli.options import Request
 from opweld.cli.report import Report
-from opweld.compiler.report.explain import Explanation
+from opweld.compiler.report.explanation import Explanation
 from opweld.compiler.report.page import page, work_of_entries
 from opweld.compiler.verify import verify_graph
 from opweld.frontends.instance import input_types, instance
@@ -78,6 +78,7 @@ def _described(explanation: Explanation) -> dict[str, Any]:
     return {
         "summary": explanation.heading,
         "inputs": {name: {"layout": port.layout} for name, port in explanation.inputs.items()},
+        "rewrites": [asdict(rewrite) for rewrite in explanation.rewrites],
         "partitions": [asdict(entry) for entry in explanation.entries],
         "outputs": {name: asdict(port) for name, port in explanation.outputs.items()},
     }

@@ -6,7 +6,7 @@ import platform
 from importlib import metadata
 
 from opweld.cli.report import Report
-from opweld.compiler.report.explain import counted
+from opweld.compiler.report.explanation import counted
 from opweld.errors import InvalidError
 from opweld.jit import cache
 from opweld.jit.machine import LLVM_VERSION

@@ -103,7 +103,7 @@ def explain(
     seconds: options.Seconds = 1.0,
     as_json: Json = False,
 ) -> None:
-    """Show partitions, kernels and layouts, and what was not fused."""
+    """Show rewrites, partitions, kernels and layouts, and what was not fused."""
     from opweld.cli.inspecting import explain
 
     request = Request(model, files, shapes, threads, seed, without, weights)

@@ -64,7 +64,9 @@ Threads = Annotated[
     int | None, typer.Option(min=1, metavar="N", help="`opweld info` shows the default.")
 ]
 Seed = Annotated[int, typer.Option(min=0, metavar="N", help="Seed of the random inputs.")]
-Without = Annotated[list[str] | None, typer.Option(metavar="FUSION", help="A fusion to leave out.")]
+Without = Annotated[
+    list[str] | None, typer.Option(metavar="NAME", help="A fusion or a rewrite to leave out.")
+]
 Weights = Annotated[
     Compression | None, typer.Option(help="Store the weights of products in fewer bits.")
 ]

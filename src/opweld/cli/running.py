@@ -11,7 +11,7 @@ from opweld.cli.arrays import save_outputs
 from opweld.cli.job import Job
 from opweld.cli.options import Request
 from opweld.cli.report import Report
-from opweld.compiler.report.explain import counted
+from opweld.compiler.report.explanation import counted
 from opweld.compiler.verify import relative_error, tolerance_for
 from opweld.frontends.instance import instance
 from opweld.ir.graph import Key

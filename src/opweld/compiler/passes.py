@@ -1,35 +1,50 @@
-"""The one ordered list of the passes that run before partitioning."""
+"""The pass manager: rewrite a graph before it is partitioned, and record what changed it.
 
-from opweld.passes.canonicalize_rope import canonicalize_rope
-from opweld.passes.cse import cse
+The user's rules run first, then the passes of `passes/catalogue.py`, then weight compression.
+A pass returns the very graph that it was given if it has nothing to do.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from functools import partial
+
+from opweld.compiler.report.explanation import AppliedRewrite
+from opweld.ir.graph import Graph
+from opweld.match.rewrite import find_matches, replace_matches
+from opweld.partition.definition import DisabledRewrite, Fusion
+from opweld.passes.catalogue import PASSES
+from opweld.passes.compress_weights import compress_weights
 from opweld.passes.duplicate_dequantize import duplicate_dequantize
-from opweld.passes.eliminate_qdq import eliminate_qdq
-from opweld.passes.expand import expand
-from opweld.passes.fold_attention_scale import fold_attention_scale
-from opweld.passes.fold_batch_norms import fold_batch_norms
-from opweld.passes.fold_constants import fold_constants
-from opweld.passes.fold_nan_guards import fold_nan_guards
-from opweld.passes.fold_pads import fold_pads
-from opweld.passes.hoist_pointwise import hoist_pointwise
-from opweld.passes.recompose_ops import recompose_ops
-from opweld.passes.simplify_views import simplify_views
-from opweld.passes.sink_broadcasts import sink_broadcasts
 
-PASSES = (
-    expand,
-    fold_constants,
-    simplify_views,
-    cse,  # before patterns, which take one name to mean one value
-    sink_broadcasts,
-    recompose_ops,
-    canonicalize_rope,
-    fold_nan_guards,
-    fold_attention_scale,  # before they would be lifted into the projections
-    fold_pads,
-    fold_batch_norms,
-    fold_constants,  # the scaled weights
-    eliminate_qdq,
-    hoist_pointwise,
-    simplify_views,  # the views that lifting has brought together
-    duplicate_dequantize,  # last, or `cse` would undo it
-)
+
+def run_passes(
+    graph: Graph, fusions: Sequence[Fusion], weights: str | None
+) -> tuple[Graph, list[AppliedRewrite]]:
+    """The rewritten graph, and the rewrites that changed it, in order."""
+    passes: list[tuple[str, Callable[[Graph], Graph]]] = [(p.__name__, p) for p in PASSES]
+    if weights is not None:
+        passes.append(("compress_weights", partial(compress_weights, weights=weights)))
+        passes.append(("duplicate_dequantize", duplicate_dequantize))  # for tied weights
+    disabled = {fusion.name for fusion in fusions if isinstance(fusion, DisabledRewrite)}
+
+    graph, applied = _run_user_rules(graph, fusions)
+    for name, transform in passes:
+        if name not in disabled and (after := transform(graph)) is not graph:
+            applied.append(AppliedRewrite(name, len(graph.nodes), len(after.nodes)))
+            graph = after
+    return graph, applied
+
+
+def _run_user_rules(graph: Graph, fusions: Sequence[Fusion]) -> tuple[Graph, list[AppliedRewrite]]:
+    """All rules share one sweep, so that none sees another's result."""
+    rules = [(rule, fusion.name) for fusion in fusions for rule in fusion.rules]
+    matches = find_matches(graph, [rule for rule, _ in rules])
+    after = replace_matches(graph, matches)
+    names = {id(rule): name for rule, name in rules}
+    replaced = Counter[str]()
+    for rule, match in matches:
+        replaced[names[id(rule)]] += len(match.nodes)
+    return after, [
+        AppliedRewrite(name, len(graph.nodes), len(after.nodes), ops_replaced=count)
+        for name, count in replaced.items()
+    ]

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 
 from opweld.compiler.compile_kernels import Progress, compile_kernels
 from opweld.compiler.constants import precompute, split_constant
-from opweld.compiler.passes import PASSES
+from opweld.compiler.passes import run_passes
 from opweld.compiler.report.explain import explain
 from opweld.compiler.scheduled import Interface, Scheduled
 from opweld.errors import require
@@ -14,10 +14,7 @@ from opweld.ir.graph import Graph, Key, Value
 from opweld.ir.signature import Signature, as_array, check_names
 from opweld.jit.target import Target, host
 from opweld.lowering.lower import lower
-from opweld.match.rewrite import rewrite
 from opweld.partition.registry import Fusion, chosen
-from opweld.passes.compress_weights import compress_weights
-from opweld.passes.duplicate_dequantize import duplicate_dequantize
 from opweld.runtime.executor import Executor
 from opweld.runtime.limits import thread_count
 from opweld.runtime.link import Linker
@@ -53,11 +50,7 @@ def _compile(
     fusions: list[Fusion],
     weights: str | None,
 ) -> Scheduled:
-    graph = rewrite(graph, [rule for fusion in fusions for rule in fusion.rules])
-    for transform in PASSES:
-        graph = transform(graph)
-    if weights is not None:
-        graph = duplicate_dequantize(compress_weights(graph, weights))
+    graph, rewrites = run_passes(graph, fusions, weights)
     lowered = lower(graph, target, threads, fusions)
     kernels = lowered.kernels
     if log.isEnabledFor(logging.DEBUG):
@@ -76,7 +69,8 @@ def _compile(
         input_layouts={key: view.layout for key, view in lowered.inputs.items()},
         output_layouts={key: view.layout for key, view in lowered.outputs.items()},
     )
-    return Scheduled(interface, Executor(executable), explain(lowered, once, target, threads))
+    explanation = explain(lowered, once, target, threads, rewrites)
+    return Scheduled(interface, Executor(executable), explanation)
 
 
 def bind_constants(graph: Graph, constants: Mapping[Key, object]) -> Graph:

@@ -128,7 +128,7 @@ class Flow:
         return tag("a", text, href=f"#{self.anchor(row)}") if self.linked else text
 
 
-def notebook_flow(heading: str, rows: Sequence[Row]) -> str:
+def notebook_flow(heading: str, rows: Sequence[Row], notes: Iterable[str] = ()) -> str:
     if len(rows) > MOST_NOTEBOOK_ROWS:
         heading += f" (the first {MOST_NOTEBOOK_ROWS} of {len(rows)} rows)"
-    return fragment(heading, Flow(rows, linked=False).draw(MOST_NOTEBOOK_ROWS))
+    return fragment(heading, Flow(rows, linked=False).draw(MOST_NOTEBOOK_ROWS), notes)

@@ -40,13 +40,14 @@ def bar(share: float, longest: float) -> Element:
     return tag("span.ow-share", tag("span.ow-bar", fill), tag("span", figure))
 
 
-def fragment(heading: str, body: Element) -> str:
-    """For a notebook: no script, no ids, and a height past which it scrolls."""
+def fragment(heading: str, body: Element, notes: Iterable[str] = ()) -> str:
+    """For a notebook: no script, no ids, and a height past which it scrolls. Notes go below."""
     box = tag("div.ow-box", body, tabindex="0")
     style = tag("style", _asset("display.css"))
     # The last two classes keep a notebook from typesetting what lies between dollar signs.
     root = "div.opweld.tex2jax_ignore.mathjax_ignore"
-    return _text(tag(root, style, tag("p.ow-heading", heading), box))
+    below = (tag("p.ow-note", note) for note in notes)
+    return _text(tag(root, style, tag("p.ow-heading", heading), box, *below))
 
 
 def document(title: str, *content: Content) -> str:

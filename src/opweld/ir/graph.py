@@ -161,6 +161,25 @@ class Node:
         return self.op.kind + name + ("" if self.id is None else f" (id {self.id})")
 
 
+def next_serial() -> int:
+    """A number above the serial of every existing node, and below that of every later one."""
+    return next(_serials)
+
+
+def with_default_name(values: Sequence[Value], name: str, since: int) -> list[Value]:
+    """The values, with each unnamed producer made after serial `since` replaced by a named copy.
+
+    A rewrite uses this to hand the name of the node that it replaces on to the replacement.
+    """
+    renamed: dict[Value, Value] = {}
+    for node in dict.fromkeys(value.producer for value in values):
+        if name and node and node.serial > since and not node.name:
+            copy = Node(node.op, node.inputs, name, node.id, assumptions=node.assumptions)
+            copy.produce(value.type for value in node.outputs)
+            renamed.update(zip(node.outputs, copy.outputs, strict=True))
+    return [renamed.get(value, value) for value in values]
+
+
 class Graph:
     """`layouts` fixes how some inputs and outputs lie in memory; the rest are row-major."""
 

@@ -62,7 +62,7 @@ def lower(
     hints = propagate_layouts(graph, {graph.outputs[key]: view for key, view in outputs.items()})
     context = PlanContext(target, threads, hints)
     context.views.update((graph.inputs[key], view) for key, view in inputs.items())
-    fusions = [f for f in chosen(fusions) if not (f.grouping or f.replacement)]
+    fusions = [f for f in chosen(fusions) if f.patterns and not (f.grouping or f.replacement)]
     stages = [s for part in partition(graph, fusions) for s in _lower(part, fusions, context)]
     messages = {f: m for stage in stages for f, m in _fault_messages(stage, graph, context)}
     stages += _copies_to_outputs(graph, outputs, context)

@@ -1,10 +1,10 @@
-"""Replace matches by other ops."""
+"""Pattern rewriting: replace the matches of patterns by other ops."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from opweld.errors import InternalError, require
-from opweld.ir.graph import KINDS, Graph, Node, Value
+from opweld.ir.graph import KINDS, Graph, Node, Value, next_serial, with_default_name
 from opweld.match.claims import Claims
 from opweld.match.patterns import OneOp, Pattern
 from opweld.match.search import Match, matches_at
@@ -31,7 +31,12 @@ def rule(pattern: Pattern) -> Callable[[Callable[..., Value | None]], Rule]:
 
 def rewrite(graph: Graph, rules: Sequence[Rule]) -> Graph:
     """One sweep, in which no two matches overlap. Without any, the graph itself comes back."""
-    found: dict[Node, tuple[Rule, Match]] = {}
+    return replace_matches(graph, find_matches(graph, rules))
+
+
+def find_matches(graph: Graph, rules: Sequence[Rule]) -> list[tuple[Rule, Match]]:
+    """Disjoint matches that their rules agree to replace. Earlier rules choose first."""
+    found = []
     claims = Claims(graph)
     for each in rules:
         kinds = each.pattern.first_kinds
@@ -40,19 +45,23 @@ def rewrite(graph: Graph, rules: Sequence[Rule]) -> Graph:
                 last = match.nodes[-1]
                 trial = each.build(**match.named) if last.outputs == (match.result,) else None
                 if trial is not None and trial.type == match.result.type:
-                    found[last] = each, match
+                    found.append((each, match))
                     claims.add(match.nodes)
                     break
+    return found
+
+
+def replace_matches(graph: Graph, matches: Sequence[tuple[Rule, Match]]) -> Graph:
+    found = {match.nodes[-1]: (each, match) for each, match in matches}
 
     def replace(node: Node, new: Mapping[Value, Value]) -> list[Value] | None:
         if node not in found:
             return None
         each, match = found[node]
+        start = next_serial()
         result = each.build(**{name: new[value] for name, value in match.named.items()})
         if result is None:
             raise InternalError(f"a rule changed its mind about {node}")
-        if result.producer and not result.producer.name:
-            result.producer.name = node.name
-        return [result]
+        return with_default_name([result], node.name, since=start)
 
     return graph.rebuilt(replace) if found else graph

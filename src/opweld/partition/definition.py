@@ -50,7 +50,7 @@ class Fusion:
             require(self.patterns, "it has no pattern")
             for pattern in self.patterns:
                 require(checked(pattern).first_kinds, "its pattern matches no op")
-            self.rules  # noqa: B018 - they refuse a pattern that ignores attributes
+            self.rules  # noqa: B018 - making a rule checks that it ignores no attribute
 
     @property
     def rules(self) -> list[Rule]:
@@ -67,6 +67,26 @@ class Fusion:
         return f"<Fusion {self.name}, priority {self.priority:d}, kind {self.kind}>"
 
 
+class DisabledRewrite(Fusion):
+    """An entry of a `fusions=` list that matches nothing, and turns off the rewrite of its name.
+
+    The list names the rewrites that are off, not those that are on, so that any list of plain
+    fusions runs them all. The choice goes wherever the list goes, into pickles too.
+    """
+
+    def __init__(self, name: str) -> None:
+        super().__init__(name, priority=0, kind="", patterns=())
+
+    def __post_init__(self) -> None:
+        """Unlike a fusion, it needs no pattern."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return DisabledRewrite, (self.name,)
+
+    def __repr__(self) -> str:
+        return f"<rewrite {self.name}, turned off>"
+
+
 def define(
     priority: int = Tier.USER,
     *,
@@ -81,7 +101,13 @@ def define(
         made = make()
         patterns = tuple(made) if isinstance(made, Sequence) else (made,)
         return Fusion(
-            make.__name__, priority, kind, patterns, engine, grouping, module=make.__module__
+            name=make.__name__,
+            priority=priority,
+            kind=kind,
+            patterns=patterns,
+            engine=engine,
+            grouping=grouping,
+            module=make.__module__,
         )
 
     return decorate
@@ -98,10 +124,10 @@ def replacing(
 
     def decorate(build: Callable[..., Value | None]) -> Fusion:
         made = Fusion(
-            build.__name__,
-            priority,
-            "misc_post_ops",
-            (pattern,),
+            name=build.__name__,
+            priority=priority,
+            kind="misc_post_ops",
+            patterns=(pattern,),
             replacement=build,
             module=build.__module__,
         )
@@ -109,9 +135,8 @@ def replacing(
         try:
             signature.bind(**dict.fromkeys(names))
         except TypeError:
-            given, taken = (
-                ", ".join(sorted(x)) or "nothing" for x in (names, signature.parameters)
-            )
+            given = ", ".join(sorted(names)) or "nothing"
+            taken = ", ".join(sorted(signature.parameters)) or "nothing"
             raise InvalidError(
                 f"the pattern names {given}, but {made.name} takes {taken}"
             ) from None

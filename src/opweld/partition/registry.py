@@ -1,13 +1,17 @@
-"""The fusions that apply unless a compile names its own."""
+"""The fusions and rewrites that apply unless a compile names its own.
+
+Both are turned off by name. If a registered fusion has a rewrite's name, the name means the fusion.
+"""
 
 from collections.abc import Iterable
 from difflib import get_close_matches
 
 from opweld.errors import InvalidError, require
 from opweld.partition.catalogue import CATALOGUE
-from opweld.partition.definition import Engine, Fusion
+from opweld.partition.definition import DisabledRewrite, Engine, Fusion
+from opweld.passes.catalogue import OPTIONAL, REQUIRED
 
-__all__ = ["Fusion", "chosen", "disable", "enable", "register", "select"]
+__all__ = ["Fusion", "chosen", "disable", "enable", "register", "rewrites", "select"]
 
 _registered = {fusion.name: fusion for fusion in CATALOGUE}
 _disabled: set[str] = set()
@@ -24,19 +28,30 @@ def register(fusion: Fusion) -> Fusion:
 
 
 def disable(*names: str) -> None:
-    """Leave these fusions out of every later compile."""
+    """Leave these fusions or rewrites out of every later compile."""
     _disabled.update(_known(names))
 
 
 def enable(*names: str) -> None:
+    """Undo `disable`."""
     _disabled.difference_update(_known(names))
 
 
+def rewrites() -> list[str]:
+    """The names of the built-in rewrites that can be turned off, in the order that they run in."""
+    return list(OPTIONAL)
+
+
 def select(*extra: Fusion, without: Iterable[str] = ()) -> list[Fusion]:
-    """The enabled fusions, with some more and without some, for `fusions=` of one compile."""
+    """The enabled fusions, with some more and without some, for `fusions=` of one compile.
+
+    `without` may name rewrites too. The list has an entry for each rewrite that is turned off.
+    """
     unwanted = _disabled.union(_known([without] if isinstance(without, str) else without))
     fusions = {name: f for name, f in _registered.copy().items() if name not in unwanted}
-    return _by_priority((fusions | {f.name: f for f in _checked(extra)}).values())
+    fusions |= {fusion.name: fusion for fusion in _checked(extra)}
+    off = [DisabledRewrite(n) for n in OPTIONAL if n in unwanted and n not in _registered]
+    return _by_priority([*fusions.values(), *off])
 
 
 def chosen(fusions: Iterable[Fusion] | None, engine: Engine = "cpu") -> list[Fusion]:
@@ -62,9 +77,14 @@ def _checked(fusions: Iterable[Fusion]) -> list[Fusion]:
 def _known(names: Iterable[str]) -> list[str]:
     names = list(names)
     for name in names:
-        if name not in _registered:
-            close = get_close_matches(str(name), _registered, 1)
-            hint = f" (did you mean {close[0]!r}?)" if close else ""
-            known = ", ".join(_registered)
-            raise InvalidError(f"there is no fusion {name!r}{hint}; the fusions are {known}")
+        if name in _registered or name in OPTIONAL:
+            continue
+        if name in REQUIRED:
+            raise InvalidError(f"the rewrite {name!r} cannot be turned off: {REQUIRED[name]}")
+        if name == "compress_weights":
+            raise InvalidError(f"the rewrite {name!r} runs only on request; leave `weights` unset")
+        close = get_close_matches(str(name), [*_registered, *OPTIONAL], 1)
+        hint = f" (did you mean {close[0]!r}?)" if close else ""
+        known = f"the fusions are {', '.join(_registered)}; the rewrites are {', '.join(OPTIONAL)}"
+        raise InvalidError(f"there is no fusion {name!r}{hint}; {known}")
     return names

@@ -24,19 +24,26 @@ def compress_weights(graph: Graph, weights: str) -> Graph:
     known = isinstance(weights, str) and weights in _FORMS
     require(known, f"weights is {weights!r}; it must be one of {', '.join(_FORMS)}, or None")
     narrowed = cache(_FORMS[weights])  # tied weights are compressed once
+    products = set(filter(_has_large_weights, graph.nodes))
 
     def rewrite(node: Node, new: Mapping[Value, Value]) -> tuple[Value, ...] | None:
-        if not isinstance(node.op, MatMul):
+        if node not in products:
             return None
+        assert isinstance(node.op, MatMul)
         src, matrix, *bias = (new[value] for value in node.inputs)
-        large = matrix.constant is not None and matrix.constant.size >= FEWEST_ELEMENTS
-        if not (large and matrix.dtype is f32 and matrix.rank == 2):
-            return None
         op = node.op.replace(transpose_b=False)
         inputs = src, narrowed(matrix, node.op.transpose_b), *bias
         return op.node(inputs, None, node.name, node.id).outputs
 
-    return graph.rebuilt(rewrite)
+    return graph.rebuilt(rewrite) if products else graph
+
+
+def _has_large_weights(node: Node) -> bool:
+    if not isinstance(node.op, MatMul):
+        return False
+    matrix = node.inputs[1]
+    large = matrix.constant is not None and matrix.constant.size >= FEWEST_ELEMENTS
+    return large and matrix.dtype is f32 and matrix.rank == 2
 
 
 def _as_bf16(matrix: Value) -> Value:

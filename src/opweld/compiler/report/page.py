@@ -6,7 +6,7 @@ from dataclasses import replace
 from itertools import islice
 from xml.etree.ElementTree import Element
 
-from opweld.compiler.report.explain import Explanation
+from opweld.compiler.report.explanation import Explanation
 from opweld.compiler.report.profile import Group, Profile
 from opweld.display.flow import Flow, Row
 from opweld.display.markup import Content, bar, document, table, tag
@@ -34,6 +34,7 @@ def page(title: str, notes: Iterable[str], explanation: Explanation, profile: Pr
         _strip(flow),
         tag("div.families.scrolls", _families(flow, profile.seconds)),
         tag("details.kernels", *kernels),
+        *_rewrites(explanation),
         tag("h2", "Partitions"),
         _controls(),
         flow.draw(),
@@ -62,7 +63,7 @@ def _timed(row: Row, work: Group | None, profile: Profile) -> Row:
 
 
 def _strip(flow: Flow) -> Element:
-    """A run from left to right. It is a shortcut for a pointer: the rows say the same."""
+    """A timeline of one run. Screen readers skip it, since the rows hold the same figures."""
     segments = (
         tag(
             "a",
@@ -90,6 +91,13 @@ def _families(flow: Flow, seconds: float) -> Element:
         coloured = tag("div", bar(share, longest), style=colour)
         lines.append([label, str(count), f"{share * seconds * 1e3:.3f}", coloured])
     return table(["pattern", "partitions", "ms", "share"], lines)
+
+
+def _rewrites(explanation: Explanation) -> list[Element]:
+    if not explanation.rewrites:
+        return []
+    lines = ([rewrite.name, rewrite.effect] for rewrite in explanation.rewrites)
+    return [tag("h2", "Rewrites"), tag("div.families.scrolls", table(["rewrite", "effect"], lines))]
 
 
 def _controls() -> Element:

@@ -11,7 +11,7 @@ from xml.etree.ElementTree import Element
 
 import numpy as np
 
-from opweld.compiler.report.explain import counted
+from opweld.compiler.report.explanation import counted
 from opweld.compiler.report.roofline import Peaks, measure_peaks
 from opweld.display.markup import Content, bar, fragment, table, tag
 from opweld.errors import require

@@ -1,15 +1,15 @@
-"""Apply a local rule to each node once, in order: what most passes are."""
+"""Peephole rewriting: apply a local rule to each node once, in topological order."""
 
 from collections.abc import Callable, Collection, Mapping
 from typing import TypeAlias
 
-from opweld.ir.graph import Graph, Node, Value
+from opweld.ir.graph import Graph, Node, Value, with_default_name
 from opweld.ir.op import as_list
 
-Local: TypeAlias = Callable[[Node], Value | list[Value] | None]
+LocalRule: TypeAlias = Callable[[Node], Value | list[Value] | None]
 
 
-def sweep(graph: Graph, rule: Local, only: Collection[Node] | None = None) -> Graph:
+def sweep(graph: Graph, rule: LocalRule, only: Collection[Node] | None = None) -> Graph:
     """`rule` sees each node, or `only` those, with all before it already rewritten.
 
     It returns what replaces the node's outputs, or None. A replacement of another shape or number
@@ -22,15 +22,12 @@ def sweep(graph: Graph, rule: Local, only: Collection[Node] | None = None) -> Gr
     def rewrite(node: Node, new: Mapping[Value, Value]) -> list[Value]:
         copy = node.on([new[value] for value in node.inputs])
         results = _replacement(rule, copy) if only is None or node in only else []
-        for made in (value.producer for value in results):
-            if made and made.serial > copy.serial and not made.name:
-                made.name = node.name
-        return results or list(copy.outputs)
+        return with_default_name(results, node.name, since=copy.serial) or list(copy.outputs)
 
     return graph.rebuilt(rewrite)
 
 
-def _replacement(rule: Local, node: Node) -> list[Value]:
+def _replacement(rule: LocalRule, node: Node) -> list[Value]:
     if (result := rule(node)) is None:
         return []
     results = as_list(result)
