@@ -47,7 +47,7 @@ def test_an_op_that_minds_positions_or_enlarges_stays(after):
     assert is_left_alone(hoist_pointwise, lambda x: after((x @ W).transpose(1, 0)), normal(6, 4))
 
 
-def test_decoding_stays_with_its_reader():
+def test_dequantization_stays_with_its_reader():
     def function(x):
         codes = ops.Quantize(scales=[0.1])(x, dtype="s8")
         return ops.Dequantize(scales=[0.1])(codes.reshape(6, 4)) @ W

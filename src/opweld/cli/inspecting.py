@@ -5,7 +5,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from opweld.cli.job import Job
+from opweld.cli.job import ModelJob
 from opweld.cli.options import Request
 from opweld.cli.report import Report
 from opweld.compiler.report.explanation import Explanation
@@ -21,7 +21,7 @@ MOST_NAMED = 6  # inputs in a page's header: a decoder has dozens
 
 def explain(request: Request, html: str | None, seconds: float) -> Report:
     """`html` is the page's path, or empty for one named after the model."""
-    job = Job(request)
+    job = ModelJob(request)
     program, _ = job.compile()
     if html is None:
         if request.files or request.shapes:  # some inputs get a program of their own
@@ -44,7 +44,7 @@ def explain(request: Request, html: str | None, seconds: float) -> Report:
 
 
 def profile(request: Request, trace: Path | None, seconds: float) -> Report:
-    job = Job(request)
+    job = ModelJob(request)
     program, _ = job.compile()
     measured = program.profile(job.inputs(program.inputs), seconds)
     data = {
@@ -61,7 +61,7 @@ def profile(request: Request, trace: Path | None, seconds: float) -> Report:
 
 
 def verify(request: Request, tolerance: float | None) -> Report:
-    job = Job(request)
+    job = ModelJob(request)
     graph, inputs = instance(job.source, job.inputs(input_types(job.source)))
     verdict = verify_graph(graph, inputs, job.fusions, tolerance, request.threads)
     node = verdict.culprit

@@ -18,7 +18,7 @@ from opweld.partition.registry import select
 from opweld.tensor.dtypes import Array
 
 
-class Job:
+class ModelJob:
     def __init__(self, request: Request) -> None:
         self.request, self.fusions = request, select(without=request.without or ())
         self.source: object = request.model or resnet50()

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from opweld.cli.arrays import save_outputs
-from opweld.cli.job import Job
+from opweld.cli.job import ModelJob
 from opweld.cli.options import Request
 from opweld.cli.report import Report
 from opweld.compiler.report.explanation import counted
@@ -25,7 +25,7 @@ PERCENTILES = {"min": 0, "p50": 50, "p90": 90, "p99": 99, "max": 100}
 
 
 def run(request: Request, check: bool, output: Path | None) -> Report:
-    job = Job(request)
+    job = ModelJob(request)
     program, seconds = job.compile()
     inputs = job.inputs(program.inputs)
     outputs = program.run(inputs)
@@ -47,7 +47,7 @@ def run(request: Request, check: bool, output: Path | None) -> Report:
 
 
 def bench(request: Request, seconds: float, runs: int | None, warmup: int) -> Report:
-    job, before = Job(request), cache.statistics.copy()
+    job, before = ModelJob(request), cache.statistics.copy()
     program, compile_seconds = job.compile()
     kernels = cache.statistics - before
     inputs = job.inputs(program.inputs)
@@ -90,7 +90,7 @@ def _add_arrays(report: Report, side: str, arrays: Mapping[Key, Array]) -> None:
 
 
 def _add_check(
-    report: Report, job: Job, inputs: Mapping[Key, Array], outputs: Mapping[Key, Array]
+    report: Report, job: ModelJob, inputs: Mapping[Key, Array], outputs: Mapping[Key, Array]
 ) -> None:
     """Compressed weights are meant to change the results, so any finite error passes."""
     graph, fed = instance(job.source, inputs)

@@ -18,7 +18,7 @@ BOTTOM = 99999  # below any row, which cuts its lines off at its own height
 
 
 @dataclass
-class Slice:
+class RowEdges:
     """What one row shows of the edges. Each stroke is an SVG path and the row that it comes from.
 
     The dot is at x = 0, and lanes lie to its left.
@@ -39,9 +39,9 @@ def width(lanes: int) -> int:
     return MARGIN + (lanes + 1) * PITCH
 
 
-def route(readers: Sequence[Sequence[int]]) -> tuple[list[Slice], int]:
+def route(readers: Sequence[Sequence[int]]) -> tuple[list[RowEdges], int]:
     """Each row's slice and the number of lanes, given the rows that read each row, in order."""
-    slices = [Slice() for _ in readers]
+    slices = [RowEdges() for _ in readers]
     far = {row: [r for r in found if r > row + 1] for row, found in enumerate(readers)}
     lanes = assign_lanes({row: found[-1] for row, found in far.items() if found})
     for row, found in enumerate(readers):

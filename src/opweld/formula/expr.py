@@ -161,7 +161,7 @@ class Convert(Expr):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Reduce(Expr):
-    """The argument folded over every value of the indices in `over`."""
+    """The argument reduced over every value of the indices in `over`."""
 
     fold: Fold
     over: tuple[Index, ...]

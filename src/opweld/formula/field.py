@@ -183,9 +183,9 @@ def materializing(store: Callable[[Field], Field]) -> Iterator[None]:
         _materializer.reset(token)
 
 
-def stored(place: TensorView) -> Field:
+def stored(view: TensorView) -> Field:
     """The elements of a tensor in memory."""
-    layout = place.layout
+    layout = view.layout
 
     def element(at: At) -> Expr:
         shift = ZERO
@@ -196,7 +196,7 @@ def stored(place: TensorView) -> Field:
                     step = digit if factor.stride == 1 else digit * factor.stride
                     shift = step if shift is ZERO else shift + step
         offset = layout.locate([0 if isinstance(i, Expr) else i for i in at])
-        return Load(layout.dtype.wide, (TRUE, shift), place.buffer, layout.dtype, offset)
+        return Load(layout.dtype.wide, (TRUE, shift), view.buffer, layout.dtype, offset)
 
     return Field(layout.shape, element)
 

@@ -38,8 +38,8 @@ def interpret(field: Field) -> Array:
     loops = tuple(map(Index, field.shape))
     root = field[loops]
     order = list(e.walk([root]))
-    folded = [i for expr in order if isinstance(expr, e.Reduce) for i in expr.over]
-    axes = list(dict.fromkeys([*loops, *folded]))
+    reduced = [i for expr in order if isinstance(expr, e.Reduce) for i in expr.over]
+    axes = list(dict.fromkeys([*loops, *reduced]))
     values: dict[e.Expr, Array] = {}
     with np.errstate(all="ignore"):
         for expr in order:

@@ -16,7 +16,7 @@ Axis: TypeAlias = Annotated[int, "axis"]
 Axes: TypeAlias = tuple[Axis, ...]
 Ints: TypeAlias = tuple[int, ...]
 Floats: TypeAlias = tuple[float, ...]
-Sizes: TypeAlias = tuple[Dim, ...]
+Dims: TypeAlias = tuple[Dim, ...]
 
 REQUIRED: Any = object()
 

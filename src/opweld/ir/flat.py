@@ -9,7 +9,7 @@ from opweld.tensor.shapes import Assumption
 
 
 @dataclass(frozen=True)
-class Step:
+class FlatNode:
     op: Op
     inputs: tuple[int, ...]
     outputs: tuple[int, ...]
@@ -22,7 +22,7 @@ class Flat:
     """Values have no producers here, and are referred to by their positions."""
 
     values: tuple[Value, ...]
-    steps: tuple[Step, ...]
+    steps: tuple[FlatNode, ...]
     inputs: dict[Key, int]
     outputs: dict[Key, int]
     layouts: dict[Key, Layout]
@@ -33,7 +33,9 @@ class Flat:
         values = dict.fromkeys([*graph.readers, *graph.outputs.values()])
         number = {value: at for at, value in enumerate(values)}.__getitem__
         steps = (
-            Step(n.op, tuple(map(number, n.inputs)), tuple(map(number, n.outputs)), n.name, n.id)
+            FlatNode(
+                n.op, tuple(map(number, n.inputs)), tuple(map(number, n.outputs)), n.name, n.id
+            )
             for n in graph.nodes
         )
         return cls(

@@ -17,7 +17,7 @@ from opweld.kernels.context import PlanContext
 from opweld.kernels.dispatch import plan_region
 from opweld.kernels.region import Region
 from opweld.lowering.layout_propagation import propagate_layouts
-from opweld.partition.driver import Partition, partition
+from opweld.partition.driver import OpGroup, partition
 from opweld.partition.registry import Fusion, chosen
 from opweld.runtime.kernel import Kernel
 from opweld.support.log import log
@@ -71,7 +71,7 @@ def lower(
     )
 
 
-def _lower(part: Partition, fusions: list[Fusion], context: PlanContext) -> list[Stage]:
+def _lower(part: OpGroup, fusions: list[Fusion], context: PlanContext) -> list[Stage]:
     """If no kernel takes the partition whole, its ops are partitioned without that pattern."""
     pattern, first = part.fusion.name if part.fusion else "", part.nodes[0]
     stage = Stage(nodes=part.nodes, pattern=pattern, near_misses=part.near_misses)
@@ -87,7 +87,7 @@ def _lower(part: Partition, fusions: list[Fusion], context: PlanContext) -> list
     return [replace(stage, kernels=tuple(kernels), layouts=layouts)]
 
 
-def _split(part: Partition, fusions: list[Fusion], context: PlanContext) -> list[Stage]:
+def _split(part: OpGroup, fusions: list[Fusion], context: PlanContext) -> list[Stage]:
     fusions = [
         replace(fusion, patterns=others) if fusion is part.fusion else fusion
         for fusion in fusions

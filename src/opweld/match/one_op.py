@@ -177,4 +177,5 @@ def _unmet(test: Callable[..., object]) -> str:
         code = test.__code__
         return f"it fails the test at {Path(code.co_filename).name}:{code.co_firstlineno}"
     summary = (test.__doc__ or "").strip().partition("\n")[0].rstrip(".")
-    return f"it fails {test.__name__}" + f" ({summary[:1].lower()}{summary[1:]})" * bool(summary)
+    reason = f" ({summary[:1].lower()}{summary[1:]})" if summary else ""
+    return f"it fails {test.__name__}{reason}"

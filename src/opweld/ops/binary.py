@@ -17,7 +17,9 @@ class Broadcasting(Pointwise, abstract=True):
     auto_broadcast: Literal["numpy", "none"] = "numpy"
 
     def check(self, first: TensorType, *others: TensorType) -> None:
-        for other in others if self.auto_broadcast == "none" else ():
+        if self.auto_broadcast != "none":
+            return
+        for other in others:
             shapes = f"{show(first.shape)} and {show(other.shape)}"
             require(may_match(first.shape, other.shape), f"{shapes} differ; set auto_broadcast")
 

@@ -84,7 +84,7 @@ class Sloped(PerChannel, abstract=True):
         return (1,) * (rank - len(slope) - after) + slope + (1,) * after
 
     def check_slope(self, src: TensorType, slope: TensorType) -> None:
-        along = "the channels of " * (slope.rank == 1 and self.by_channel)
+        along = "the channels of " if slope.rank == 1 and self.by_channel else ""
         found = f"slope is {show(slope.shape)}, which does not broadcast to {along}"
         fits = may_stretch(self.aligned(slope.shape, src.rank), src.shape)
         require(fits, found + show(src.shape))

@@ -15,7 +15,7 @@ from opweld.errors import UnsupportedError, require
 from opweld.formula import operators as f
 from opweld.formula.expr import Expr, as_expr
 from opweld.formula.field import At, Field
-from opweld.ir.attributes import Floats, Sizes
+from opweld.ir.attributes import Dims, Floats
 from opweld.ir.graph import TensorType
 from opweld.ir.ports import Ports
 from opweld.ops.channels import PerChannel, require_shape
@@ -59,7 +59,7 @@ class Resampling(PerChannel, abstract=True):
 
     mode: Literal["nearest", "linear", "bilinear", "trilinear"]
     coordinate_transformation_mode: Literal["half_pixel", "align_corners"] = "half_pixel"
-    sizes: Sizes | None = None
+    sizes: Dims | None = None
     scales: Floats | None = None
 
     def check_attributes(self) -> None:

@@ -47,7 +47,9 @@ class MatMul(Op):
         require(src.rank and weights.rank, f"{operands}: a scalar is not a matrix; use Multiply")
         a, b = self.left(src.shape, 1), self.right(weights.shape, 1)
         require(may_equal(a[-1], b[-2]), f"{operands}: {a[-1]} columns do not meet {b[-2]} rows")
-        shape = broadcast(a[:-2], b[:-2]) + a[-2:-1] * (src.rank > 1) + b[-1:] * (weights.rank > 1)
+        rows = a[-2:-1] if src.rank > 1 else ()
+        columns = b[-1:] if weights.rank > 1 else ()
+        shape = broadcast(a[:-2], b[:-2]) + rows + columns
         if bias is not None:
             fits = may_stretch(bias.shape, shape or (1,))
             require(fits, f"bias {show(bias.shape)} does not broadcast to {show(shape)}")

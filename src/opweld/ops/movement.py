@@ -7,7 +7,7 @@ import numpy as np
 from opweld.errors import require
 from opweld.formula.expr import Expr
 from opweld.formula.field import At, Field
-from opweld.ir.attributes import Axes, Axis, Ints, Sizes
+from opweld.ir.attributes import Axes, Axis, Dims, Ints
 from opweld.ir.graph import TensorType
 from opweld.ir.op import Op, View
 from opweld.ir.ports import Ports
@@ -27,7 +27,7 @@ class StaticReshape(View):
 
     ports = _SAME_TYPE
     needs_row_major = True
-    shape: Sizes
+    shape: Dims
     special_zero: bool
 
     def check_attributes(self) -> None:
@@ -95,7 +95,7 @@ class Expand(View):
     """Broadcast to `shape`."""
 
     ports = _SAME_TYPE
-    shape: Sizes
+    shape: Dims
 
     def output_shape(self, src: TensorType) -> Shape:
         fits = may_stretch(src.shape, self.shape) and all(may_fit(0, n) for n in self.shape)
@@ -116,15 +116,16 @@ class Slice(View):
     """On each axis, `shape` elements from `starts` on, `steps` apart."""
 
     ports = _SAME_TYPE
-    starts: Sizes
-    shape: Sizes
+    starts: Dims
+    shape: Dims
     steps: Ints
 
     def output_shape(self, src: TensorType) -> Shape:
         counts = {len(self.starts), len(self.shape), len(self.steps), src.rank}
         require(len(counts) == 1, f"starts, shape and steps must each have {src.rank} entries")
         for size, (start, count, step) in zip(src.shape, self._ranges(), strict=True):
-            low, high = (start, start + (count - 1) * step)[:: 1 if step > 0 else -1]
+            last = start + (count - 1) * step
+            low, high = (start, last) if step > 0 else (last, start)
             bounds = (0, count), (0, low), (high + 1, size)
             inside = count == 0 or all(may_fit(*pair) for pair in bounds)
             require(step and inside, f"{count} elements from {start} by {step} leave {size}")

@@ -6,7 +6,7 @@ from opweld.errors import require
 from opweld.formula.expr import Expr, as_expr
 from opweld.formula.field import At, Field
 from opweld.formula.operators import clip, minimum
-from opweld.ir.attributes import Sizes
+from opweld.ir.attributes import Dims
 from opweld.ir.graph import TensorType
 from opweld.ir.op import Op
 from opweld.ir.ports import Ports
@@ -24,8 +24,8 @@ class Pad(Op):
     """
 
     ports = Ports("src: T, value?: T -> dst: T", T=ALL)
-    before: Sizes
-    after: Sizes
+    before: Dims
+    after: Dims
     mode: Literal["constant", "edge", "reflect", "wrap"] = "constant"
 
     def check(self, src: TensorType, value: TensorType | None = None) -> None:

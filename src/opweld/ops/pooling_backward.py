@@ -10,7 +10,7 @@ from opweld.errors import require
 from opweld.formula import operators as f
 from opweld.formula.expr import TRUE, Expr, as_expr
 from opweld.formula.field import At, Field
-from opweld.ir.attributes import Sizes
+from opweld.ir.attributes import Dims
 from opweld.ir.graph import TensorType
 from opweld.ir.ports import Ports
 from opweld.ops.channels import require_shape
@@ -56,7 +56,7 @@ class AvgPoolBackward(Averaging):
 
     ports = Ports("diff_dst: T, src_shape?: I -> diff_src: T", T=FLOATS, I=(s32, s64))
     attribute_inputs: ClassVar[dict[int, str]] = {1: "src_shape"}
-    src_shape: Sizes | None = None
+    src_shape: Dims | None = None
 
     def check_types(self, inputs: Sequence[DType], outputs: Sequence[DType]) -> None:
         rule = "src_shape is required, as an attribute or as a second input"

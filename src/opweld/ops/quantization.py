@@ -132,7 +132,8 @@ class Dynamic(Scaling, abstract=True):
     def parameters(self, src: Field, *inputs: Field) -> tuple[Field, Field | None]:
         scales, *zeros = inputs
         if zeros and isinstance(first := zeros[0][(0,) * zeros[0].rank], Constant):
-            zeros = zeros * (first.value != 0 or product(zeros[0].shape) != 1)
+            is_single_zero = first.value == 0 and product(zeros[0].shape) == 1
+            zeros = [] if is_single_zero else zeros
         spread = self._by_group if self.qtype == "per_group" else self._spread
         return spread(scales, src.shape), spread(zeros[0], src.shape) if zeros else None
 

@@ -55,7 +55,7 @@ class Scatter(Op, abstract=True):
 
 
 class ScatterElements(Scatter):
-    """`src`, with `updates` put (or folded in, by `reduction`) where GatherElements would read."""
+    """`src`, with `updates` put (or combined, by `reduction`) where GatherElements would read."""
 
     axis: Axis = 0
 
@@ -68,7 +68,7 @@ class ScatterElements(Scatter):
 
 
 class ScatterND(Scatter):
-    """`src`, with `updates` put (or folded in, by `reduction`) where GatherND would read."""
+    """`src`, with `updates` put (or combined, by `reduction`) where GatherND would read."""
 
     def updates_shape(self, src: TensorType, indices: TensorType) -> Shape:
         return slices_shape(src.shape, indices.shape)

@@ -14,7 +14,7 @@ from typing import Any, ClassVar, Literal, Self
 import numpy as np
 
 from opweld.errors import InvalidError, require
-from opweld.ir.attributes import Ints, Sizes
+from opweld.ir.attributes import Dims, Ints
 from opweld.ir.graph import TensorType, Value
 from opweld.ir.ports import Ports
 from opweld.ops.convolution import Convolution
@@ -147,7 +147,7 @@ class BackwardWeightsLike(Adjoint, abstract=True):
     ports = Ports("src: T, diff_dst: T, weights_shape?: s32 -> diff_weights: T", T=FLOATS)
     attribute_inputs: ClassVar[dict[int, str]] = {2: "weights_shape"}
     image_input: ClassVar[int]  # the other of the first two is the response
-    weights_shape: Sizes | None = None
+    weights_shape: Dims | None = None
 
     def output_shape(self, src: TensorType, diff_dst: TensorType) -> Shape:
         shape, at = self.stated("weights_shape"), self.image_input
@@ -177,7 +177,9 @@ class Transposed(Adjoint, abstract=True):
         """What is cut from each end of each axis. "Same" makes the image `strides` times as big."""
         rank = len(weights)
         taps = permuted(weights, self.forward.weights_order(rank))[2:]
-        names = ["strides", "dilations", *["pads_begin", "pads_end"] * (self.auto_pad == "none")]
+        names = ["strides", "dilations"]
+        if self.auto_pad == "none":
+            names += ["pads_begin", "pads_end"]
         for name in names:
             entries, wanted = getattr(self, name), f"one entry for each of {rank - 2} spatial axes"
             require(len(entries) == rank - 2, f"{name} is {show(entries)}; it needs {wanted}")
@@ -185,8 +187,10 @@ class Transposed(Adjoint, abstract=True):
             return list(zip(self.pads_begin, self.pads_end, strict=True))
         pads = []
         for count, stride, dilation in zip(taps, self.strides, self.dilations, strict=True):
-            total = maximum((count - 1) * dilation + 1 - stride, 0) * (self.auto_pad != "valid")
-            before = (total + (self.auto_pad == "same_lower")) // 2
+            total = (
+                0 if self.auto_pad == "valid" else maximum((count - 1) * dilation + 1 - stride, 0)
+            )
+            before = (total + 1) // 2 if self.auto_pad == "same_lower" else total // 2
             pads.append((before, total - before))
         return pads
 
@@ -255,7 +259,7 @@ class ConvolutionBackwardData(BackwardDataLike):
     ports = Ports("diff_dst: T, weights: T, dst_shape?: s32 -> diff_src: T", T=FLOATS)
     attribute_inputs: ClassVar[dict[int, str]] = {2: "dst_shape"}
     weights_format: Literal["OIX", "XIO"] = "XIO"
-    dst_shape: Sizes | None = None
+    dst_shape: Dims | None = None
 
     def output_shape(self, diff_dst: TensorType, weights: TensorType) -> Shape:
         image = TensorType(diff_dst.dtype, self.stated("dst_shape"))

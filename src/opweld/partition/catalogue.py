@@ -50,11 +50,11 @@ MOST_REPEATED = 8  # producers that a norm computes again in each of its passes
 
 views = repeat(having(View), at_most=3)
 conversions = repeat(having(View, Cast).where(is_conversion).given(c.is_unshared), at_most=3)
-decoded = having(DequantizeOp).given(c.is_unshared) >> conversions
-operand = optional(decoded)
+dequantized = having(DequantizeOp).given(c.is_unshared) >> conversions
+operand = optional(dequantized)
 prepared = anything(c.is_source) >> repeat(having(View, QuantizeOp), at_most=4)
 weights = either(
-    optional(prepared) >> decoded,
+    optional(prepared) >> dequantized,
     having(Cast).where(c.widens).given(c.is_unshared) >> views,
     anything(),
 )
@@ -76,8 +76,8 @@ cheap_producers = producers(
 follower = having(Pointwise).exposing(1).given(c.keeps_shape).given(c.runs_as_often)  # 1: a mask
 # Dequantisation belongs to its reader, so it comes along only if that is a post-op too.
 post_op = follower.but(DequantizeOp)
-decoding_follower = follower.given(c.leaves_codes_to_products).of(rest=operand)
-post_ops = subgraph(decoding_follower, at_most=MOST_OPS) >> anything(c.is_not_decoded)
+dequantizing_follower = follower.given(c.leaves_dequantize_to_products).of(rest=operand)
+post_ops = subgraph(dequantizing_follower, at_most=MOST_OPS) >> anything(c.is_not_dequantized)
 # A result that others read too can still be prepared for the next product, as in pre-activation.
 second_result = optional(
     exposed()
@@ -162,7 +162,7 @@ def reduction() -> list[Pattern]:
 @define(Tier.ANCHORED)
 def concat() -> list[Pattern]:
     """A plain one runs no kernel if its producers write straight into it."""
-    return [having(Concat).of(rest=decoded) >> post_ops, having(Concat)]
+    return [having(Concat).of(rest=dequantized) >> post_ops, having(Concat)]
 
 
 @define(Tier.ANCHORED)

@@ -39,13 +39,13 @@ def runs_as_often(node: Node, match: State) -> bool:
     return is_constant(node.outputs[0]) == is_constant(match.nodes[0].outputs[0])
 
 
-def leaves_codes_to_products(node: Node, match: State) -> bool:
-    """Codes are decoded early only for ops that would not read them faster themselves."""
+def leaves_dequantize_to_products(node: Node, match: State) -> bool:
+    """A dequantisation is a post-op only if no reader could use the quantised values itself."""
     readers = match.graph.readers[node.outputs[0]] if isinstance(node.op, DequantizeOp) else []
     return all(isinstance(r.op, Pointwise) and not isinstance(r.op, Cast) for r in readers)
 
 
-def is_not_decoded(value: Value) -> bool:
+def is_not_dequantized(value: Value) -> bool:
     return not (value.producer and isinstance(value.producer.op, DequantizeOp))
 
 

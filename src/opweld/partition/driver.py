@@ -20,7 +20,7 @@ from opweld.support.log import log
 
 
 @dataclass(frozen=True)
-class Partition:
+class OpGroup:
     nodes: tuple[Node, ...]
     outputs: tuple[Value, ...]
     fusion: Fusion | None = None  # None for an op that no pattern took
@@ -30,7 +30,7 @@ class Partition:
 
 def partition(
     graph: Graph, fusions: Iterable[Fusion] | None = None, engine: Engine = "cpu"
-) -> list[Partition]:
+) -> list[OpGroup]:
     """Partitions that hold each op once, producers first. With no fusions, each op has its own."""
     claims = Claims(graph)
     makers: dict[Node, tuple[Fusion, Pattern]] = {}
@@ -48,7 +48,7 @@ def partition(
                 makers[match.nodes[-1]] = fusion, pattern
                 log.info("%s takes %s", fusion.name, list(match.nodes))
 
-    def finished(nodes: tuple[Node, ...]) -> Partition:
+    def finished(nodes: tuple[Node, ...]) -> OpGroup:
         inside = set(nodes)
         made = (value for node in nodes for value in node.outputs)
         outputs = tuple(value for value in made if is_needed_outside(value, inside, graph))
@@ -57,7 +57,7 @@ def partition(
         for note in notes:
             log.debug("near miss: %s", note)
         fusion, pattern = makers.get(nodes[-1], (None, None))
-        return Partition(nodes, outputs, fusion, pattern, notes)
+        return OpGroup(nodes, outputs, fusion, pattern, notes)
 
     return [finished(nodes) for nodes in _in_order(claims)]
 

@@ -1,4 +1,4 @@
-"""Apply rotary position embeddings in one pass over the heads.
+"""Canonicalise RoPE (rotary position embedding), so that it is one pass over the heads.
 
 Before: `x * cos + Concat(-x[h:], x[:h]) * sin` negates one half, copies the other, and only then
         multiplies.

@@ -1,4 +1,4 @@
-"""Keep one of each: common subexpressions, and constants that are stored twice.
+"""Common subexpression elimination (CSE), and deduplication of constants.
 
 Before: any graph, perhaps with a mask rebuilt in every layer and tied weights in two arrays.
 After:  no two nodes apply one op to the same values, and equal constants are one value.

@@ -1,4 +1,4 @@
-"""Give each reader of a dequantised tensor its own copy of the dequantising op.
+"""Duplicate Dequantize: give each reader its own copy, which it can fuse.
 
 Before: one Dequantize, perhaps followed by a cast, may feed several ops, and so fuses with none.
         So may a cast that widens the weights of several products.

@@ -1,4 +1,4 @@
-"""Leave as codes what is only moved or compared between two equal quantisations.
+"""QDQ elimination: drop a Dequantize and an equal Quantize around ops that only move data.
 
 Before: codes are dequantised, viewed, joined or max-pooled, and quantised with the same parameters.
 After:  those ops run on the codes, which they would get back unchanged.
@@ -22,12 +22,12 @@ def eliminate_qdq(graph: Graph) -> Graph:
         value = node.inputs[0]
         return len(graph.readers[value]) == 1 and value not in graph.results
 
-    encoders = (node for node in graph.nodes if isinstance(node.op, QuantizeOp))
-    return sweep(graph, _without_floats, set(filter(is_private, encoders)))
+    quantizes = (node for node in graph.nodes if isinstance(node.op, QuantizeOp))
+    return sweep(graph, _without_floats, set(filter(is_private, quantizes)))
 
 
-def _without_floats(encoder: Node) -> Value | None:
-    wanted, dtype = _parameters(encoder), encoder.outputs[0].dtype
+def _without_floats(quantize: Node) -> Value | None:
+    wanted, dtype = _parameters(quantize), quantize.outputs[0].dtype
     if wanted is None or dtype not in (s8, u8):
         return None
     scale, zero = wanted
@@ -35,16 +35,16 @@ def _without_floats(encoder: Node) -> Value | None:
         return None
     movers = (View, Concat, MaxPool) if scale > 0 else (View, Concat)
 
-    def codes_of(value: Value, depth: int) -> Value | None:
-        if decoder := made_by(value, DequantizeOp):
-            same = _parameters(decoder) == wanted and value.dtype is f32
-            return decoder.inputs[0] if same and decoder.inputs[0].dtype is dtype else None
+    def quantized_form(value: Value, depth: int) -> Value | None:
+        if dequantize := made_by(value, DequantizeOp):
+            same = _parameters(dequantize) == wanted and value.dtype is f32
+            return dequantize.inputs[0] if same and dequantize.inputs[0].dtype is dtype else None
         if not (depth and (node := made_by(value, *movers))):
             return None
-        inputs = [codes_of(operand, depth - 1) for operand in node.inputs]
+        inputs = [quantized_form(operand, depth - 1) for operand in node.inputs]
         return None if None in inputs else node.op(*inputs, name=node.name)
 
-    return codes_of(encoder.inputs[0], DEEPEST)
+    return quantized_form(quantize.inputs[0], DEEPEST)
 
 
 def _parameters(node: Node) -> tuple[float, int] | None:

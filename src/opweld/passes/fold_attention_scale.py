@@ -1,4 +1,4 @@
-"""Move constant scales from queries and keys onto the scores.
+"""Fold the attention scale: move constant factors from queries and keys onto the scores.
 
 Before: Q and K may each be multiplied by a number, which takes a pass over the whole cache of keys.
 After:  the scores are multiplied once, inside the attention kernel.

@@ -1,4 +1,4 @@
-"""Compute what depends on constants alone.
+"""Constant folding: compute what depends on constants alone.
 
 Before: any graph.
 After:  small results and views of constants are constants. Large ones are left to generated code,

@@ -1,4 +1,4 @@
-"""Move pointwise ops ahead of reshapes and transposes, where they can be an epilogue.
+"""Hoist pointwise ops over reshapes and transposes, so that they can be an epilogue.
 
 Before: views may part an op from its post-ops, as in Reshape, MatMul, Reshape, GELU.
 After:  the post-ops follow it directly, on other operands viewed to match, and the views come last.
@@ -24,7 +24,7 @@ def hoist_pointwise(graph: Graph) -> Graph:
         steps = not isinstance(value.producer.op, View)
         return steps + max(map(depth, value.producer.inputs), default=0)
 
-    def lift(node: Node) -> Value | None:
+    def hoist(node: Node) -> Value | None:
         for value in node.outputs:
             depth(value)
         if not is_movable(node):
@@ -32,13 +32,13 @@ def hoist_pointwise(graph: Graph) -> Graph:
         whole = [value for value in node.inputs if value.shape == node.outputs[0].shape]
         # The operand that is ready last is the one whose kernel can take this op.
         main = max(whole, key=depth, default=None)
-        # Codes stay apart from their decoding, which belongs with the product that reads it.
-        return _lifted(node, main) if main and depth(main) and main.dtype.is_float else None
+        # A dequantisation is not hoisted, since it fuses into the product that reads it.
+        return _hoisted(node, main) if main and depth(main) and main.dtype.is_float else None
 
-    return sweep(graph, lift)
+    return sweep(graph, hoist)
 
 
-def _lifted(node: Node, main: Value) -> Value | None:
+def _hoisted(node: Node, main: Value) -> Value | None:
     """Over all the views or none: stopping halfway gains no epilogue."""
     run = views_behind(main, LONGEST_RUN)
     if not run or made_by(run[0].inputs[0], View):

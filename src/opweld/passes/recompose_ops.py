@@ -1,4 +1,4 @@
-"""Turn ops that exporters spell out back into single ones.
+"""Op recomposition: turn ops that exporters decompose back into single ones.
 
 Before: LayerNorm, RMSNorm and GELU may be chains of simple ops.
 After:  each is one op. A norm's scale and shift stay post-ops, so they broadcast as they did.

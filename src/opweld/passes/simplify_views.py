@@ -88,6 +88,9 @@ def _shortest(src: TensorType, run: tuple[tuple[Op, Shape], ...]) -> list[Op] | 
     if Layout.dense(shape, src.dtype, order).factors != layout.factors:
         return None
     between = tuple(shape[axis] for axis in order)
-    reshape: list[Op] = [StaticReshape(shape=between, special_zero=False)]
-    transpose: list[Op] = [StaticTranspose(order=tuple(map(order.index, range(len(order)))))]
-    return reshape * (between != src.shape) + transpose * permutes
+    shortest: list[Op] = []
+    if between != src.shape:
+        shortest.append(StaticReshape(shape=between, special_zero=False))
+    if permutes:
+        shortest.append(StaticTranspose(order=tuple(map(order.index, range(len(order))))))
+    return shortest

@@ -181,7 +181,9 @@ class LogicalTensor:
             words.append(self.layout.tag or f"#{self.layout_id}")
         elif self.strides is not None:
             words.append(_show(self.strides))
-        return " ".join(words + [self.property] * (self.property != "undef"))
+        if self.property != "undef":
+            words.append(self.property)
+        return " ".join(words)
 
 
 def as_id(id: Any, noun: str) -> int:
