@@ -161,7 +161,7 @@ class _End:
     def checked(self, name: str, buffer: object) -> Array:
         array = buffer if type(buffer) is np.ndarray else _as_array(name, buffer)
         if array.dtype != self.dtype:
-            packing = ", two values to a byte" * (self.layout.dtype.bits == 4)
+            packing = ", two values to a byte" if self.layout.dtype.bits == 4 else ""
             wanted = f"{self.layout} needs {self.dtype}{packing}"
             raise InvalidError(f"{name} is {array.dtype}; {wanted}")
         if array.nbytes < self.nbytes:

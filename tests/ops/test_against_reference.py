@@ -10,7 +10,7 @@ import pytest
 import opweld
 from opweld import fusion, ops
 from opweld.compiler.pipeline import compile_graph
-from opweld.ir.graph import Graph
+from opweld.ir.graph import IRGraph
 from opweld.jit.target import TARGETS, host
 from opweld.kernels.context import PlanContext
 from opweld.kernels.generic import plan_generic
@@ -61,7 +61,7 @@ def test_on_any_strides(kind):
         expected, inner = graph.reference(feed), graph.to_ir()
         blank = {key: np.full_like(array, 77) for key, array in expected.items()}
         placed = {key: scattered(dice, array) for key, array in (feed | blank).items()}
-        inner = Graph(inner.inputs, inner.outputs, {key: p[0] for key, p in placed.items()})
+        inner = IRGraph(inner.inputs, inner.outputs, {key: p[0] for key, p in placed.items()})
         program = compile_graph(inner, threads=2, target=TARGETS[dice.pick(*TARGETS)].hosted())
         got = program.run({k: placed[k][1] for k in feed}, out={k: placed[k][1] for k in blank})
         for key, array in expected.items():

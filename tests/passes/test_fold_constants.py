@@ -1,7 +1,7 @@
 import numpy as np
 
 from opweld import ops
-from opweld.ir.graph import Graph
+from opweld.ir.graph import IRGraph
 from opweld.passes.fold_constants import MOST_ELEMENTS, fold_constants
 from tests.helpers import normal
 from tests.passes.rewriting import is_left_alone, kinds, rewritten
@@ -28,7 +28,7 @@ def test_what_numpy_would_need_much_memory_for_is_not_folded():
     pool = ops.MaxPool(kernel=[1], strides=[10**12], pads_begin=[10**12], pads_end=[0])
     repeated = ops.Expand(shape=(2**40, 2))(normal(2))
     for value in (pool(normal(1, 2, 1)), repeated.reshape(-1)):
-        assert len(fold_constants(Graph({}, {"y": value})).nodes) == 1
+        assert len(fold_constants(IRGraph({}, {"y": value})).nodes) == 1
 
 
 def test_symbolic_sizes_are_not_folded():

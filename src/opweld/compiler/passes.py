@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 from opweld.compiler.report.explanation import AppliedRewrite
-from opweld.ir.graph import Graph
+from opweld.ir.graph import IRGraph
 from opweld.match.rewrite import find_matches, replace_matches
 from opweld.partition.definition import DisabledRewrite, Fusion
 from opweld.passes.catalogue import PASSES
@@ -18,10 +18,10 @@ from opweld.passes.duplicate_dequantize import duplicate_dequantize
 
 
 def run_passes(
-    graph: Graph, fusions: Sequence[Fusion], weights: str | None
-) -> tuple[Graph, list[AppliedRewrite]]:
+    graph: IRGraph, fusions: Sequence[Fusion], weights: str | None
+) -> tuple[IRGraph, list[AppliedRewrite]]:
     """The rewritten graph, and the rewrites that changed it, in order."""
-    passes: list[tuple[str, Callable[[Graph], Graph]]] = [(p.__name__, p) for p in PASSES]
+    passes: list[tuple[str, Callable[[IRGraph], IRGraph]]] = [(p.__name__, p) for p in PASSES]
     if weights is not None:
         passes.append(("compress_weights", partial(compress_weights, weights=weights)))
         passes.append(("duplicate_dequantize", duplicate_dequantize))  # for tied weights
@@ -35,7 +35,9 @@ def run_passes(
     return graph, applied
 
 
-def _run_user_rules(graph: Graph, fusions: Sequence[Fusion]) -> tuple[Graph, list[AppliedRewrite]]:
+def _run_user_rules(
+    graph: IRGraph, fusions: Sequence[Fusion]
+) -> tuple[IRGraph, list[AppliedRewrite]]:
     """All rules share one sweep, so that none sees another's result."""
     rules = [(rule, fusion.name) for fusion in fusions for rule in fusion.rules]
     matches = find_matches(graph, [rule for rule, _ in rules])

@@ -10,7 +10,7 @@ from opweld.compiler.passes import run_passes
 from opweld.compiler.report.explain import explain
 from opweld.compiler.scheduled import Interface, Scheduled
 from opweld.errors import require
-from opweld.ir.graph import Graph, Key, Value
+from opweld.ir.graph import IRGraph, Key, Value
 from opweld.ir.signature import Signature, as_array, check_names
 from opweld.jit.target import Target, host
 from opweld.lowering.lower import lower
@@ -24,7 +24,7 @@ from opweld.tensor.shapes import show
 
 
 def compile_graph(
-    graph: Graph,
+    graph: IRGraph,
     constants: Mapping[Key, object] | None = None,
     threads: int | None = None,
     target: Target | None = None,
@@ -43,7 +43,7 @@ def compile_graph(
 
 
 def _compile(
-    graph: Graph,
+    graph: IRGraph,
     threads: int,
     target: Target,
     progress: Progress | None,
@@ -73,7 +73,7 @@ def _compile(
     return Scheduled(interface, Executor(executable), explanation)
 
 
-def bind_constants(graph: Graph, constants: Mapping[Key, object]) -> Graph:
+def bind_constants(graph: IRGraph, constants: Mapping[Key, object]) -> IRGraph:
     require(isinstance(constants, Mapping), "constants must be a dict from input names to arrays")
     check_names(constants, graph.inputs, "input")
     bound = {}

@@ -11,7 +11,7 @@ from opweld.support.imports import importing
 from opweld.tensor.dtypes import Array
 
 if TYPE_CHECKING:
-    from opweld.compiler.report.explain import Explanation
+    from opweld.compiler.report.explanation import Explanation
     from opweld.compiler.report.profile import Profile
 
 Reduction: TypeAlias = Callable[[], tuple[Any, ...]]  # gives what `__reduce__` returns

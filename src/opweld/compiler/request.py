@@ -20,7 +20,7 @@ from opweld.compiler.program import Program
 from opweld.compiler.specialize import Template, compile_template, frozen_constants, picklable
 from opweld.errors import UnsupportedError, require
 from opweld.ir.flat import Flat
-from opweld.ir.graph import Graph, Key
+from opweld.ir.graph import IRGraph, Key
 from opweld.partition.registry import Fusion
 from opweld.support.locks import new_lock
 from opweld.tensor.dtypes import Array
@@ -49,9 +49,9 @@ class CompileRequest:
 
     @classmethod
     def of(
-        cls, source: Graph | Template, constants: Mapping[Key, object], options: Options
+        cls, source: IRGraph | Template, constants: Mapping[Key, object], options: Options
     ) -> "CompileRequest":
-        if not isinstance(source, Graph):
+        if not isinstance(source, IRGraph):
             return cls(source, frozen_constants(source, constants), options)
         flat = Flat.of(bind_constants(source, constants))
         return cls(flat, {}, options, _checksum(flat))
@@ -97,8 +97,10 @@ def _load(version_check: None, request: CompileRequest) -> Program:
 
 
 def _checksum(source: Flat | Template) -> int:
+    if not isinstance(source, Flat):
+        return 0
     checksum = 0
-    for value in source.values if isinstance(source, Flat) else ():
+    for value in source.values:
         if value.constant is not None:
             span = TensorView.constant(value.constant).buffer.data
             checksum = zlib.crc32(np.asarray(span).view(np.uint8).data, checksum)

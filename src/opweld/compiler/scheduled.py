@@ -25,7 +25,7 @@ from opweld.tensor.dtypes import Array
 from opweld.tensor.layout import Layout
 
 if TYPE_CHECKING:
-    from opweld.compiler.report.explain import Explanation
+    from opweld.compiler.report.explanation import Explanation
 
 Shapes: TypeAlias = tuple[tuple[int, ...], ...]  # of the inputs, in order
 NumpyBinding: TypeAlias = Binding[Array, NumpySpec]

@@ -11,10 +11,10 @@ from typing import Any, Protocol, TypeVar
 
 from opweld.compiler.program import Program, Reduction
 from opweld.compiler.program_cache import ProgramCache
-from opweld.compiler.report.explain import Explanation
+from opweld.compiler.report.explanation import Explanation
 from opweld.compiler.scheduled import Scheduled
 from opweld.errors import InvalidError, UnsupportedError, require
-from opweld.ir.graph import Graph, Key, TensorType
+from opweld.ir.graph import IRGraph, Key, TensorType
 from opweld.ir.signature import ShapeError, Signature, as_array, check_names
 from opweld.support.locks import new_lock
 from opweld.tensor.dims import Shape
@@ -45,7 +45,7 @@ class Template(Protocol):
     @property
     def outputs(self) -> dict[Key, TensorType]: ...
 
-    def graph(self, shapes: Mapping[Key, Shape], values: Mapping[Key, Array]) -> Graph: ...
+    def graph(self, shapes: Mapping[Key, Shape], values: Mapping[Key, Array]) -> IRGraph: ...
 
     def release(self) -> None: ...
 
@@ -87,7 +87,7 @@ def most_general(
 def compile_template(
     template: Template,
     constants: dict[Key, Array],
-    build: Callable[[Graph], Scheduled],
+    build: Callable[[IRGraph], Scheduled],
     reduction: Reduction | None = None,
 ) -> Program:
     """A model whose sizes are all fixed needs only its general program."""
@@ -112,7 +112,7 @@ class Specializing(Program):
         self,
         template: Template,
         constants: dict[Key, Array],
-        build: Callable[[Graph], Scheduled],
+        build: Callable[[IRGraph], Scheduled],
         reduction: Reduction | None = None,
     ) -> None:
         self._template, self._constants, self._build = template, constants, build

@@ -12,7 +12,7 @@ import numpy as np
 
 from opweld.compiler.pipeline import compile_graph
 from opweld.errors import require
-from opweld.ir.graph import Graph, Key, Node, Value
+from opweld.ir.graph import IRGraph, Key, Node, Value
 from opweld.ir.interpreter import trace
 from opweld.partition.registry import Fusion, chosen
 from opweld.tensor.dtypes import Array, DType
@@ -43,7 +43,7 @@ class Verdict:
 
 
 def verify_graph(
-    graph: Graph,
+    graph: IRGraph,
     inputs: Mapping[Key, object],
     fusions: Iterable[Fusion] | None = None,
     tolerance: float | None = None,
@@ -53,7 +53,7 @@ def verify_graph(
     require(limit >= 0, f"tolerance is {limit}; it cannot be negative")
     fusions, expected = chosen(fusions), dict(trace(graph, inputs))
 
-    def error_of(part: Graph) -> float:
+    def error_of(part: IRGraph) -> float:
         got = compile_graph(part, threads=threads, fusions=fusions).run(inputs)
         pairs = ((got[key], expected.get(v, v.constant)) for key, v in part.outputs.items())
         return max((relative_error(a, b) for a, b in pairs if b is not None), default=0.0)
@@ -70,7 +70,7 @@ def verify_graph(
     return Verdict(errors[first], limit, graph.nodes[first])
 
 
-def _up_to(last: int, graph: Graph) -> Graph:
+def _up_to(last: int, graph: IRGraph) -> IRGraph:
     """The ops up to one, with what the rest would need of them as outputs."""
 
     def is_live(value: Value) -> bool:
@@ -80,10 +80,10 @@ def _up_to(last: int, graph: Graph) -> Graph:
     live = (value for node in graph.nodes[: last + 1] for value in node.outputs if is_live(value))
     layouts = {key: layout for key, layout in graph.layouts.items() if key in graph.inputs}
     outputs: dict[Key, Value] = {("cut", n): value for n, value in enumerate(live)}
-    return Graph(graph.inputs, outputs, layouts, graph.assumptions)
+    return IRGraph(graph.inputs, outputs, layouts, graph.assumptions)
 
 
-def tolerance_for(graph: Graph) -> float:
+def tolerance_for(graph: IRGraph) -> float:
     """A few steps of the coarsest type that the graph rounds floats to. With no floats, none."""
     steps = []
     for node in graph.nodes:

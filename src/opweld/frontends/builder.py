@@ -21,8 +21,7 @@ from opweld.frontends.onednn.partitions import Partition, partitions
 from opweld.frontends.onednn.whole import OpListTemplate, import_whole, needs_specializing
 from opweld.frontends.summary import GraphSummary, summarize_ops
 from opweld.frontends.value_builder import ValueBuilder
-from opweld.ir import graph as ir
-from opweld.ir.graph import Key, Value
+from opweld.ir.graph import IRGraph, Key, Value
 from opweld.ir.interpreter import run_reference
 from opweld.ir.op import Op
 from opweld.partition.registry import Fusion
@@ -113,7 +112,7 @@ class Graph:
         """The outputs by NumPy, op by op in double precision: slow, but plainly right."""
         return run_reference(self.to_ir(inputs), inputs)
 
-    def to_ir(self, constants: Mapping[Key, object] | None = None) -> ir.Graph:
+    def to_ir(self, constants: Mapping[Key, object] | None = None) -> IRGraph:
         """`constants` give the sizes and the attributes that depend on them."""
         if self._ops.is_empty:
             return self._values.to_ir()

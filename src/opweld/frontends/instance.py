@@ -4,27 +4,26 @@ from collections.abc import Mapping
 
 from opweld.compiler.specialize import Underspecified, most_general
 from opweld.frontends.sources import as_model
-from opweld.ir import graph as ir
-from opweld.ir.graph import Key, TensorType
+from opweld.ir.graph import IRGraph, Key, TensorType
 from opweld.ir.signature import ShapeError, Signature
 from opweld.tensor.dims import Shape, Symbol
 from opweld.tensor.dtypes import Array
 
 
 def input_types(source: object) -> dict[Key, TensorType]:
-    if isinstance(model := as_model(source), ir.Graph):
+    if isinstance(model := as_model(source), IRGraph):
         return {key: value.type for key, value in model.inputs.items()}
     return model.inputs
 
 
-def instance(source: object, inputs: Mapping[Key, object]) -> tuple[ir.Graph, dict[Key, object]]:
+def instance(source: object, inputs: Mapping[Key, object]) -> tuple[IRGraph, dict[Key, object]]:
     """The most general graph that takes these inputs, and those of them that it still reads."""
-    if isinstance(model := as_model(source), ir.Graph):
+    if isinstance(model := as_model(source), IRGraph):
         return model, dict(zip(model.inputs, Signature(model).arrays(inputs), strict=True))
     declared = Signature.of({key: _loosened(key, tensor) for key, tensor in model.inputs.items()})
     arrays = dict(zip(model.inputs, declared.accept(inputs)[0], strict=True))
 
-    def attempt(shapes: dict[Key, Shape], values: dict[Key, Array]) -> ir.Graph | Underspecified:
+    def attempt(shapes: dict[Key, Shape], values: dict[Key, Array]) -> IRGraph | Underspecified:
         try:
             graph = model.graph(shapes, values)
             Signature(graph).sizes(arrays[key].shape for key in graph.inputs)

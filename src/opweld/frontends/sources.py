@@ -7,16 +7,14 @@ from typing import TYPE_CHECKING
 
 from opweld.compiler.specialize import Template
 from opweld.frontends.builder import Graph
-from opweld.ir import graph as ir
+from opweld.ir.graph import IRGraph, Key
 from opweld.support.imports import importing
 
 if TYPE_CHECKING:
     from opweld.frontends.onnx import Model
 
 
-def as_model(
-    source: object, constants: Mapping[ir.Key, object] | None = None
-) -> ir.Graph | Template:
+def as_model(source: object, constants: Mapping[Key, object] | None = None) -> IRGraph | Template:
     """A template if some runs may need a graph of their own. `constants` are not bound here."""
     if isinstance(source, str | os.PathLike) and Path(source).suffix.lower() == ".json":
         source = Graph.load(source)
@@ -31,7 +29,7 @@ def onnx_model(source: object) -> "Model":
     return Model(source)
 
 
-def load(source: object) -> ir.Graph:
+def load(source: object) -> IRGraph:
     """The graph for every shape that the model's inputs may have."""
     model = as_model(source)
-    return model if isinstance(model, ir.Graph) else model.graph({}, {})
+    return model if isinstance(model, IRGraph) else model.graph({}, {})

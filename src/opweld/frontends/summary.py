@@ -4,11 +4,11 @@ import textwrap
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
-from opweld.compiler.report.explain import counted
+from opweld.compiler.report.explanation import counted
 from opweld.display.flow import Row, terminal
 from opweld.frontends.onednn.op_list import OpList
 from opweld.frontends.onednn.operation import Operation
-from opweld.ir.graph import Graph, Node, Value
+from opweld.ir.graph import IRGraph, Node, Value
 
 MOST_NAMED = 4  # inputs or outputs in the heading: a decoder has dozens
 MOST_CHARACTERS = 400  # of an op's attributes, which may list a scale for each channel
@@ -19,7 +19,7 @@ class GraphSummary(NamedTuple):
     rows: list[Row]
 
 
-def summarize_values(graph: Graph) -> GraphSummary:
+def summarize_values(graph: IRGraph) -> GraphSummary:
     """Constants are among their reader's operands, and have no rows."""
     keys: dict[Value, Hashable] = {v: ("input", str(name)) for name, v in graph.inputs.items()}
     rows = [terminal("input", str(name), repr(v.type)) for name, v in graph.inputs.items()]

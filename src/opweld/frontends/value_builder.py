@@ -6,7 +6,7 @@ from opweld.errors import require
 from opweld.frontends.onednn import export
 from opweld.frontends.onednn.op_list import OpList
 from opweld.frontends.summary import GraphSummary, summarize_values
-from opweld.ir.graph import Graph, Key, TensorType, Value, as_values
+from opweld.ir.graph import IRGraph, Key, TensorType, Value, as_values
 from opweld.tensor.dims import Dim, Symbol
 from opweld.tensor.dtypes import Array, as_dtype
 
@@ -38,16 +38,16 @@ class ValueBuilder:
         _check_name(name, self._outputs, "output")
         (self._outputs[name],) = as_values([value])
 
-    def to_ir(self) -> Graph:
+    def to_ir(self) -> IRGraph:
         require(self._outputs, "the graph has no outputs; name one with graph.output(name, value)")
-        return Graph(self._inputs, self._outputs)
+        return IRGraph(self._inputs, self._outputs)
 
     def op_list(self) -> OpList:
         graph = self.to_ir()
         return OpList(export.operations(graph, export.logical_tensors(graph)))
 
     def summary(self) -> GraphSummary:
-        return summarize_values(Graph(self._inputs, self._outputs))
+        return summarize_values(IRGraph(self._inputs, self._outputs))
 
 
 def _check_name(name: object, taken: Mapping[Key, Value], noun: str) -> None:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from opweld.ir.graph import Graph, Key, Node, Value
+from opweld.ir.graph import IRGraph, Key, Node, Value
 from opweld.ir.op import Op
 from opweld.tensor.layout import Layout
 from opweld.tensor.shapes import Assumption
@@ -29,7 +29,7 @@ class Flat:
     assumptions: tuple[Assumption, ...]
 
     @classmethod
-    def of(cls, graph: Graph) -> "Flat":
+    def of(cls, graph: IRGraph) -> "Flat":
         values = dict.fromkeys([*graph.readers, *graph.outputs.values()])
         number = {value: at for at, value in enumerate(values)}.__getitem__
         steps = (
@@ -47,7 +47,7 @@ class Flat:
             graph.assumptions,
         )
 
-    def graph(self) -> Graph:
+    def graph(self) -> IRGraph:
         values = [Value(value.type, value.name, value.constant) for value in self.values]
         for step in self.steps:
             node = Node(step.op, tuple(values[at] for at in step.inputs), step.name, step.id)
@@ -57,4 +57,4 @@ class Flat:
         inputs, outputs = (
             {key: values[at] for key, at in side.items()} for side in (self.inputs, self.outputs)
         )
-        return Graph(inputs, outputs, self.layouts, self.assumptions)
+        return IRGraph(inputs, outputs, self.layouts, self.assumptions)

@@ -180,7 +180,7 @@ def with_default_name(values: Sequence[Value], name: str, since: int) -> list[Va
     return [renamed.get(value, value) for value in values]
 
 
-class Graph:
+class IRGraph:
     """`layouts` fixes how some inputs and outputs lie in memory; the rest are row-major."""
 
     def __init__(
@@ -217,7 +217,7 @@ class Graph:
         self,
         rewrite: Callable[[Node, Mapping[Value, Value]], Sequence[Value] | None],
         inputs: Mapping[Value, Value] | None = None,
-    ) -> Graph:
+    ) -> IRGraph:
         """A new graph, with some inputs replaced, and each node rewritten in order.
 
         `rewrite` gets a node and the new form of every earlier value. It returns values that
@@ -229,7 +229,7 @@ class Graph:
             new.update(zip(node.outputs, outputs, strict=True))
         fed = {key: new[value] for key, value in self.inputs.items() if new[value].constant is None}
         results = {key: new[value] for key, value in self.outputs.items()}
-        return Graph(fed, results, self.layouts, self.assumptions)
+        return IRGraph(fed, results, self.layouts, self.assumptions)
 
 
 class _Renaming(dict[Value, Value]):

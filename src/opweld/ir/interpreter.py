@@ -10,7 +10,7 @@ import numpy as np
 
 from opweld.errors import blaming
 from opweld.formula.interpret import widen
-from opweld.ir.graph import Graph, Key, Node, Value
+from opweld.ir.graph import IRGraph, Key, Node, Value
 from opweld.ir.op import Op, View
 from opweld.ir.signature import Signature
 from opweld.tensor.dims import Atom, Sym, resolve
@@ -27,7 +27,7 @@ def evaluate_node(node: Node, arrays: Sequence[Array], op: Op | None = None) -> 
     return [convert(array, value.dtype) for array, value in pairs]
 
 
-def trace(graph: Graph, inputs: Mapping[Key, object]) -> Iterator[tuple[Value, Array]]:
+def trace(graph: IRGraph, inputs: Mapping[Key, object]) -> Iterator[tuple[Value, Array]]:
     """Every value of the graph with its contents, in order."""
     arrays, sizes = Signature(graph).accept(inputs)
     known = dict(zip(graph.inputs.values(), arrays, strict=True))
@@ -42,7 +42,7 @@ def trace(graph: Graph, inputs: Mapping[Key, object]) -> Iterator[tuple[Value, A
                 known.pop(value, None)
 
 
-def run_reference(graph: Graph, inputs: Mapping[Key, object]) -> dict[Key, Array]:
+def run_reference(graph: IRGraph, inputs: Mapping[Key, object]) -> dict[Key, Array]:
     found = {value: array for value, array in trace(graph, inputs) if value in graph.results}
     return {k: found[v] if v.constant is None else v.constant for k, v in graph.outputs.items()}
 

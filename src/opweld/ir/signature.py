@@ -8,7 +8,7 @@ import numpy as np
 from numpy.ma import MaskedArray
 
 from opweld.errors import InvalidError, require
-from opweld.ir.graph import Graph, Key, TensorType, Value
+from opweld.ir.graph import IRGraph, Key, TensorType, Value
 from opweld.tensor.dims import Atom, Symbol, SymbolValues, atoms_of, resolve
 from opweld.tensor.dtypes import Array, DType
 from opweld.tensor.shapes import show
@@ -19,13 +19,13 @@ class ShapeError(InvalidError):
 
 
 class Signature:
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: IRGraph) -> None:
         self.inputs = {key: value.type for key, value in graph.inputs.items()}
         self.assumptions = graph.assumptions
 
     @classmethod
     def of(cls, inputs: Mapping[Key, TensorType]) -> "Signature":
-        return cls(Graph({key: Value(tensor) for key, tensor in inputs.items()}, {}))
+        return cls(IRGraph({key: Value(tensor) for key, tensor in inputs.items()}, {}))
 
     def accept(self, inputs: Mapping[Key, object]) -> tuple[list[Array], SymbolValues]:
         arrays = self.arrays(inputs)

@@ -6,7 +6,7 @@ the reshape after it is a view, and it writes straight into a concatenation or t
 
 from collections.abc import Mapping
 
-from opweld.ir.graph import Graph, Value
+from opweld.ir.graph import IRGraph, Value
 from opweld.ir.op import Pointwise, View
 from opweld.kernels.context import LayoutHint
 from opweld.ops.movement import Concat
@@ -15,7 +15,9 @@ from opweld.tensor.layout import Layout
 from opweld.tensor.memory import TensorView
 
 
-def propagate_layouts(graph: Graph, outputs: Mapping[Value, TensorView]) -> dict[Value, LayoutHint]:
+def propagate_layouts(
+    graph: IRGraph, outputs: Mapping[Value, TensorView]
+) -> dict[Value, LayoutHint]:
     hints = {value: LayoutHint(view.layout, view.buffer) for value, view in outputs.items()}
 
     def hint(value: Value, layout: Layout | None, within: LayoutHint | None = None) -> None:

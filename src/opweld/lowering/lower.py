@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from opweld.errors import UnsupportedError, blaming
-from opweld.ir.graph import Graph, Key, Node, Value
+from opweld.ir.graph import IRGraph, Key, Node, Value
 from opweld.jit.target import Target
 from opweld.kernels.common import Declined
 from opweld.kernels.context import PlanContext
@@ -40,7 +40,7 @@ class Stage:
 
 @dataclass(frozen=True, kw_only=True)
 class Lowered:
-    graph: Graph
+    graph: IRGraph
     inputs: dict[Key, TensorView]
     outputs: dict[Key, TensorView]
     stages: list[Stage]
@@ -52,7 +52,7 @@ class Lowered:
 
 
 def lower(
-    graph: Graph, target: Target, threads: int, fusions: Iterable[Fusion] | None = None
+    graph: IRGraph, target: Target, threads: int, fusions: Iterable[Fusion] | None = None
 ) -> Lowered:
     def external(key: Key, value: Value) -> TensorView:
         return TensorView.external(graph.layouts.get(key) or Layout(value.shape, value.dtype))
@@ -94,7 +94,7 @@ def _split(part: OpGroup, fusions: list[Fusion], context: PlanContext) -> list[S
         if (others := tuple(p for p in fusion.patterns if p is not part.pattern))
     ]
     inputs = Region(part.nodes, part.outputs).inputs
-    body = Graph(dict(enumerate(inputs)), dict(enumerate(part.outputs)))
+    body = IRGraph(dict(enumerate(inputs)), dict(enumerate(part.outputs)))
     stages = []
     for piece in partition(body, fusions):
         # Another pattern may match the very ops that were just declined.
@@ -103,7 +103,7 @@ def _split(part: OpGroup, fusions: list[Fusion], context: PlanContext) -> list[S
 
 
 def _copies_to_outputs(
-    graph: Graph, outputs: Mapping[Key, TensorView], context: PlanContext
+    graph: IRGraph, outputs: Mapping[Key, TensorView], context: PlanContext
 ) -> list[Stage]:
     """A last stage, if any output was not written straight into the caller's array."""
     copies = {
@@ -116,14 +116,14 @@ def _copies_to_outputs(
 
 
 def _fault_messages(
-    stage: Stage, graph: Graph, context: PlanContext
+    stage: Stage, graph: IRGraph, context: PlanContext
 ) -> Iterator[tuple[Buffer, str]]:
     for fault in {b for kernel in stage.kernels for b in kernel.buffers if b.role == "fault"}:
         node = context.fault_origins.get(fault, stage.nodes[0])
         yield fault, f"{_integer_sources(node, graph)}{node}: {fault.label}"
 
 
-def _integer_sources(node: Node, graph: Graph) -> str:
+def _integer_sources(node: Node, graph: IRGraph) -> str:
     """The inputs that a bad index can have come from."""
     pending = [value for value in node.inputs if value.dtype.is_integer]
     seen = set(pending)

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Container, Iterator
 from dataclasses import dataclass
 
-from opweld.ir.graph import Graph, Node, Value
+from opweld.ir.graph import IRGraph, Node, Value
 
 # Ops that may lie between a match's first output and its last op. That bounds the search for a
 # cycle, and fusing ops that are further apart would keep their tensors alive for long anyway.
@@ -25,7 +25,7 @@ class Claims:
     are remembered, so that a search for a cycle stays near the match however large the graph is.
     """
 
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: IRGraph) -> None:
         self.graph = graph
         self._groups: dict[Node, tuple[Node, ...]] = {}
         self._back_from: dict[int, int] = {}  # the latest position from which a group leads here
@@ -83,5 +83,5 @@ class Claims:
                 yield node
 
 
-def is_needed_outside(value: Value, nodes: Container[Node], graph: Graph) -> bool:
+def is_needed_outside(value: Value, nodes: Container[Node], graph: IRGraph) -> bool:
     return value in graph.results or any(reader not in nodes for reader in graph.readers[value])

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from opweld.errors import InternalError, require
-from opweld.ir.graph import KINDS, Graph, Node, Value, next_serial, with_default_name
+from opweld.ir.graph import KINDS, IRGraph, Node, Value, next_serial, with_default_name
 from opweld.match.claims import Claims
 from opweld.match.patterns import OneOp, Pattern
 from opweld.match.search import Match, matches_at
@@ -29,12 +29,12 @@ def rule(pattern: Pattern) -> Callable[[Callable[..., Value | None]], Rule]:
     return lambda build: Rule(pattern, build)
 
 
-def rewrite(graph: Graph, rules: Sequence[Rule]) -> Graph:
+def rewrite(graph: IRGraph, rules: Sequence[Rule]) -> IRGraph:
     """One sweep, in which no two matches overlap. Without any, the graph itself comes back."""
     return replace_matches(graph, find_matches(graph, rules))
 
 
-def find_matches(graph: Graph, rules: Sequence[Rule]) -> list[tuple[Rule, Match]]:
+def find_matches(graph: IRGraph, rules: Sequence[Rule]) -> list[tuple[Rule, Match]]:
     """Disjoint matches that their rules agree to replace. Earlier rules choose first."""
     found = []
     claims = Claims(graph)
@@ -51,7 +51,7 @@ def find_matches(graph: Graph, rules: Sequence[Rule]) -> list[tuple[Rule, Match]
     return found
 
 
-def replace_matches(graph: Graph, matches: Sequence[tuple[Rule, Match]]) -> Graph:
+def replace_matches(graph: IRGraph, matches: Sequence[tuple[Rule, Match]]) -> IRGraph:
     found = {match.nodes[-1]: (each, match) for each, match in matches}
 
     def replace(node: Node, new: Mapping[Value, Value]) -> list[Value] | None:

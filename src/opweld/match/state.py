@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from opweld.ir.graph import Graph, Node, Value
+from opweld.ir.graph import IRGraph, Node, Value
 from opweld.match.claims import Claims, Obstacle
 
 # Ops that one search may try. Backtracking over a lattice of fan-outs is exponential, and a bound
@@ -43,7 +43,7 @@ class State:
         return self.named[name]
 
     @property
-    def graph(self) -> Graph:
+    def graph(self) -> IRGraph:
         return self.search.claims.graph
 
     def readers(self, at: Value | Node) -> Sequence[Node]:

@@ -28,7 +28,7 @@ class ArgExtreme(Op, abstract=True):
 
     def output_shape(self, src: TensorType | Field) -> Shape:
         axis = self.axis % src.rank
-        return src.shape[:axis] + (1,) * self.keep_dims + src.shape[axis + 1 :]
+        return src.shape[:axis] + ((1,) if self.keep_dims else ()) + src.shape[axis + 1 :]
 
     def formula(self, src: Field) -> Field:
         found = f.equal(src, self.extreme(src)) | f.isnan(src)

@@ -9,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
-from opweld.ir.graph import Graph, Node, Value
+from opweld.ir.graph import IRGraph, Node, Value
 from opweld.match.claims import Claims, is_needed_outside
 from opweld.match.patterns import Pattern
 from opweld.match.search import Match, best_at
@@ -29,7 +29,7 @@ class OpGroup:
 
 
 def partition(
-    graph: Graph, fusions: Iterable[Fusion] | None = None, engine: Engine = "cpu"
+    graph: IRGraph, fusions: Iterable[Fusion] | None = None, engine: Engine = "cpu"
 ) -> list[OpGroup]:
     """Partitions that hold each op once, producers first. With no fusions, each op has its own."""
     claims = Claims(graph)

@@ -7,7 +7,7 @@ After:  the last axis is seen as two halves. Swapping those is a view, so one ke
 
 import numpy as np
 
-from opweld.ir.graph import Graph, Value
+from opweld.ir.graph import IRGraph, Value
 from opweld.match.patterns import Pattern, either, named, op
 from opweld.match.rewrite import rewrite, rule
 from opweld.ops.binary import Add, Multiply
@@ -49,6 +49,6 @@ def _in_halves(x: Value) -> Value:
     return viewed(StaticReshape(shape=(*x.shape[:-1], 2, x.shape[-1] // 2), special_zero=False), x)
 
 
-def canonicalize_rope(graph: Graph) -> Graph:
+def canonicalize_rope(graph: IRGraph) -> IRGraph:
     has_concat = any(isinstance(node.op, Concat) for node in graph.nodes)
     return rewrite(graph, [rotation]) if has_concat else graph

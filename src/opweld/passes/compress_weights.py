@@ -10,7 +10,7 @@ from functools import cache
 
 from opweld import ops
 from opweld.errors import require
-from opweld.ir.graph import Graph, Node, Value
+from opweld.ir.graph import IRGraph, Node, Value
 from opweld.ops.matmul import MatMul
 from opweld.tensor.dims import static
 from opweld.tensor.dtypes import DType, bf16, f32, s4, s8
@@ -20,7 +20,7 @@ GROUP = 32  # 4-bit weights that share a scale: fewer cost more bytes, and more 
 TINY = 1e-30  # the scale of a group of zeros
 
 
-def compress_weights(graph: Graph, weights: str) -> Graph:
+def compress_weights(graph: IRGraph, weights: str) -> IRGraph:
     known = isinstance(weights, str) and weights in _FORMS
     require(known, f"weights is {weights!r}; it must be one of {', '.join(_FORMS)}, or None")
     narrowed = cache(_FORMS[weights])  # tied weights are compressed once

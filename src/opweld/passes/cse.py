@@ -9,14 +9,14 @@ from collections.abc import Hashable, Mapping
 
 import numpy as np
 
-from opweld.ir.graph import Graph, Node, Value
+from opweld.ir.graph import IRGraph, Node, Value
 from opweld.tensor.dtypes import Array
 
 SAMPLES = 64  # leading elements that tell constants apart, and so page in little of a mapped file
 RIVALS = 4  # constants with the same samples that are compared in full, which keeps the pass linear
 
 
-def cse(graph: Graph) -> Graph:
+def cse(graph: IRGraph) -> IRGraph:
     twins = _twin_constants(graph)
     firsts: dict[Hashable, Node] = {}
     repeats: dict[Node, Node] = {}
@@ -36,7 +36,7 @@ def cse(graph: Graph) -> Graph:
     return graph.rebuilt(earlier, twins)
 
 
-def _twin_constants(graph: Graph) -> dict[Value, Value]:
+def _twin_constants(graph: IRGraph) -> dict[Value, Value]:
     """Each constant that has the same bits as an earlier one, with that one."""
     alike: dict[Hashable, deque[tuple[Value, Array]]] = defaultdict(lambda: deque(maxlen=RIVALS))
     twins = {}

@@ -8,12 +8,12 @@ After:  each feeds one op, which can then read the codes themselves.
 from collections.abc import Mapping
 
 from opweld.analysis.dequantization import dequantize_chain, is_float_cast
-from opweld.ir.graph import Graph, Node, Value
+from opweld.ir.graph import IRGraph, Node, Value
 from opweld.ops.cast import Cast
 from opweld.ops.matmul import MatMul
 
 
-def duplicate_dequantize(graph: Graph) -> Graph:
+def duplicate_dequantize(graph: IRGraph) -> IRGraph:
     chains = {node.outputs[0]: nodes for node in graph.nodes if (nodes := _chain(node, graph))}
     if all(len(graph.readers[value]) < 2 for value in chains):
         return graph
@@ -31,7 +31,7 @@ def duplicate_dequantize(graph: Graph) -> Graph:
     return graph.rebuilt(rewrite)
 
 
-def _chain(node: Node, graph: Graph) -> tuple[Node, ...]:
+def _chain(node: Node, graph: IRGraph) -> tuple[Node, ...]:
     """The ops to copy for each reader of this one, if any."""
     if chain := dequantize_chain(node.outputs[0]):
         is_short = len(chain.conversions) < 2 and all(map(is_float_cast, chain.conversions))
@@ -40,7 +40,7 @@ def _chain(node: Node, graph: Graph) -> tuple[Node, ...]:
     return (node,) if _widens_for_products(node, graph) else ()
 
 
-def _widens_for_products(node: Node, graph: Graph) -> bool:
+def _widens_for_products(node: Node, graph: IRGraph) -> bool:
     if not isinstance(node.op, Cast):
         return False
     (narrow,), (wide,) = node.inputs, node.outputs

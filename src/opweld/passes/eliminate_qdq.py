@@ -4,7 +4,7 @@ Before: codes are dequantised, viewed, joined or max-pooled, and quantised with 
 After:  those ops run on the codes, which they would get back unchanged.
 """
 
-from opweld.ir.graph import Graph, Node, Value
+from opweld.ir.graph import IRGraph, Node, Value
 from opweld.ir.op import View
 from opweld.ops.movement import Concat
 from opweld.ops.pooling import MaxPool
@@ -16,7 +16,7 @@ DEEPEST = 4  # ops between the two
 MODERATE = 1e30  # a scale within this factor of 1 takes no code out of the normal floats
 
 
-def eliminate_qdq(graph: Graph) -> Graph:
+def eliminate_qdq(graph: IRGraph) -> IRGraph:
     def is_private(node: Node) -> bool:
         """Otherwise the work on floats would stay, and this would only add to it."""
         value = node.inputs[0]

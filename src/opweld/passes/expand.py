@@ -7,12 +7,12 @@ After:  no op has an `expand` method.
 from collections.abc import Mapping
 
 from opweld.errors import blaming
-from opweld.ir.graph import Graph, Node, Value
+from opweld.ir.graph import IRGraph, Node, Value
 from opweld.ir.op import as_list
 from opweld.ops.cast import Cast
 
 
-def expand(graph: Graph) -> Graph:
+def expand(graph: IRGraph) -> IRGraph:
     while any(hasattr(node.op, "expand") for node in graph.nodes):
         graph = graph.rebuilt(_expanded)
     return graph

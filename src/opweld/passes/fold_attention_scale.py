@@ -6,7 +6,7 @@ After:  the scores are multiplied once, inside the attention kernel.
 Only f32 moves: narrower types are scaled first so that their scores do not overflow.
 """
 
-from opweld.ir.graph import Graph, Node, Value
+from opweld.ir.graph import IRGraph, Node, Value
 from opweld.ir.op import Pointwise, View
 from opweld.ops.binary import Divide, Multiply
 from opweld.ops.matmul import MatMul
@@ -19,12 +19,12 @@ REACH = 8  # ops looked through on either side of the product, which keeps the p
 EXTREME = 2.0**16  # a scale beyond this, or its inverse, may be what keeps the product in range
 
 
-def fold_attention_scale(graph: Graph) -> Graph:
+def fold_attention_scale(graph: IRGraph) -> IRGraph:
     products = (node for node in graph.nodes if isinstance(node.op, MatMul))
     return sweep(graph, _scaled_after, {n for n in products if _feeds_softmax(n, graph)})
 
 
-def _feeds_softmax(node: Node, graph: Graph) -> bool:
+def _feeds_softmax(node: Node, graph: IRGraph) -> bool:
     for _ in range(REACH):
         if not (readers := graph.readers[node.outputs[0]]):
             break

@@ -8,7 +8,7 @@ Only f32 weights are folded: narrower ones would have to be rounded a second tim
 
 import numpy as np
 
-from opweld.ir.graph import Graph, Node, Value
+from opweld.ir.graph import IRGraph, Node, Value
 from opweld.ops.batch_norm import BatchNormInference
 from opweld.ops.convolution import Convolution
 from opweld.ops.matmul import MatMul
@@ -17,7 +17,7 @@ from opweld.passes.support.sweep import made_by, sweep
 from opweld.tensor.dtypes import f32
 
 
-def fold_batch_norms(graph: Graph) -> Graph:
+def fold_batch_norms(graph: IRGraph) -> IRGraph:
     def is_only_reader(node: Node) -> bool:
         return graph.readers[node.inputs[0]] == [node] and node.inputs[0] not in graph.results
 

@@ -7,7 +7,7 @@ After:  small results and views of constants are constants. Large ones are left 
         takes memory for all the padding and time for every tap.
 """
 
-from opweld.ir.graph import Graph, Node, Value
+from opweld.ir.graph import IRGraph, Node, Value
 from opweld.ir.interpreter import evaluate_node
 from opweld.ir.op import View
 from opweld.ops.cast import Cast
@@ -20,7 +20,7 @@ from opweld.tensor.dtypes import Array, bf16, f16, f32, s32
 MOST_ELEMENTS = 1 << 16
 
 
-def fold_constants(graph: Graph) -> Graph:
+def fold_constants(graph: IRGraph) -> IRGraph:
     return sweep(graph, lambda node: folded(node, list(node.inputs)))
 
 

@@ -4,14 +4,14 @@ Before: `Select(IsNaN(p), 0, p)` may follow a softmax, and needs each finished w
 After:  the softmax has the mode `nan_as_zero`, which the attention kernel settles once a row.
 """
 
-from opweld.ir.graph import Graph, Node, Value
+from opweld.ir.graph import IRGraph, Node, Value
 from opweld.ops.binary import Select
 from opweld.ops.softmax import SoftMax
 from opweld.ops.unary import IsNaN
 from opweld.passes.support.sweep import made_by, sweep
 
 
-def fold_nan_guards(graph: Graph) -> Graph:
+def fold_nan_guards(graph: IRGraph) -> IRGraph:
     def is_guard(node: Node) -> bool:
         if not isinstance(node.op, Select):
             return False

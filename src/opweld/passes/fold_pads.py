@@ -6,14 +6,14 @@ After:  the convolution's own padding is larger.
 Pooling is left alone: its padding is not zeros, but places that do not count.
 """
 
-from opweld.ir.graph import Graph, Node, Value
+from opweld.ir.graph import IRGraph, Node, Value
 from opweld.ops.convolution import Convolution
 from opweld.ops.padding import Pad
 from opweld.ops.window import permuted, to_channels_first
 from opweld.passes.support.sweep import made_by, sweep
 
 
-def fold_pads(graph: Graph) -> Graph:
+def fold_pads(graph: IRGraph) -> IRGraph:
     return sweep(graph, _padding_itself)
 
 

@@ -6,7 +6,7 @@ After:  the post-ops follow it directly, on other operands viewed to match, and 
 
 from functools import cache
 
-from opweld.ir.graph import Graph, Node, Value
+from opweld.ir.graph import IRGraph, Node, Value
 from opweld.ir.op import View
 from opweld.ops.movement import StaticReshape, StaticTranspose
 from opweld.passes.simplify_views import LONGEST_RUN, viewed, views_behind
@@ -15,7 +15,7 @@ from opweld.passes.support.sweep import made_by, sweep
 from opweld.tensor.dims import Shape
 
 
-def hoist_pointwise(graph: Graph) -> Graph:
+def hoist_pointwise(graph: IRGraph) -> IRGraph:
     @cache
     def depth(value: Value) -> int:
         """Ops on the longest path to the value. Asked in order, so it never recurses far."""

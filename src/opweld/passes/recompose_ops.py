@@ -8,7 +8,7 @@ import math
 from collections.abc import Callable
 from functools import partial
 
-from opweld.ir.graph import Graph, Value
+from opweld.ir.graph import IRGraph, Value
 from opweld.ir.op import Op
 from opweld.match.patterns import OneOp, Pattern, anything, either, named, op
 from opweld.match.rewrite import rewrite, rule
@@ -116,7 +116,7 @@ def gelu_tanh(x: Value) -> Value:
     return GELU(mode="gelu_tanh")(x)
 
 
-def recompose_ops(graph: Graph) -> Graph:
+def recompose_ops(graph: IRGraph) -> IRGraph:
     """A rule is tried only if the graph has the rarest of its ops."""
     kinds = {type(node.op) for node in graph.nodes}
     rules = {ReduceMean: [layer_norm, rms_norm], Erf: [gelu_erf], Tanh: [gelu_tanh]}

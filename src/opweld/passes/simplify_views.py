@@ -7,7 +7,7 @@ After:  a run that amounts to one reshape, one transpose, both or neither is jus
 
 from functools import lru_cache
 
-from opweld.ir.graph import Graph, Node, TensorType, Value
+from opweld.ir.graph import IRGraph, Node, TensorType, Value
 from opweld.ir.op import Op, View
 from opweld.ops.cast import Cast, Reorder
 from opweld.ops.movement import Concat, Expand, Slice, StaticReshape, StaticTranspose
@@ -20,7 +20,7 @@ from opweld.tensor.layout import Layout
 LONGEST_RUN = 4  # earlier views are already short, so looking further back finds nothing
 
 
-def simplify_views(graph: Graph) -> Graph:
+def simplify_views(graph: IRGraph) -> IRGraph:
     return sweep(graph, _simplified)
 
 

@@ -4,13 +4,13 @@ Before: a mask may be expanded over all queries and then converted, element by e
 After:  it is converted once for each key, and its readers see that it is the same in every row.
 """
 
-from opweld.ir.graph import Graph, Node, Value
+from opweld.ir.graph import IRGraph, Node, Value
 from opweld.ops.movement import Expand
 from opweld.passes.support.pointwise import is_movable, moved
 from opweld.passes.support.sweep import made_by, sweep
 
 
-def sink_broadcasts(graph: Graph) -> Graph:
+def sink_broadcasts(graph: IRGraph) -> IRGraph:
     return sweep(graph, _sunk)
 
 

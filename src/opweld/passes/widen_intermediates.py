@@ -7,7 +7,7 @@ After:  only a `TypeCast` and the graph's outputs round. What is 16-bit already,
 
 from collections.abc import Mapping, Sequence
 
-from opweld.ir.graph import Graph, Node, TensorType, Value
+from opweld.ir.graph import IRGraph, Node, TensorType, Value
 from opweld.ir.interpreter import evaluate_node
 from opweld.ir.op import View
 from opweld.ops.binary import Select
@@ -25,7 +25,7 @@ NARROW = (f16, bf16)
 FEW_ELEMENTS = 4096  # a constant this small is widened here, so that other passes can read it
 
 
-def widen_intermediates(graph: Graph) -> Graph:
+def widen_intermediates(graph: IRGraph) -> IRGraph:
     if not any(value.dtype in NARROW for value in graph.readers):
         return graph
 
@@ -36,7 +36,7 @@ def widen_intermediates(graph: Graph) -> Graph:
 
     wide = graph.rebuilt(rewrite)
     outputs = {key: _cast(wide.outputs[key], old.dtype) for key, old in graph.outputs.items()}
-    return Graph(wide.inputs, outputs, wide.layouts, wide.assumptions)
+    return IRGraph(wide.inputs, outputs, wide.layouts, wide.assumptions)
 
 
 def rounded_to(value: Value, dtype: DType) -> Value:
@@ -63,7 +63,7 @@ def _unrounded(value: Value) -> Value:
     return value if value.unrounded is None else Value.of(value.unrounded, value.name)
 
 
-def _widened(node: Node, inputs: list[Value], graph: Graph) -> Sequence[Value]:
+def _widened(node: Node, inputs: list[Value], graph: IRGraph) -> Sequence[Value]:
     """What replaces the node's outputs. Each of `inputs` has its declared type, or else f32."""
     declared = [value.dtype for value in node.inputs]
     dtypes = [_wide(value.dtype) for value in node.outputs]

@@ -64,7 +64,7 @@ class Layout:
             strides = _numbers("strides", strides)
             if len(strides) != len(shape):
                 raise InvalidError(f"strides are {show(strides)}; {show(shape)} needs one an axis")
-            factors = [[Factor(*pair)] for pair in zip(shape, strides, strict=True)]
+            factors = [[Factor(n, stride)] for n, stride in zip(shape, strides, strict=True)]
         elif tag is not None:
             factors = _packed(shape, *parse_tag(tag, len(shape)))
         else:
@@ -205,7 +205,7 @@ class Layout:
 
     def restrided(self, shape: Sequence[Dim], strides: Sequence[Dim], shift: Dim = 0) -> Layout:
         """Another view of the same buffer."""
-        factors = ([Factor(*pair)] for pair in zip(shape, strides, strict=True))
+        factors = ([Factor(n, stride)] for n, stride in zip(shape, strides, strict=True))
         return Layout.of_factors(shape, self.dtype, factors, self.offset + shift)
 
     def transposed(self, order: Sequence[int]) -> Layout:

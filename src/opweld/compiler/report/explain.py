@@ -17,8 +17,6 @@ from opweld.lowering.lower import Lowered, Stage
 from opweld.ops.quantization import DequantizeOp
 from opweld.runtime.kernel import Kernel
 
-__all__ = ["Explanation", "counted", "explain"]
-
 
 def explain(
     lowered: Lowered,

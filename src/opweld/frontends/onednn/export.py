@@ -3,12 +3,12 @@
 from collections.abc import Mapping
 
 from opweld.frontends.onednn.operation import Operation
-from opweld.ir.graph import Graph, Value
+from opweld.ir.graph import IRGraph, Value
 from opweld.ops.markers import End
 from opweld.tensor.logical import LogicalTensor
 
 
-def logical_tensors(graph: Graph) -> dict[Value, LogicalTensor]:
+def logical_tensors(graph: IRGraph) -> dict[Value, LogicalTensor]:
     """Ids count from 0: the inputs, then constants and results in order of use."""
     used = (value for node in graph.nodes for value in (*node.inputs, *node.outputs))
     values = dict.fromkeys([*graph.inputs.values(), *used, *graph.outputs.values()])
@@ -23,7 +23,7 @@ def logical_tensors(graph: Graph) -> dict[Value, LogicalTensor]:
     }
 
 
-def operations(graph: Graph, tensors: Mapping[Value, LogicalTensor]) -> list[Operation]:
+def operations(graph: IRGraph, tensors: Mapping[Value, LogicalTensor]) -> list[Operation]:
     found = []
     for id, node in enumerate(graph.nodes):
         inputs, outputs = (tuple(tensors[v] for v in side) for side in (node.inputs, node.outputs))

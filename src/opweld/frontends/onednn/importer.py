@@ -14,7 +14,7 @@ from opweld.frontends.onednn.operation import (
     fitted,
     type_of,
 )
-from opweld.ir.graph import Graph, Key, Node, TensorType, Value
+from opweld.ir.graph import IRGraph, Key, Node, TensorType, Value
 from opweld.ir.signature import as_array
 from opweld.tensor.dims import Shape
 from opweld.tensor.layout import Layout
@@ -24,7 +24,7 @@ from opweld.tensor.shapes import MOST_BYTES
 
 def import_op_list(
     op_list: OpList, constants: Mapping[Key, object], shapes: Mapping[Key, Shape] | None = None
-) -> Graph:
+) -> IRGraph:
     """The graph to compile, keyed by tensor id. `constants` are looked at, but not bound."""
     values = {id: _input(op_list.tensors[id], constants, shapes or {}) for id in op_list.inputs}
     for id, value in values.items():
@@ -42,7 +42,7 @@ def import_op_list(
     for id in (*op_list.inputs, *op_list.outputs):
         if layout := _layout(op_list.tensors[id], values[id].type, written=id not in inputs):
             layouts[id] = layout
-    return Graph(inputs, outputs, layouts)
+    return IRGraph(inputs, outputs, layouts)
 
 
 def input_type(tensor: LogicalTensor) -> TensorType:

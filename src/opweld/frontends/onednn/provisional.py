@@ -11,14 +11,14 @@ from opweld.compiler.specialize import Underspecified
 from opweld.frontends.onednn.importer import infer_node
 from opweld.frontends.onednn.op_list import OpList
 from opweld.frontends.onednn.operation import attribute_inputs, type_of
-from opweld.ir.graph import Graph, Node, TensorType, Value
+from opweld.ir.graph import IRGraph, Node, TensorType, Value
 from opweld.ops.markers import Wildcard
 from opweld.tensor.dims import Symbol
 from opweld.tensor.dtypes import f32
 from opweld.tensor.logical import MAX_RANK, LogicalTensor
 
 
-def provisional_graph(op_list: OpList) -> Graph:
+def provisional_graph(op_list: OpList) -> IRGraph:
     values = {id: Value(_placeholder_type(op_list.tensors[id])) for id in op_list.inputs}
     uninferred = {id for id in op_list.inputs if type_of(op_list.tensors[id]) is None}
     kept = list(op_list.outputs)
@@ -40,7 +40,7 @@ def provisional_graph(op_list: OpList) -> Graph:
         values.update(zip(made, node.outputs, strict=True))
     for value in values.values():
         value.type = _with_shared_symbols(value.type)
-    return Graph({id: values[id] for id in op_list.inputs}, {id: values[id] for id in kept})
+    return IRGraph({id: values[id] for id in op_list.inputs}, {id: values[id] for id in kept})
 
 
 def _is_stated(tensor: LogicalTensor) -> bool:

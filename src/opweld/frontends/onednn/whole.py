@@ -8,14 +8,14 @@ from opweld.frontends.onednn.execution.buffers import is_flat
 from opweld.frontends.onednn.importer import import_op_list, input_type
 from opweld.frontends.onednn.op_list import OpList
 from opweld.frontends.onednn.operation import attribute_inputs, type_of
-from opweld.ir.graph import Graph, Key, TensorType
+from opweld.ir.graph import IRGraph, Key, TensorType
 from opweld.tensor.dims import Shape, Symbol
 from opweld.tensor.dtypes import Array, f32
 
 
 def import_whole(
     op_list: OpList, constants: Mapping[Key, object], shapes: Mapping[Key, Shape] | None = None
-) -> Graph:
+) -> IRGraph:
     for id in (*op_list.inputs, *op_list.outputs):
         if is_flat(tensor := op_list.tensors[id]):
             raise UnsupportedError(f"only a partition can have a port like '{tensor}'")
@@ -42,7 +42,7 @@ class OpListTemplate:
         tensors = (self._op_list.tensors[id] for id in self._op_list.outputs)
         return {t.id: type_of(t) or TensorType(t.dtype or f32, (Symbol("..."),)) for t in tensors}
 
-    def graph(self, shapes: Mapping[Key, Shape], values: Mapping[Key, Array]) -> Graph:
+    def graph(self, shapes: Mapping[Key, Shape], values: Mapping[Key, Array]) -> IRGraph:
         return bind_constants(import_whole(self._op_list, values, shapes), values)
 
     def release(self) -> None:

@@ -171,7 +171,9 @@ def _finish_nodes(results: Sequence[Any], node_name: str, names: Sequence[str]) 
     """
     done: dict[Value, Value] = {}
     for result, name in zip(results, names, strict=False):
-        for node in _name_new_nodes(result, node_name or name) if isinstance(result, Value) else ():
+        if not isinstance(result, Value):
+            continue
+        for node in _name_new_nodes(result, node_name or name):
             check_simple(size for value in node.outputs for size in value.shape)
             check_bounds(node)
             node.inputs = tuple(done.get(operand, operand) for operand in node.inputs)

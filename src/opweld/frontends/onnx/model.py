@@ -23,7 +23,7 @@ from opweld.frontends.onnx.files import (
 from opweld.frontends.onnx.functions import Functions, opsets_of
 from opweld.frontends.onnx.importer import Importer
 from opweld.frontends.onnx.symbolic import Undecided, as_value
-from opweld.ir.graph import Graph, Key, TensorType, Value
+from opweld.ir.graph import IRGraph, Key, TensorType, Value
 from opweld.passes.widen_intermediates import widen_intermediates
 from opweld.tensor.dims import Dim, Shape, Symbol, substitute
 from opweld.tensor.dtypes import Array
@@ -61,7 +61,7 @@ class Model:
     def outputs(self) -> dict[Key, TensorType]:
         return {info.name: _output_type(info) for info in self._output_infos}
 
-    def graph(self, shapes: Mapping[Key, Shape], values: Mapping[Key, Array]) -> Graph:
+    def graph(self, shapes: Mapping[Key, Shape], values: Mapping[Key, Array]) -> IRGraph:
         """The model with these shapes and contents for some inputs.
 
         Symbols that the ops need to be equal become one, so that layers share their kernels.
@@ -152,7 +152,7 @@ class Model:
         if len(set(names)) < len(names):
             raise InvalidError(f"it has two inputs named {max(names, key=names.count)!r}")
 
-    def _imported(self, types: Mapping[Key, TensorType], values: Mapping[Key, Array]) -> Graph:
+    def _imported(self, types: Mapping[Key, TensorType], values: Mapping[Key, Array]) -> IRGraph:
         inputs = {key: Value(t, str(key)) for key, t in types.items() if key not in values}
         known: dict[Any, Any] = {key: Value.of(array, str(key)) for key, array in values.items()}
         known.update(inputs | self._weights)
@@ -163,14 +163,14 @@ class Model:
         except Undecided as error:
             raise _lacking(error, inputs) from None
         outputs: dict[Key, Value] = {n: as_value(importer.find(n)) for n in self.output_names}
-        return Graph(inputs, outputs, assumptions=assumptions)
+        return IRGraph(inputs, outputs, assumptions=assumptions)
 
 
 def _lacking(error: Undecided, inputs: Mapping[Key, Value]) -> UnsupportedError:
     """The error that asks for the inputs whose contents are needed or, if none are, for shapes."""
     if error.value is None:
         return Underspecified(str(error))
-    read = Graph(inputs, {0: error.value}).readers
+    read = IRGraph(inputs, {0: error.value}).readers
     sources = {key: v for key, v in inputs.items() if read[v] or v is error.value}
     for key, value in sources.items():
         size = value.type.size

@@ -20,7 +20,7 @@ from opweld.frontends.torch import (  # noqa: F401 - these fill LOWERINGS
 )
 from opweld.frontends.torch.context import LOWERINGS, LoweringContext, cast, decline_unless
 from opweld.frontends.torch.tensors import array_of, dim_of, layout_of, type_of
-from opweld.ir.graph import Graph, Key, Value
+from opweld.ir.graph import IRGraph, Key, Value
 from opweld.tensor.shapes import assuming, may_match, show
 
 
@@ -68,7 +68,7 @@ def _check_writable(tensor: torch.Tensor, graph: fx.Graph) -> None:
     decline_unless(not overlaps and not shifted, "its result is a part of a larger tensor")
 
 
-def translate(graph: fx.Graph, root: fx.GraphModule) -> Graph:
+def translate(graph: fx.Graph, root: fx.GraphModule) -> IRGraph:
     """Inputs are keyed by their position, and outputs by theirs less the number of outputs."""
     values: dict[fx.Node, Any] = {}
     inputs: dict[Key, Value] = {}
@@ -93,7 +93,7 @@ def translate(graph: fx.Graph, root: fx.GraphModule) -> Graph:
     outputs = {key: values[node] for key, node in ports.items()}
     ports |= dict(enumerate(placeholders))
     layouts = {key: layout_of(example(ports[key]), v.type) for key, v in (inputs | outputs).items()}
-    return Graph(inputs, outputs, layouts, assumptions)
+    return IRGraph(inputs, outputs, layouts, assumptions)
 
 
 def is_number(node: fx.Node) -> bool:

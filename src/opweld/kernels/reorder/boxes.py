@@ -73,12 +73,14 @@ def padding_boxes(src: Layout, dst: Layout) -> Iterator[Box]:
         return
     whole = [tuple(Dimension(f.extent, 0, f.stride) for f in factors) for factors in dst.factors]
     for axis, (size, padded) in enumerate(zip(dst.shape, dst.padded_shape, strict=True)):
+        if padded == size:
+            continue
         lanes = _padded_lanes(src, dst, axis)
         others = [Box(dims) for other, dims in enumerate(whole) if other != axis]
         # Walk the axis backwards from its end, and then turn each piece round again.
         last = sum((dim.extent - 1) * dim.dst for dim in whole[axis])
         backwards = [dim._replace(dst=-dim.dst) for dim in whole[axis]]
-        for piece in _pieces(backwards, (padded - size) // lanes * lanes) if padded != size else ():
+        for piece in _pieces(backwards, (padded - size) // lanes * lanes):
             first = dst.offset + last + piece.dst + sum((n.extent - 1) * n.dst for n in piece.dims)
             forwards = tuple(dim._replace(dst=-dim.dst) for dim in piece.dims)
             yield _joined([Box(forwards, dst=first), *others])

@@ -132,8 +132,9 @@ class _Body:
         raw = carrier(src.dtype)
         sources = self._pointers(src, move.tile.rows, lambda dim: dim.src)
         results = self._pointers(dst, move.tile.columns, lambda dim: dim.dst)
-        for source in sources if move.prefetch else ():
-            (source.cast(u8) + move.prefetch).prefetch()
+        if move.prefetch:
+            for source in sources:
+                (source.cast(u8) + move.prefetch).prefetch()
 
         def load(row: int, column: int, count: int) -> Val:
             if self.rows[row].is_padding:

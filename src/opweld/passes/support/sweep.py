@@ -3,13 +3,13 @@
 from collections.abc import Callable, Collection, Mapping
 from typing import TypeAlias
 
-from opweld.ir.graph import Graph, Node, Value, with_default_name
+from opweld.ir.graph import IRGraph, Node, Value, with_default_name
 from opweld.ir.op import as_list
 
 LocalRule: TypeAlias = Callable[[Node], Value | list[Value] | None]
 
 
-def sweep(graph: Graph, rule: LocalRule, only: Collection[Node] | None = None) -> Graph:
+def sweep(graph: IRGraph, rule: LocalRule, only: Collection[Node] | None = None) -> IRGraph:
     """`rule` sees each node, or `only` those, with all before it already rewritten.
 
     It returns what replaces the node's outputs, or None. A replacement of another shape or number

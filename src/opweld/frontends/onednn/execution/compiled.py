@@ -15,7 +15,7 @@ from opweld.frontends.onednn.execution import ports
 from opweld.frontends.onednn.execution.buffers import PortBuffer, is_flat
 from opweld.frontends.onednn.importer import import_op_list
 from opweld.frontends.onednn.operation import Operation, attribute_inputs
-from opweld.ir.graph import Graph, Key
+from opweld.ir.graph import IRGraph, Key
 from opweld.ir.op import Pointwise
 from opweld.jit.cache import covers
 from opweld.runtime.arrays import address_of
@@ -71,7 +71,7 @@ def _constant_key(array: Array) -> Hashable:
     return array.tobytes() if array.nbytes <= SMALL_BYTES else (address_of(array), array.strides)
 
 
-def _in_place(graph: Graph, inputs: ports.Ports, outputs: ports.Ports) -> list[tuple[int, int]]:
+def _in_place(graph: IRGraph, inputs: ports.Ports, outputs: ports.Ports) -> list[tuple[int, int]]:
     """The pairs of an input and an output that may share memory.
 
     Only pointwise ops surely read each element before they write it, and never again.

@@ -6,7 +6,7 @@ from dataclasses import replace
 from opweld.errors import InvalidError, require
 from opweld.frontends.onednn.op_list import OpList
 from opweld.frontends.onednn.operation import Operation, tensors
-from opweld.ir.graph import Graph, Value
+from opweld.ir.graph import IRGraph, Value
 from opweld.ir.op import Pointwise
 from opweld.ops.window import Windowed, channels_last
 from opweld.tensor.layout import Layout
@@ -71,7 +71,7 @@ def body(ops: Sequence[Operation], inputs: Ports, outputs: Ports) -> OpList:
     return OpList(map(sides, ops), outputs)
 
 
-def with_chosen_layouts(graph: Graph, outputs: Ports) -> Graph:
+def with_chosen_layouts(graph: IRGraph, outputs: Ports) -> IRGraph:
     """Lay out each `any` output as its kernel writes it, so that nothing is moved afterwards.
 
     Convolution and pooling write channels last, and pointwise ops follow their input.
@@ -87,7 +87,7 @@ def with_chosen_layouts(graph: Graph, outputs: Ports) -> Graph:
     for id, tensor in outputs.items():
         if tensor.layout_type == "any" and (value := graph.outputs[id]) in orders:
             layouts[id] = Layout.dense(value.shape, value.dtype, orders[value])
-    return Graph(graph.inputs, graph.outputs, layouts)
+    return IRGraph(graph.inputs, graph.outputs, layouts)
 
 
 def _inherited(
@@ -98,7 +98,7 @@ def _inherited(
     return orders[alike[0]] if alike else tuple(range(dst.rank))
 
 
-def resolved(tensor: LogicalTensor, graph: Graph) -> LogicalTensor:
+def resolved(tensor: LogicalTensor, graph: IRGraph) -> LogicalTensor:
     """An output with its inferred type and its layout."""
     if tensor.layout_type == "opaque":
         return tensor
