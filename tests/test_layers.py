@@ -22,7 +22,7 @@ LAYERS = {
     "kernels.loopnest": "space schedule boundary prefetch row_cache kernel split_reductions *",
     "kernels.reorder": "boxes tiling shuffles convert kernel plan int4 standalone",
     "kernels.gemm": """spec prologue blocking pack_a pack_b task weight_format formats kernel
-        unpacked plan matmul""",
+        naive plan matmul""",
     "kernels.conv": "spec depthwise winograd_transform winograd plan *",
     "kernels.attention": "masks kv_operand flash analysis plan",
     "kernels.sequential": "kernel *",

@@ -14,10 +14,10 @@ import numpy as np
 import pytest
 
 from opweld.errors import InvalidError
-from opweld.jit.bounds import Miss
+from opweld.jit.bounds import Violation
 from opweld.runtime.arrays import address_of
 from opweld.runtime.executor import Executor
-from opweld.runtime.kernel import MISS_REPORT
+from opweld.runtime.kernel import VIOLATION_REPORT
 from opweld.runtime.link import Linker
 from opweld.tensor.dims import resolve
 from opweld.tensor.memory import Buffer
@@ -99,7 +99,7 @@ class Guards:
         for buffer, slot in slots.items():
             data = None if buffer in written else executable.constants.get(slot)
             fences[buffer] = self._fence(buffer, given.get(slot), data, number)
-        fences[MISS_REPORT] = report = Fence(8 * Miss.WORDS, self.at_end, 0)
+        fences[VIOLATION_REPORT] = report = Fence(8 * Violation.WORDS, self.at_end, 0)
         for kernel, step in steps:
             self._run_kernel(kernel, target, Task(step.code.address), fences, number)
             assert not report.bytes.any(), f"{kernel.describe()} failed a bounds check"

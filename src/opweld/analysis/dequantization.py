@@ -56,7 +56,7 @@ def dequantize_chain(value: Value) -> DequantizeChain | None:
     return None
 
 
-def is_int8_product(product: Node) -> bool:
+def is_per_tensor_int8_product(product: Node) -> bool:
     """Whether both operands of a product are 8-bit codes with one scale each."""
     chains = map(dequantize_chain, product.inputs[:2])
     return all(c and c.codes.dtype in (s8, u8) and c.op.qtype == "per_tensor" for c in chains)

@@ -68,7 +68,7 @@ def _overlapped(
 
 @contextmanager
 def _switching_often() -> Iterator[None]:
-    """Of several compiles at once, the first to end makes the others a little slower."""
+    """Shorten the whole process's GIL switch interval. The first compile to end restores it."""
     if (usual := sys.getswitchinterval()) > 2 * SWITCH_INTERVAL:
         _usual_interval.append(usual)
         sys.setswitchinterval(SWITCH_INTERVAL)

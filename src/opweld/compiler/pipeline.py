@@ -5,10 +5,10 @@ import time
 from collections.abc import Iterable, Mapping
 
 from opweld.compiler.compile_kernels import Progress, compile_kernels
+from opweld.compiler.compiled_program import CompiledProgram, Interface
 from opweld.compiler.constants import precompute, split_constant
 from opweld.compiler.passes import run_passes
 from opweld.compiler.report.explain import explain
-from opweld.compiler.scheduled import Interface, Scheduled
 from opweld.errors import require
 from opweld.ir.graph import IRGraph, Key, Value
 from opweld.ir.signature import Signature, as_array, check_names
@@ -31,7 +31,7 @@ def compile_graph(
     progress: Progress | None = None,
     fusions: Iterable[Fusion] | None = None,
     weights: str | None = None,
-) -> Scheduled:
+) -> CompiledProgram:
     target, threads = target or host(), thread_count(threads)
     require(progress is None or callable(progress), f"progress is {progress!r}, not a function")
     start, fusions = time.perf_counter(), chosen(fusions)
@@ -49,7 +49,7 @@ def _compile(
     progress: Progress | None,
     fusions: list[Fusion],
     weights: str | None,
-) -> Scheduled:
+) -> CompiledProgram:
     graph, rewrites = run_passes(graph, fusions, weights)
     lowered = lower(graph, target, threads, fusions)
     kernels = lowered.kernels
@@ -70,7 +70,7 @@ def _compile(
         output_layouts={key: view.layout for key, view in lowered.outputs.items()},
     )
     explanation = explain(lowered, once, target, threads, rewrites)
-    return Scheduled(interface, Executor(executable), explanation)
+    return CompiledProgram(interface, Executor(executable), explanation)
 
 
 def bind_constants(graph: IRGraph, constants: Mapping[Key, object]) -> IRGraph:

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from opweld.compiler.report.explanation import Explanation
     from opweld.compiler.report.profile import Profile
 
-Reduction: TypeAlias = Callable[[], tuple[Any, ...]]  # gives what `__reduce__` returns
+Pickler: TypeAlias = Callable[[], tuple[Any, ...]]  # gives what `__reduce__` returns
 
 
 class Program:
@@ -24,9 +24,9 @@ class Program:
         self,
         inputs: dict[Key, TensorType],
         outputs: dict[Key, TensorType],
-        reduction: Reduction | None,
+        pickler: Pickler | None,
     ) -> None:
-        self.inputs, self.outputs, self._reduction = inputs, outputs, reduction
+        self.inputs, self.outputs, self._pickler = inputs, outputs, pickler
 
     @property
     def explanation(self) -> Explanation:
@@ -55,9 +55,9 @@ class Program:
         return str(self.explanation)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        if self._reduction is None:
+        if self._pickler is None:
             raise UnsupportedError("only a program that `opweld.compile` made can be pickled")
-        return self._reduction()
+        return self._pickler()
 
     def __repr__(self) -> str:
         return f"<opweld.Program {self.inputs} -> {self.outputs}>"

@@ -63,13 +63,13 @@ class CompileRequest:
         )
         program: Program
         if isinstance(self.source, Flat):
-            program = picklable(build(self.source.graph()), self._reduction)
+            program = picklable(build(self.source.graph()), self._pickler)
         else:
-            program = compile_template(self.source, self.constants, build, self._reduction)
+            program = compile_template(self.source, self.constants, build, self._pickler)
         _programs[self.token] = program
         return program
 
-    def _reduction(self) -> tuple[Any, ...]:
+    def _pickler(self) -> tuple[Any, ...]:
         changed = _checksum(self.source) != self.checksum
         rule = "a pickle holds the arrays that the program was compiled from"
         require(not changed, f"{rule}, but one has been changed; compile it again")

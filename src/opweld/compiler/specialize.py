@@ -9,10 +9,10 @@ from collections.abc import Callable, Hashable, Iterable, Mapping
 from functools import partial
 from typing import Any, Protocol, TypeVar
 
-from opweld.compiler.program import Program, Reduction
+from opweld.compiler.compiled_program import CompiledProgram
+from opweld.compiler.program import Pickler, Program
 from opweld.compiler.program_cache import ProgramCache
 from opweld.compiler.report.explanation import Explanation
-from opweld.compiler.scheduled import Scheduled
 from opweld.errors import InvalidError, UnsupportedError, require
 from opweld.ir.graph import IRGraph, Key, TensorType
 from opweld.ir.signature import ShapeError, Signature, as_array, check_names
@@ -25,7 +25,7 @@ from opweld.tensor.shapes import show
 T = TypeVar("T")
 
 KEPT_PROGRAMS = 8
-KEPT_BYTES = 1 << 30  # in those that were not the last to be used: each has its own packed weights
+KEPT_BYTES = 1 << 30  # for all cached programs but the latest; each has its own packed weights
 MOST_DECIDING_ELEMENTS = 64  # shapes, axes and pads are shorter; anything longer is data
 
 
@@ -87,19 +87,21 @@ def most_general(
 def compile_template(
     template: Template,
     constants: dict[Key, Array],
-    build: Callable[[IRGraph], Scheduled],
-    reduction: Reduction | None = None,
+    build: Callable[[IRGraph], CompiledProgram],
+    pickler: Pickler | None = None,
 ) -> Program:
     """A model whose sizes are all fixed needs only its general program."""
-    program = Specializing(template, constants, build, reduction)
+    program = Specializing(template, constants, build, pickler)
     if program.general and not program.has_free_sizes:
-        return picklable(program.general, reduction)
+        return picklable(program.general, pickler)
     return program
 
 
-def picklable(program: Scheduled, reduction: Reduction | None) -> Scheduled:
-    """A program with the same code and weights, which pickles by `reduction`."""
-    return Scheduled(program.interface, program.executor, program.explanation, reduction=reduction)
+def picklable(program: CompiledProgram, pickler: Pickler | None) -> CompiledProgram:
+    """A program with the same code and weights, which pickles by `pickler`."""
+    return CompiledProgram(
+        program.interface, program.executor, program.explanation, pickler=pickler
+    )
 
 
 class Specializing(Program):
@@ -112,8 +114,8 @@ class Specializing(Program):
         self,
         template: Template,
         constants: dict[Key, Array],
-        build: Callable[[IRGraph], Scheduled],
-        reduction: Reduction | None = None,
+        build: Callable[[IRGraph], CompiledProgram],
+        pickler: Pickler | None = None,
     ) -> None:
         self._template, self._constants, self._build = template, constants, build
         self._declared = {key: t for key, t in template.inputs.items() if key not in constants}
@@ -123,15 +125,15 @@ class Specializing(Program):
         self._lock = new_lock()  # a template is imported by one thread at a time
 
         first = self._compiled({}, {})
-        self.general = first if isinstance(first, Scheduled) else None
-        if isinstance(first, Scheduled):
-            super().__init__(first.inputs, first.outputs, reduction)
+        self.general = first if isinstance(first, CompiledProgram) else None
+        if isinstance(first, CompiledProgram):
+            super().__init__(first.inputs, first.outputs, pickler)
         elif first.inputs or self.has_free_sizes:
-            super().__init__(self._declared, template.outputs, reduction)
+            super().__init__(self._declared, template.outputs, pickler)
         else:
             raise UnsupportedError(str(first))  # no run could tell any more
         self._last_used = first
-        self._programs = ProgramCache[Scheduled | Underspecified](
+        self._programs = ProgramCache[CompiledProgram | Underspecified](
             KEPT_PROGRAMS, nbytes=partial(_freed_bytes, self.general), most_idle_bytes=KEPT_BYTES
         )
         self._programs.put(_cache_key({}, {}), first)
@@ -139,7 +141,7 @@ class Specializing(Program):
     @property
     def explanation(self) -> Explanation:
         """That of the last program used."""
-        if isinstance(last := self._last_used, Scheduled):
+        if isinstance(last := self._last_used, CompiledProgram):
             return last.explanation
         return Explanation(f"nothing is compiled until the first run, since {last}", ())
 
@@ -172,7 +174,7 @@ class Specializing(Program):
 
     def _attempt(
         self, arrays: dict[Key, Array], shapes: dict[Key, Shape], values: dict[Key, Array]
-    ) -> Scheduled | Underspecified:
+    ) -> CompiledProgram | Underspecified:
         """The program for these shapes and contents, if there is one and it takes `arrays`."""
         for key, array in values.items():
             if array.size > MOST_DECIDING_ELEMENTS:
@@ -193,7 +195,7 @@ class Specializing(Program):
 
     def _compiled(
         self, shapes: dict[Key, Shape], values: dict[Key, Array]
-    ) -> Scheduled | Underspecified:
+    ) -> CompiledProgram | Underspecified:
         copies = {key: array.copy() for key, array in values.items()}
         try:
             graph = self._template.graph(shapes, self._constants | copies)
@@ -214,9 +216,13 @@ def _cache_key(shapes: dict[Key, Shape], values: dict[Key, Array]) -> Hashable:
     return tuple(shapes.values()), *contents
 
 
-def _freed_bytes(general: Scheduled | None, cached: Scheduled | Underspecified) -> int:
+def _freed_bytes(general: CompiledProgram | None, cached: CompiledProgram | Underspecified) -> int:
     """What evicting this entry would free. The general program stays alive in any case."""
-    return cached.executor.nbytes if isinstance(cached, Scheduled) and cached is not general else 0
+    return (
+        cached.executor.nbytes
+        if isinstance(cached, CompiledProgram) and cached is not general
+        else 0
+    )
 
 
 def _is_dynamic(types: Mapping[Key, TensorType]) -> bool:

@@ -17,8 +17,8 @@ from opweld.jit.values import Int, Val, const
 from opweld.tensor.dtypes import boolean, s64
 
 
-class Miss(IntEnum):
-    """The words of a report. Only the first miss is recorded; until then `CALLER` is 0."""
+class Violation(IntEnum):
+    """The words of a report. Only the first one is kept; until then `CALLER` is 0."""
 
     CALLER, BUFFER, OFFSET, BYTES, IS_STORE, WORDS = range(6)
 
@@ -30,21 +30,21 @@ class Reporter:
         """`report` is an address. `caller` is any word but 0 that identifies this call."""
         self._report, self._caller = report, caller
         self._exit: ir.Block | None = None
-        self._details: dict[Miss, ir.PhiInstr] = {}
+        self._details: dict[Violation, ir.PhiInstr] = {}
 
-    def exit_if(self, missed: Val, details: dict[Miss, Int]) -> None:
+    def exit_if(self, is_outside: Val, details: dict[Violation, Int]) -> None:
         self._exit = self._exit or self._emit_exit()
         code = builder()
         for name, value in details.items():
             self._details[name].add_incoming(word(value).ir, code.block)
         inside = code.append_basic_block()
-        code.cbranch(missed.ir, self._exit, inside)
+        code.cbranch(is_outside.ir, self._exit, inside)
         code.position_at_end(inside)
 
     def _emit_exit(self) -> ir.Block:
         entry, first, done = (current().function.append_basic_block() for _ in range(3))
         code = ir.IRBuilder(entry)
-        names = Miss.BUFFER, Miss.OFFSET, Miss.BYTES, Miss.IS_STORE
+        names = Violation.BUFFER, Violation.OFFSET, Violation.BYTES, Violation.IS_STORE
         self._details = {name: code.phi(WORD) for name in names}
         report = code.inttoptr(self._report.ir, POINTER)
         claim = code.cmpxchg(report, WORD(0), self._caller.ir, "seq_cst")
@@ -73,14 +73,14 @@ class Bounds:
         if mask is not None and mask.lanes > 1:
             first, end, mask = _active_lanes(mask)
         offset, nbytes = address - self.start + first * size, (end - first) * size
-        missed = (offset < 0) | (offset > self.nbytes - nbytes)
-        details: dict[Miss, Int] = {
-            Miss.BUFFER: self.number,
-            Miss.OFFSET: offset,
-            Miss.BYTES: nbytes,
-            Miss.IS_STORE: int(is_store),
+        is_outside = (offset < 0) | (offset > self.nbytes - nbytes)
+        details: dict[Violation, Int] = {
+            Violation.BUFFER: self.number,
+            Violation.OFFSET: offset,
+            Violation.BYTES: nbytes,
+            Violation.IS_STORE: int(is_store),
         }
-        self.reporter.exit_if(missed if mask is None else missed & mask, details)
+        self.reporter.exit_if(is_outside if mask is None else is_outside & mask, details)
 
 
 def _active_lanes(mask: Val) -> tuple[Val, Val, Val]:

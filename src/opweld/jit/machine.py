@@ -74,7 +74,7 @@ class Code:
 
 @contextmanager
 def _without_strength_reduction() -> Iterator[None]:
-    """That pass takes as long as all others together, and kernels' addresses are simple already.
+    """LLVM's loop strength reduction is as slow as all other passes together, and gains nothing.
 
     The option is the whole process's, so it is set only while this thread holds LLVM's lock.
     """

@@ -5,7 +5,7 @@ After:  a list of kernels over buffers. Each partition reads its inputs where th
         reorder where it must, and chooses the layout of its results.
 """
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -16,6 +16,7 @@ from opweld.kernels.common import Declined
 from opweld.kernels.context import PlanContext
 from opweld.kernels.dispatch import plan_region
 from opweld.kernels.region import Region
+from opweld.lowering.fault_messages import fault_messages
 from opweld.lowering.layout_propagation import propagate_layouts
 from opweld.partition.driver import OpGroup, partition
 from opweld.partition.registry import Fusion, chosen
@@ -64,7 +65,9 @@ def lower(
     context.views.update((graph.inputs[key], view) for key, view in inputs.items())
     fusions = [f for f in chosen(fusions) if f.patterns and not (f.grouping or f.replacement)]
     stages = [s for part in partition(graph, fusions) for s in _lower(part, fusions, context)]
-    messages = {f: m for stage in stages for f, m in _fault_messages(stage, graph, context)}
+    messages: dict[Buffer, str] = {}
+    for stage in stages:
+        messages.update(fault_messages(stage.nodes, stage.kernels, graph, context))
     stages += _copies_to_outputs(graph, outputs, context)
     return Lowered(
         graph=graph, inputs=inputs, outputs=outputs, stages=stages, fault_messages=messages
@@ -113,23 +116,3 @@ def _copies_to_outputs(
     kernels = tuple(kernel for copy in copies.values() for kernel in copy)
     copied = tuple(key for key, copy in copies.items() if copy)
     return [Stage(kernels=kernels, copied=copied)] if kernels else []
-
-
-def _fault_messages(
-    stage: Stage, graph: IRGraph, context: PlanContext
-) -> Iterator[tuple[Buffer, str]]:
-    for fault in {b for kernel in stage.kernels for b in kernel.buffers if b.role == "fault"}:
-        node = context.fault_origins.get(fault, stage.nodes[0])
-        yield fault, f"{_integer_sources(node, graph)}{node}: {fault.label}"
-
-
-def _integer_sources(node: Node, graph: IRGraph) -> str:
-    """The inputs that a bad index can have come from."""
-    pending = [value for value in node.inputs if value.dtype.is_integer]
-    seen = set(pending)
-    while pending:
-        if producer := pending.pop().producer:
-            pending += [value for value in producer.inputs if value not in seen]
-            seen.update(producer.inputs)
-    names = [repr(key) for key, value in graph.inputs.items() if value in seen]
-    return f"input {' or '.join(names)}, read by " if names else ""

@@ -165,7 +165,7 @@ class Repeat(Pattern):
 
 
 @dataclass(frozen=True)
-class Fork(Pattern):
+class ParallelRegion(Pattern):
     """A side branch, whose result is an output of the match. The entering value goes on."""
 
     branch: Pattern

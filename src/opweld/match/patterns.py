@@ -19,8 +19,8 @@ from opweld.match.combinators import (
     Context,
     Either,
     Exposed,
-    Fork,
     OneValue,
+    ParallelRegion,
     Pattern,
     Repeat,
     Resume,
@@ -113,7 +113,7 @@ def optional(body: Pattern) -> Pattern:
 def branches(first: Pattern, *others: Pattern) -> Pattern:
     """Each goes on from the entering value and ends in an output. The last one's value leaves."""
     *sides, last = map(checked, (first, *others))
-    return reduce(operator.rshift, [*map(Fork, sides), last])
+    return reduce(operator.rshift, [*map(ParallelRegion, sides), last])
 
 
 def context(body: Pattern) -> Pattern:

@@ -4,7 +4,7 @@ A pattern only groups ops. Each keeps its attributes and no kernel is named, so 
 every number type and post-op. A second pattern is what to try if no kernel takes the first.
 """
 
-from opweld.analysis.dequantization import is_conversion, is_int8_product
+from opweld.analysis.dequantization import is_conversion, is_per_tensor_int8_product
 from opweld.ir.op import Op, Pointwise, View
 from opweld.match.patterns import (
     OneOp,
@@ -108,7 +108,7 @@ def attention() -> list[Pattern]:
     softmax = between >> having(SoftMax).exposing(1) >> between
     mix = either(having(MatMul).of(anything(), head), having(MatMul).at(1).of(head))
     tail = post_ops >> views >> repeat(having(Reorder, Cast, QuantizeOp), at_most=3)
-    of_floats = having(MatMul).where(lambda node: not is_int8_product(node))
+    of_floats = having(MatMul).where(lambda node: not is_per_tensor_int8_product(node))
     reshaped_mask = feeders(having(StaticReshape).of(anything(c.is_source)), at_most=2)
     return [
         having(MatMul).of(head, head) >> softmax >> mix >> tail >> reshaped_mask,

@@ -41,6 +41,6 @@ class Executable:
     constants: dict[int, Array]
     faults: dict[int, str]  # a kernel sets the byte at that address to raise this message
     arena: tuple[tuple[Temporary, ...], ...]  # the temporaries of each group share their memory
-    miss_report: int | None  # in the checking mode, the slot of the report's address
+    violation_report: int | None  # in the checking mode, the slot of the report's address
     threads: int
     flush_denormals: bool

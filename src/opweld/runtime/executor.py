@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from opweld.errors import InternalError, InvalidError
-from opweld.jit.bounds import Miss
+from opweld.jit.bounds import Violation
 from opweld.runtime.arrays import address_of, aligned, aligned_bytes
 from opweld.runtime.executable import Executable
 from opweld.runtime.scheduler import Job, counter_words
@@ -23,7 +23,7 @@ from opweld.tensor.dims import Dim, SymbolValues, resolve
 from opweld.tensor.dtypes import Array
 
 # Another library's threads: each calls a C function with one argument, and all have returned after.
-Fork = Callable[[int, int], None]
+ParallelRegion = Callable[[int, int], None]
 
 # What a workspace may hold beyond its needs, so that one huge input is not paid for for ever.
 SPARE_BYTES = 256 << 20
@@ -63,7 +63,9 @@ class Executor:
         constants = sum(array.nbytes for array in self.executable.constants.values())
         return constants + sum(workspace.nbytes for workspace in self._idle.copy())
 
-    def run(self, addresses: Sequence[int], sizes: SymbolValues, fork: Fork | None = None) -> None:
+    def run(
+        self, addresses: Sequence[int], sizes: SymbolValues, parallel: ParallelRegion | None = None
+    ) -> None:
         """`addresses` are those of the external buffers, which the caller has checked."""
         try:
             workspace = self._idle.pop()
@@ -74,12 +76,12 @@ class Executor:
                 workspace.resize(self, sizes)
             workspace.values[: self.executable.external_count] = addresses
             if (timelines := recorder.get()) is None:
-                workspace.run(fork)
+                workspace.run(parallel)
             else:
-                times = workspace.run_timed(fork)
+                times = workspace.run_timed(parallel)
                 timelines.append(Timeline(self.executable.steps, dict(sizes), times))
-            if workspace.miss and workspace.miss[Miss.CALLER]:
-                raise self._out_of_bounds(workspace.miss, sizes)
+            if workspace.violation and workspace.violation[Violation.CALLER]:
+                raise self._out_of_bounds(workspace.violation, sizes)
             workspace.raise_fault()
         finally:
             self._idle.append(workspace)
@@ -108,17 +110,20 @@ class Executor:
         )
         return self._plans.keep(key, plan)
 
-    def _out_of_bounds(self, miss: Sequence[int], sizes: SymbolValues) -> InternalError:
-        """Steps may share their code, so the address of its slots tells which one missed."""
+    def _out_of_bounds(self, violation: Sequence[int], sizes: SymbolValues) -> InternalError:
+        """Steps may share their code, so the address of its slots tells which one failed."""
         callers = list(map(ctypes.addressof, self.slot_lists))
-        step = self.executable.steps[callers.index(miss[Miss.CALLER])]
+        step = self.executable.steps[callers.index(violation[Violation.CALLER])]
         buffers = [(f"{role} buffer", nbytes) for role, nbytes in step.buffers]
-        name, nbytes = [*buffers, ("scratch memory", step.scratch_bytes)][miss[Miss.BUFFER]]
-        verb, first = "write" if miss[Miss.IS_STORE] else "read", miss[Miss.OFFSET]
+        name, nbytes = [*buffers, ("scratch memory", step.scratch_bytes)][
+            violation[Violation.BUFFER]
+        ]
+        verb = "write" if violation[Violation.IS_STORE] else "read"
+        first, count = violation[Violation.OFFSET], violation[Violation.BYTES]
         return InternalError(
             f"the kernel {step.kind} '{step.description}' was about to {verb} bytes {first} to "
-            f"{first + miss[Miss.BYTES] - 1} of its {name} of {resolve(nbytes, sizes.__getitem__)} "
-            "bytes; this is a bug, please report it"
+            f"{first + count - 1} of its {name} of {resolve(nbytes, sizes.__getitem__)} bytes; "
+            "this is a bug, please report it"
         )
 
 
@@ -136,10 +141,10 @@ class Workspace:
         self._fault_flags = np.zeros(len(self._faults), np.uint8)
         for number, slot in enumerate(executable.faults):
             self.values[slot] = address_of(self._fault_flags) + number
-        self.miss = None
-        if executable.miss_report is not None:
-            self.miss = _words([0] * Miss.WORDS)
-            self.values[executable.miss_report] = ctypes.addressof(self.miss)
+        self.violation = None
+        if executable.violation_report is not None:
+            self.violation = _words([0] * Violation.WORDS)
+            self.values[executable.violation_report] = ctypes.addressof(self.violation)
         self._members = _words([0] * executable.threads)
         self._job = _words([0] * Job.WORDS)
         self._job[Job.STEP_COUNT] = len(executable.steps)
@@ -165,16 +170,16 @@ class Workspace:
         self._job[Job.SCRATCH_BYTES], self._job[Job.THREADS] = plan.scratch_bytes, plan.threads
         self._threads, self._counter_bytes, self.sizes = plan.threads, plan.counter_bytes, sizes
 
-    def run(self, fork: Fork | None = None) -> None:
+    def run(self, parallel: ParallelRegion | None = None) -> None:
         if self._faults:
             self._fault_flags.fill(0)
-        if self.miss:
-            self.miss[Miss.CALLER] = 0
+        if self.violation:
+            self.violation[Violation.CALLER] = 0
             self._memory.fill(POISON)
-        if fork and self._threads > 1:
+        if parallel and self._threads > 1:
             ctypes.memset(self._job[Job.COUNTERS], 0, self._counter_bytes)
             self._job[Job.JOINED] = 0
-            fork(self._pool.join_job.address, ctypes.addressof(self._job))
+            parallel(self._pool.join_job.address, ctypes.addressof(self._job))
         else:
             if self._threads > 1:
                 self._pool.ensure_workers(self._threads)
@@ -185,12 +190,15 @@ class Workspace:
         if self._faults and self._fault_flags.any():
             raise InvalidError(self._faults[int(self._fault_flags.argmax())])
 
-    def run_timed(self, fork: Fork | None) -> Array:
-        """The counter's rate is found from the length of the run itself."""
+    def run_timed(self, parallel: ParallelRegion | None) -> Array:
+        """Run, and give the seconds at which each thread began, finished and left each step.
+
+        The cycle counter's rate is found from the length of the run itself.
+        """
         ticks = np.zeros((self._job[Job.STEP_COUNT], self._threads, 3), np.int64)
         self._job[Job.TIMES], start = address_of(ticks), time.perf_counter()
         try:
-            self.run(fork)
+            self.run(parallel)
         finally:
             seconds, self._job[Job.TIMES] = time.perf_counter() - start, 0
         noted = ticks[ticks > 0] if ticks.any() else np.ones(1)

@@ -25,7 +25,7 @@ from opweld.tensor.dims import Atom, Dim
 from opweld.tensor.dtypes import s64, u8
 from opweld.tensor.memory import Buffer
 
-MISS_REPORT = Buffer("external")  # where the checking mode reports an access out of bounds
+VIOLATION_REPORT = Buffer("external")  # where the checking mode reports an access out of bounds
 
 
 class Kernel:
@@ -69,14 +69,14 @@ class Kernel:
         return [argument for argument in self.arguments if isinstance(argument, Buffer)]
 
     @property
-    def limits(self) -> list[Dim]:
+    def buffer_bytes(self) -> list[Dim]:
         """The bytes in each buffer, and then in a task's scratch memory."""
         return [*(buffer.nbytes for buffer in self.buffers), self.scratch_bytes]
 
     def parameters(self, target: Target) -> list[Buffer | Dim]:
         """What the code finds through its slots. The checking mode adds to the arguments."""
         return (
-            [*self.arguments, *self.limits, MISS_REPORT]
+            [*self.arguments, *self.buffer_bytes, VIOLATION_REPORT]
             if target.checks_bounds
             else [*self.arguments]
         )
@@ -89,8 +89,8 @@ class Kernel:
             found = dict(zip(self.arguments, words, strict=False))
             starts = [*(found[buffer] for buffer in self.buffers), scratch]
             if target.checks_bounds:
-                *limits, report = words[len(found) :]
-                pointers = _checked(starts, limits, Reporter(report, caller=slots))
+                *buffer_bytes, report = words[len(found) :]
+                pointers = _checked(starts, buffer_bytes, Reporter(report, caller=slots))
             else:
                 pointers = [Pointer.at(start, u8) for start in starts]
             buffers = dict(zip(self.buffers, pointers, strict=False))
@@ -109,8 +109,8 @@ class Kernel:
         return cache.compiled(self.fingerprint.text, target, lambda: traced or self.source(target))
 
 
-def _checked(starts: list[Val], limits: list[Val], reporter: Reporter) -> list[Pointer]:
+def _checked(starts: list[Val], buffer_bytes: list[Val], reporter: Reporter) -> list[Pointer]:
     return [
-        Pointer.at(start, u8, Bounds(start, limit, number, reporter))
-        for number, (start, limit) in enumerate(zip(starts, limits, strict=True))
+        Pointer.at(start, u8, Bounds(start, nbytes, number, reporter))
+        for number, (start, nbytes) in enumerate(zip(starts, buffer_bytes, strict=True))
     ]

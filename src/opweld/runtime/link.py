@@ -7,7 +7,7 @@ from opweld.jit.machine import Code
 from opweld.jit.target import Target
 from opweld.runtime.arena import plan_arena
 from opweld.runtime.executable import Executable, Step, Temporary
-from opweld.runtime.kernel import MISS_REPORT, Kernel
+from opweld.runtime.kernel import VIOLATION_REPORT, Kernel
 from opweld.tensor.dims import Argument, Dim
 from opweld.tensor.dtypes import Array
 from opweld.tensor.memory import Buffer
@@ -43,7 +43,7 @@ class Linker:
             constants={slots[b]: array for b, array in memory.items() if array is not None},
             faults={slots[b]: self.fault_messages.get(b, b.label) for b in faults},
             arena=tuple(tuple(Temporary(slots[b], b.nbytes) for b in group) for group in arena),
-            miss_report=slots.get(MISS_REPORT),
+            violation_report=slots.get(VIOLATION_REPORT),
             threads=self.threads,
             flush_denormals=self.flush_denormals,
         )

@@ -33,7 +33,7 @@ from opweld.jit.system import (
 from opweld.jit.values import Int, Val, const, select, smaller
 from opweld.tensor.dtypes import boolean, s64
 
-LINE = 16  # words: two cache lines, since CPUs fetch them in pairs
+PADDED_WORDS = 16  # two cache lines, since CPUs fetch them in pairs
 
 # Pauses before an idle worker sleeps: 0.2 to 1 ms, which bridges back-to-back runs.
 IDLE_SPINS = 20_000
@@ -48,12 +48,12 @@ class PoolState(IntEnum):
     ACQUIRE, RELEASE, YIELD = 0, 1, 2  # addresses of C functions
     WORKERS, STARTED = 3, 4  # a table with the address of each worker, and its length
     CORES = 5  # threads that may work at once
-    CALLERS, WORDS = LINE, 2 * LINE
+    CALLERS, WORDS = PADDED_WORDS, 2 * PADDED_WORDS
 
 
 class Worker(IntEnum):
     POOL, NUMBER, LOCK, ASLEEP, JOB, THREAD = range(6)
-    WORDS = LINE
+    WORDS = PADDED_WORDS
 
 
 class Job(IntEnum):
@@ -72,14 +72,14 @@ class StepRow(IntEnum):
 
 def counter_words(steps: int, threads: int) -> int:
     """For each step, the tasks taken from each thread's share, then the tasks finished."""
-    return steps * (threads + 1) * LINE
+    return steps * (threads + 1) * PADDED_WORDS
 
 
 def run_job(job_address: Val) -> None:
     """Run a job, with the help of whatever workers are free."""
     job = _words(job_address)
     pool, threads, counters = _words(job[Job.POOL]), job[Job.THREADS], _words(job[Job.COUNTERS])
-    with loop(0, job[Job.STEP_COUNT] * (threads + 1) * LINE, LINE) as at:
+    with loop(0, job[Job.STEP_COUNT] * (threads + 1) * PADDED_WORDS, PADDED_WORDS) as at:
         counters[at] = 0
     atomic("add", pool + PoolState.CALLERS, 1)
     _run_steps(job, 0, lambda: _assign_workers(pool, job))
@@ -170,8 +170,8 @@ def _run_steps(job: Pointer, me: Int, goes_on: Callable[[], Val | bool]) -> None
         with repeat(lambda: staying.value & (number.value < count)):
             step = _words(job[Job.STEPS]) + number.value * int(StepRow.WORDS)
             tasks = _words(job[Job.VALUES])[step[StepRow.TASKS]]
-            taken = _words(job[Job.COUNTERS]) + number.value * (threads + 1) * LINE
-            finished = taken + threads * LINE
+            taken = _words(job[Job.COUNTERS]) + number.value * (threads + 1) * PADDED_WORDS
+            finished = taken + threads * PADDED_WORDS
             with when(atomic_load(finished) < tasks):
                 staying.value = goes_on()
                 with when(staying.value):
@@ -190,7 +190,7 @@ def _run_tasks(job: Pointer, step: Pointer, me: Int, tasks: Val, taken: Pointer)
     with loop(me, threads + me) as turn:
         owner = select(turn < threads, turn, turn - threads)
         first, last = ((tasks * k + threads - 1) // threads for k in (owner, owner + 1))
-        share = taken + owner * LINE
+        share = taken + owner * PADDED_WORDS
         task = Var(first + atomic_load(share))
         with when(task.value < last), repeat(lambda: task.value + 1 < last):
             task.value = first + atomic("add", share, 1)

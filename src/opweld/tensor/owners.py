@@ -10,7 +10,7 @@ from opweld.tensor.dtypes import Array
 
 
 class Watched:
-    """An owner whose lender drops the program as soon as the memory changes."""
+    """Marks memory that needs no copy: the torch front end discards the program if it changes."""
 
 
 class MappedFile(mmap.mmap):

@@ -11,8 +11,8 @@ from torch import fx
 from torch.utils._pytree import tree_leaves
 
 from opweld.compiler.array_spec import Binding
+from opweld.compiler.compiled_program import CompiledProgram
 from opweld.compiler.pipeline import compile_graph
-from opweld.compiler.scheduled import Scheduled
 from opweld.errors import InvalidError, OpweldError
 from opweld.frontends.torch.importer import example, sizes_of, symbols_given, translate
 from opweld.frontends.torch.tensor_spec import NotAsTraced, TensorSpec, TracedTensor
@@ -23,7 +23,7 @@ from opweld.frontends.torch.tensors import (
     symbol_values,
 )
 from opweld.frontends.torch.weights import Watch, programs_by_threads
-from opweld.runtime.executor import Fork
+from opweld.runtime.executor import ParallelRegion
 from opweld.support.recent import REMEMBERED_SHAPES
 
 
@@ -81,7 +81,7 @@ class Segment:
             address_of=torch.Tensor.data_ptr,
         )
 
-    def _program(self, args: Sequence[Any], threads: int) -> Scheduled | None:
+    def _program(self, args: Sequence[Any], threads: int) -> CompiledProgram | None:
         """With the weights packed if they are steady. None if the segment does not compile."""
         snapshot = self.watch.steady([args[at] for at in self._weights]) if self._weights else None
         programs = snapshot.programs if snapshot else self._unpacked
@@ -98,7 +98,7 @@ class Segment:
 
 
 @cache
-def _torchs_threads(count: int) -> Fork | None:
+def _torchs_threads(count: int) -> ParallelRegion | None:
     """torch's OpenMP threads, if it has any. A second pool would spin while these work."""
     try:
         parallel = ctypes.CDLL(torch._C.__file__).GOMP_parallel  # LLVM's and Intel's have it too

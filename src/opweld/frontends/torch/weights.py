@@ -13,8 +13,8 @@ import numpy as np
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
+from opweld.compiler.compiled_program import CompiledProgram
 from opweld.compiler.program_cache import ProgramCache
-from opweld.compiler.scheduled import Scheduled
 from opweld.frontends.torch.tensors import array_at
 from opweld.runtime.limits import MOST_THREADS
 from opweld.tensor.dtypes import u8
@@ -25,7 +25,7 @@ STEADY_CALLS = 16  # packing a model takes about as long as this many unpacked r
 SAMPLES = 8
 
 
-def programs_by_threads() -> ProgramCache[Scheduled]:
+def programs_by_threads() -> ProgramCache[CompiledProgram]:
     """For one set of weights, with room for every thread count that torch may be set to."""
     return ProgramCache(MOST_THREADS)
 

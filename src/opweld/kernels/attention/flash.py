@@ -66,9 +66,8 @@ class FlashAttention(Kernel):
     logit: ScoreFunction  # what the softmax sees of a score: scaled, masked or anything pointwise
     mask: Expr | None  # see `mask_of`
     mode: str  # the softmax's
-    weight: (
-        ScoreFunction | None
-    )  # what becomes of the softmax's result. Needs all keys in one block
+    # What becomes of the softmax's result, if anything. That needs all keys in one block.
+    weight: ScoreFunction | None
     stores: tuple[Store, ...]  # in terms of OUTPUT
     stats: tuple[Store, ...]  # in terms of STATS
     mr: int  # of a register tile

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from opweld.analysis.dequantization import is_int8_product
+from opweld.analysis.dequantization import is_per_tensor_int8_product
 from opweld.formula.expr import Convert, Expr, Load, substitute, walk
 from opweld.formula.field import Field, stored
 from opweld.ir.graph import Node, Value
@@ -26,11 +26,11 @@ from opweld.tensor.dims import Call, Dim, Index, ceil_div, product, unflatten
 from opweld.tensor.estimates import estimate
 
 VECTORS = 2  # in a row of a tile: more would waste lanes on short sequences
-L1_SHARE = 2  # a panel of values takes at most this part of L1
-L2_SHARE = 2  # and a task's queries, scores and results this part of L2
+L1_SHARE = 2  # a panel of values takes at most 1/2 of L1
+L2_SHARE = 2  # and a task's queries, scores and results 1/2 of L2
 MOST_KEYS = 256  # in a block: more would leave room for fewer rows
 FEWEST_ROWS = 24  # in a task: with fewer, packing costs about as much as multiplying
-CAUSAL_SHARE = 8  # a causal task wastes half a square of its rows, so it has 1 for this many keys
+CAUSAL_SHARE = 8  # a causal task of r rows wastes r*r/2 scores, so r is about keys / this
 TASKS_PER_THREAD = 3  # enough to even out the threads
 
 
@@ -40,7 +40,7 @@ def plan_attention(region: Region, context: PlanContext) -> list[Kernel] | None:
         return None
     if any(value.rank < 2 for node in products for value in node.inputs[:2]):
         raise Declined("an operand is a vector")
-    if is_int8_product(products[0]):
+    if is_per_tensor_int8_product(products[0]):
         raise Declined("queries and keys are 8-bit codes, which integer kernels multiply exactly")
     anchors = _, softmax, second = products[0], softmaxes[0], products[1]
     before, *between, after = _stages(region.nodes, anchors)

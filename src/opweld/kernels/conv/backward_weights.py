@@ -9,10 +9,10 @@ from opweld.kernels.codegen.plan import Store
 from opweld.kernels.common import Declined
 from opweld.kernels.context import PlanContext
 from opweld.kernels.conv.spec import forward_spec
+from opweld.kernels.gemm.naive import plan_naive
 from opweld.kernels.gemm.plan import choose_format, plan_contraction
 from opweld.kernels.gemm.prologue import AnchorRegion
 from opweld.kernels.gemm.spec import ContractionSpec
-from opweld.kernels.gemm.unpacked import plan_unpacked
 from opweld.kernels.region import Region
 from opweld.ops.transposed import BackwardWeightsLike
 from opweld.runtime.kernel import Kernel
@@ -47,6 +47,6 @@ def plan_backward_weights(region: Region, context: PlanContext) -> list[Kernel] 
 
     a, b = parts.operand(image), parts.operand(response)
     if forward.is_depthwise:
-        return [plan_unpacked(spec, a, b, epilogue, context, along=forward.group)]
+        return [plan_naive(spec, a, b, epilogue, context, along=forward.group)]
     format = choose_format(spec, a, b, context.target)
     return [plan_contraction(spec, a, b, format, epilogue, context)]

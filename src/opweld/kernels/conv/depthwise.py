@@ -28,8 +28,8 @@ from opweld.kernels.context import PlanContext
 from opweld.kernels.conv.spec import ConvolutionSpec
 from opweld.kernels.epilogue import Epilogue
 from opweld.kernels.gemm.formats.int8 import rescaled
+from opweld.kernels.gemm.naive import operand_fields, plan_naive
 from opweld.kernels.gemm.prologue import GemmOperand
-from opweld.kernels.gemm.unpacked import operand_fields, plan_unpacked
 from opweld.kernels.loopnest.space import substitute_stores
 from opweld.runtime.frame import Frame
 from opweld.runtime.kernel import Kernel
@@ -157,7 +157,7 @@ def plan_depthwise(
     axis = spec.a_order[-2]
     row = _row_window(spec.a_at[axis], pixel, tap, Index(a.value.shape[axis]))
     if row is None:
-        return plan_unpacked(spec, a, b, epilogue, context, along=group)
+        return plan_naive(spec, a, b, epilogue, context, along=group)
     image, filters = operand_fields(spec, a, b, group, context)
     at = (*spec.a_at[:axis], row.source, *spec.a_at[axis + 1 :])
     one_channel = {channel: 0, spec.column: 0}

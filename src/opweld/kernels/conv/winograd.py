@@ -29,10 +29,10 @@ from opweld.kernels.conv.spec import ConvolutionSpec
 from opweld.kernels.conv.winograd_transform import LINE_FLOATS, Matrix, WinogradTransform, result_of
 from opweld.kernels.epilogue import Epilogue
 from opweld.kernels.gemm.formats.int8 import Int8Format, rescaled
+from opweld.kernels.gemm.naive import operand_fields
 from opweld.kernels.gemm.plan import plan_gemm
 from opweld.kernels.gemm.prologue import GemmOperand
 from opweld.kernels.gemm.spec import ContractionSpec
-from opweld.kernels.gemm.unpacked import operand_fields
 from opweld.kernels.gemm.weight_format import PreparedGemm, WeightFormat
 from opweld.kernels.loopnest.space import substitute_stores
 from opweld.kernels.microkernel.brgemm import Dot

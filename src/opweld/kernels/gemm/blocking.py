@@ -21,15 +21,15 @@ B_LOAD_COST = 2.01  # against a load of A. The .01 breaks the tie between 6x2 an
 L2_CYCLES = 2  # to load a vector of B, whose panels do not stay in L1 from one row tile to the next
 MAX_KC = 1024  # beyond it, a block of B that fits L2 has too few columns to reuse A
 LONG_K = 1 << 14  # steps: one chain of more additions in f32 can lose over 1e-4 of the sum
-L2_SHARE = 4  # a block of B takes this part of L2, beside the next block and the passing rows of A
+L2_SHARE = 4  # a block of B takes 1/4 of L2, beside the next block and the passing rows of A
 TILES_PER_K_BLOCK = 12  # with several K blocks, panels come from L3, which this many tiles amortise
-FEW_TILES = 2  # up to this many row tiles each unpack weights in registers; more share a block
-TILES_PER_UNPACKING = 24  # with this many sharing a block, unpacking it costs a few percent
+FEW_TILES = 2  # up to this many row tiles each dequantise in registers; more share a block
+TILES_PER_DEQUANTIZING = 24  # with this many sharing a block, dequantising costs a few percent
 TASK_PRODUCTS = 1 << 20  # multiply-adds in a task: some 20 microseconds
 FEWEST_PRODUCTS = 1 << 16  # a task with fewer is not worth handing to another thread
 TASKS_PER_THREAD = 4  # at least, so that work stealing can make up for a slow thread
 OVERLAP = 90  # one row in this many may be computed twice, if that spares a second tile height
-# Weights that are read once come from memory half as fast again in four streams as in one, since
+# Weights that are read once come from memory 1.5 times as fast in four streams as in one, since
 # the CPU's prefetcher runs only so far ahead in each.
 STREAMS = UNROLL
 
@@ -53,10 +53,10 @@ class WeightTraits:
     step_bytes: float  # of packed B, for one step of one column
     spare_registers: int  # that the format needs beside the tile
     max_vectors: int = 8  # in a row of the tile
-    k_granule: int = 2 * UNROLL  # kc is a multiple of this, and it of `STREAMS`
+    k_granule: int = 2 * UNROLL  # a run is cut only at multiples of this; `STREAMS` divides it
     allows_streams: bool = True
-    # For a format that many rows read from a block unpacked into scratch memory: its `step_bytes`.
-    unpacked_step_bytes: float | None = None
+    # For a format that many rows read from a block dequantised into scratch: its `step_bytes`.
+    dequantized_step_bytes: float | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -65,11 +65,11 @@ class Blocking:
     nr: int
     lanes: int
     kc: int
-    segments: int  # in a K block
+    segments_per_block: int
     sums_by_block: bool  # each K block is summed from zero, and then added to the earlier ones
-    tiles: int  # row tiles in a task
-    panels: int  # in a task
-    column_major: bool  # consecutive tasks share their panels of B, rather than their rows of A
+    tiles_per_task: int  # row tiles
+    panels_per_task: int
+    tasks_share_b: bool  # consecutive tasks share their panels of B, rather than their rows of A
     streams: int  # B is stored in this many distant parts, which hold the steps of K in turns
 
     def heights(self, m: Dim) -> list[int]:
@@ -88,8 +88,8 @@ class Blocking:
         return isinstance(m, int) and -m % self.mr * OVERLAP <= m
 
     def __str__(self) -> str:
-        task = f"{self.tiles * self.mr}x{self.panels * self.nr}"
-        return f"tile {self.mr}x{self.nr}, task {task}, K block {self.kc * self.segments}"
+        task = f"{self.tiles_per_task * self.mr}x{self.panels_per_task * self.nr}"
+        return f"tile {self.mr}x{self.nr}, task {task}, K block {self.kc * self.segments_per_block}"
 
 
 class _Guess(NamedTuple):
@@ -121,19 +121,21 @@ def plan_blocking(
 
     # Each thread reads its own part of one operand, and all of the other. So share out a large B.
     is_b_large = guess.batch * guess.n * guess.k * weights.step_bytes > target.l2_bytes / 2
-    column_major = is_b_large and (guess.n > guess.m / 4 or not guess.is_m_known)
+    tasks_share_b = is_b_large and (guess.n > guess.m / 4 or not guess.is_m_known)
     is_b_read_once = is_one_tile or not guess.is_m_known
-    has_streams = column_major and is_b_read_once and weights.allows_streams and _splits(shape, kc)
+    has_streams = (
+        tasks_share_b and is_b_read_once and weights.allows_streams and _can_use_streams(shape, kc)
+    )
     return Blocking(
         mr=mr,
         nr=nr,
         lanes=target.lanes,
         kc=kc,
-        segments=segments,
+        segments_per_block=segments,
         sums_by_block=may_be_long,
-        tiles=tiles,
-        panels=panels,
-        column_major=column_major,
+        tiles_per_task=tiles,
+        panels_per_task=panels,
+        tasks_share_b=tasks_share_b,
         streams=STREAMS if has_streams else 1,
     )
 
@@ -186,10 +188,10 @@ def _task_size(
     """The row tiles and the panels in a task."""
     k_block = min(guess.k, k_block)
     has_few_rows = guess.is_m_known and guess.m <= FEW_TILES * mr
-    unpacked_bytes = None if has_few_rows else weights.unpacked_step_bytes
+    dequantized_bytes = None if has_few_rows else weights.dequantized_step_bytes
 
     # What the cache allows: a block of B stays in L2, and a task is `TASK_PRODUCTS` of work.
-    panel_bytes = (unpacked_bytes or weights.step_bytes) * k_block * nr
+    panel_bytes = (dequantized_bytes or weights.step_bytes) * k_block * nr
     panels = _clamp(int(target.l2_bytes / L2_SHARE / panel_bytes), -(-guess.n // nr))
     tile_products = mr * nr * guess.k
     if guess.is_m_known and guess.m <= mr:
@@ -202,14 +204,14 @@ def _task_size(
     products = guess.batch * guess.m * guess.n * guess.k
     tasks = threads * TASKS_PER_THREAD if threads > 1 else 1
     most = max(products // tasks, FEWEST_PRODUCTS) // tile_products
-    if unpacked_bytes:  # Fix M for each task first, so that unpacking a block is amortised.
-        tiles = max(tiles, TILES_PER_UNPACKING)
+    if dequantized_bytes:  # Fix M for each task first, so that dequantising a block is amortised.
+        tiles = max(tiles, TILES_PER_DEQUANTIZING)
         return tiles, _clamp(most // min(tiles, -(-guess.m // mr)), panels)
     panels = _clamp(most, panels)
     return _clamp(most // panels, tiles), panels
 
 
-def _splits(shape: GemmShape, kc: int) -> bool:
+def _can_use_streams(shape: GemmShape, kc: int) -> bool:
     """Whether K can be dealt out to streams: each step must know its stream while tracing, which
     the leftover steps of a last segment, whose length is found at run time, would not."""
     is_known = shape.is_k_one_axis and isinstance(shape.run, int)

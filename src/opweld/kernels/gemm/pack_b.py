@@ -3,7 +3,7 @@
     [batch][stream][panel][step of K][nr columns][the elements of K in one step]
 
 A panel is padded with zeros to nr columns and to whole steps, so the micro-kernel needs no mask.
-Packing is an ordinary reorder kernel. If B is constant it runs once, while compiling.
+Packing is an ordinary reorder kernel. If B is constant, `compiler/constants.py` runs it once.
 """
 
 from collections.abc import Sequence

@@ -8,15 +8,15 @@ from opweld.kernels.codegen.plan import Store
 from opweld.kernels.context import PlanContext
 from opweld.kernels.epilogue import Epilogue
 from opweld.kernels.gemm.blocking import GemmShape, plan_blocking
-from opweld.kernels.gemm.formats.floats import Bf16Format, F32Format
+from opweld.kernels.gemm.formats.floats import Bf16Format, FloatFormat
 from opweld.kernels.gemm.formats.int8 import Int8Format
 from opweld.kernels.gemm.formats.int8_saturating import SaturatingInt8Format
 from opweld.kernels.gemm.formats.weight_only import WeightOnlyFormat
 from opweld.kernels.gemm.kernel import Gemm
+from opweld.kernels.gemm.naive import plan_naive
 from opweld.kernels.gemm.prologue import GemmOperand
 from opweld.kernels.gemm.spec import ContractionSpec
 from opweld.kernels.gemm.task import GemmSpace
-from opweld.kernels.gemm.unpacked import plan_unpacked
 from opweld.kernels.gemm.weight_format import PreparedGemm, WeightFormat
 from opweld.kernels.loopnest.space import IterationSpace
 from opweld.runtime.kernel import Kernel
@@ -29,7 +29,7 @@ FORMATS: tuple[type[WeightFormat], ...] = (
     Int8Format,
     WeightOnlyFormat,
     Bf16Format,
-    F32Format,
+    FloatFormat,
 )
 
 
@@ -50,7 +50,7 @@ def plan_contraction(
 ) -> Kernel:
     """`format` is what `choose_format` gave."""
     if format is None:
-        return plan_unpacked(spec, a, b, epilogue, context)
+        return plan_naive(spec, a, b, epilogue, context)
     prepared = format.prepare(spec, a, b, context)
     return plan_gemm(prepared, format, epilogue(prepared.result), context)
 

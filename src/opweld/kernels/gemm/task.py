@@ -24,8 +24,9 @@ from opweld.tensor.dtypes import u8
 class GemmSpace:
     """M is the product of `rows`, N is `column`, and K is the product of `taps` and `run`.
 
-    For a matmul there are no taps. For a convolution, rows are pixels, and taps are those of the
-    filter. `run` is the innermost index of the sum, which the micro-kernel steps along.
+    `run` is the innermost index of the sum, which the micro-kernel steps along, and `taps` are the
+    others: a filter's taps, or the groups of weights that are scaled by group. A plain matmul has
+    none. For a convolution, the rows are pixels.
     """
 
     batch: tuple[Index, ...]
@@ -62,20 +63,20 @@ class GemmSpace:
     @cached_property
     def k_blocks(self) -> Dim:
         """An empty K has one too, so that the epilogue still runs."""
-        return maximum(ceil_div(self.segments, self.blocking.segments), 1)
+        return maximum(ceil_div(self.segments, self.blocking.segments_per_block), 1)
 
     @cached_property
     def partial_sum_bytes(self) -> Dim:
-        """Between K blocks, a task keeps the accumulators of all its tiles in scratch memory."""
+        """Between K blocks, a task keeps the accumulators of all its tiles, 4 bytes each."""
         b = self.blocking
-        return 0 if self.k_blocks == 1 else 4 * b.tiles * b.panels * b.mr * b.nr
+        return 0 if self.k_blocks == 1 else 4 * b.tiles_per_task * b.panels_per_task * b.mr * b.nr
 
     @cached_property
     def grid(self) -> list[Dim]:
         """The extents that a task's number is split into, outermost first."""
-        down = ceil_div(self.tiles, self.blocking.tiles)
-        across = ceil_div(self.panels, self.blocking.panels)
-        blocks = (across, down) if self.blocking.column_major else (down, across)
+        down = ceil_div(self.tiles, self.blocking.tiles_per_task)
+        across = ceil_div(self.panels, self.blocking.panels_per_task)
+        blocks = (across, down) if self.blocking.tasks_share_b else (down, across)
         return [*(index.extent for index in self.batch), *blocks]
 
 
@@ -104,10 +105,10 @@ class GemmTask:
         self.space, self.blocking, self._a, self._b = space, space.blocking, a, b
         self.size, self.scratch = frame.value, frame.scratch
         *batch, outer, inner = unflatten(task, [self.size(extent) for extent in space.grid])
-        down, across = (inner, outer) if self.blocking.column_major else (outer, inner)
+        down, across = (inner, outer) if self.blocking.tasks_share_b else (outer, inner)
         self.scope = Emitter(frame).bind(dict(zip(space.batch, batch, strict=True)))
-        self.tiles = self.even_share(down, space.tiles, self.blocking.tiles)
-        self.panels = self.even_share(across, space.panels, self.blocking.panels)
+        self.tiles = self.even_share(down, space.tiles, self.blocking.tiles_per_task)
+        self.panels = self.even_share(across, space.panels, self.blocking.panels_per_task)
 
     def even_share(self, number: Val, count: Dim, most: int) -> tuple[Val, Val]:
         """The bounds of one part, when `count` is cut into near-equal parts of at most `most`."""
@@ -119,7 +120,7 @@ class GemmTask:
     @contextmanager
     def each_segment(self, k_block: Val) -> Iterator[KSegment]:
         """Emit the loop over the segments of a K block: the batch of the batch-reduce GEMM."""
-        space, kc, count = self.space, self.blocking.kc, self.blocking.segments
+        space, kc, count = self.space, self.blocking.kc, self.blocking.segments_per_block
         run = self.size(space.run.extent)
         first: Int = 0 if space.k_blocks == 1 else k_block * count
         with loop(first, smaller(first + count, self.size(space.segments))) as number:
@@ -155,7 +156,7 @@ class GemmTask:
         A lone row tile reads B too fast for that, and is better left to the CPU's own prefetcher.
         """
         tiles, streams = self.space.tiles, self.blocking.streams
-        if not self.blocking.column_major or tiles == 1:
+        if not self.blocking.tasks_share_b or tiles == 1:
             return None
         step_bytes = self._b.step * self._b.start.stored.bits // 8
         sharers = maximum(tiles // streams, 1)  # of each stream

@@ -7,6 +7,12 @@ file of `formats/` derives from it, and overrides only the steps in which it dif
     while emitting   paths -> (begin_k_block, tile_heights) -> accumulate -> accumulate_segment
 
 A new format is one such file, and its name in `plan.FORMATS`.
+
+- `prepare` may compute anything from the operands, such as quantising a float A, in temporaries.
+- The tile that `accumulate` is given has the type `dot.sum_type`, which must be 32 bits wide. A
+  format may sum each segment in a `Tile` of its own, with another `Dot`, and add that in scaled.
+- Weights that are not whole elements in memory are read through a subclass of `Strip`.
+- If `pack` ignores `blocking.streams`, `traits` must forbid streams.
 """
 
 from __future__ import annotations

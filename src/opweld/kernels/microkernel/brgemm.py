@@ -18,13 +18,12 @@ from opweld.jit.target import Target
 from opweld.jit.values import Int, Val, const, fma
 from opweld.tensor.dtypes import DType, f32
 
-UNROLL = 4  # steps of depth in one trip, after which the loop's own cost no longer shows
+UNROLL = 4  # steps of K in one trip, after which the loop's own cost no longer shows
 MOST_ROWS = 6  # each row takes a general register for its address
 LATENCY = 4  # cycles of one multiply-add; two start in each cycle, as do two loads
 
-Prefetcher = Callable[
-    [Val], None
-]  # prefetches for a later tile, given the step that this one is at
+# Prefetches for a later tile, given the step that this one is at.
+Prefetcher = Callable[[Val], None]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -94,10 +93,10 @@ class Tile:
         return part
 
     def add_products(
-        self, a: Strip, b: Strip, depth: Int, each_trip: Prefetcher | None = None
+        self, a: Strip, b: Strip, steps: Int, each_trip: Prefetcher | None = None
     ) -> None:
         """sums += a @ b"""
-        for first, count in trips(depth, b.unroll, each_trip):
+        for first, count in trips(steps, b.unroll, each_trip):
             self._add_steps(a, b, first, count)
 
     def _add_steps(self, a: Strip, b: Strip, first: Int, count: int) -> None:
@@ -112,20 +111,20 @@ class Tile:
 
 
 def trips(
-    depth: Int, unroll: int, each_trip: Prefetcher | None = None
+    steps: Int, unroll: int, each_trip: Prefetcher | None = None
 ) -> Iterator[tuple[Int, int]]:
     """Emit a loop over K. The caller traces its body for each first step and count of steps."""
-    whole = depth // unroll * unroll
+    whole = steps // unroll * unroll
     if not isinstance(whole, int) or whole:
         with loop(0, whole, unroll) as k:
             if each_trip:
                 each_trip(k)
             yield k, unroll
-    if not isinstance(depth, int):
-        with loop(whole, depth) as k:
+    if not isinstance(steps, int):
+        with loop(whole, steps) as k:
             yield k, 1
-    elif depth % unroll:
-        yield whole, depth % unroll
+    elif steps % unroll:
+        yield whole, steps % unroll
 
 
 def tallest(vectors: int, target: Target, spare: int = 0) -> int:
@@ -135,7 +134,7 @@ def tallest(vectors: int, target: Target, spare: int = 0) -> int:
 
 
 def cycles(rows: float, vectors: int) -> float:
-    """For one step of depth: bound by multiply-adds, by loads or by latency."""
+    """For one step of K: bound by multiply-adds, by loads or by latency."""
     return max(rows * vectors / 2, (rows + vectors) / 2, LATENCY)
 
 

@@ -7,9 +7,9 @@ attribute fixes shapes. Both arrive only with `execute`, which finds or makes th
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
+from opweld.compiler.compiled_program import CompiledProgram
 from opweld.compiler.pipeline import compile_graph
 from opweld.compiler.program_cache import ProgramCache
-from opweld.compiler.scheduled import Scheduled
 from opweld.errors import InvalidError, require
 from opweld.frontends.onednn.execution import ports
 from opweld.frontends.onednn.execution.buffers import PortBuffer, is_flat
@@ -26,7 +26,7 @@ SMALL_BYTES = 256  # scales and the like are often made anew for each call, so c
 PROGRAM_BYTES = 64 << 10  # roughly what a program costs, whatever its constants
 
 compiled_cache = ProgramCache["Plan"](1024)  # entries; oneDNN's default too
-constant_cache = ProgramCache[tuple[Scheduled, object]](1 << 30, patience=60)  # bytes
+constant_cache = ProgramCache[tuple[CompiledProgram, object]](1 << 30, patience=60)  # bytes
 
 
 class Plan:
@@ -49,12 +49,14 @@ class Plan:
         self.in_place = _in_place(self._graph, inputs, outputs)
         self.program = self._compiled({})
 
-    def _compiled(self, constants: Mapping[Key, Array]) -> Scheduled:
+    def _compiled(self, constants: Mapping[Key, Array]) -> CompiledProgram:
         program = compile_graph(self._graph, constants, self._threads)
         pairs = frozenset(self.in_place)
-        return Scheduled(program.interface, program.executor, program.explanation, in_place=pairs)
+        return CompiledProgram(
+            program.interface, program.executor, program.explanation, in_place=pairs
+        )
 
-    def packed(self, constants: Mapping[Key, Array]) -> Scheduled:
+    def packed(self, constants: Mapping[Key, Array]) -> CompiledProgram:
         """The program with these constants packed, or the plain one if the cache has no room."""
         key = (self, *map(_constant_key, constants.values()))
         if found := constant_cache.get(key):

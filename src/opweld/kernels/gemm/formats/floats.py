@@ -15,7 +15,7 @@ from opweld.tensor.dtypes import FLOATS, bf16
 
 
 @dataclass(frozen=True, kw_only=True)
-class F32Format(WeightFormat):
+class FloatFormat(WeightFormat):
     """FMA in f32. Narrower weights are widened as they are loaded."""
 
     @classmethod
@@ -32,7 +32,7 @@ class F32Format(WeightFormat):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Bf16Format(F32Format):
+class Bf16Format(FloatFormat):
     """The CPU's dot product of bf16 pairs. K must be even, since 0 times a stray NaN is NaN."""
 
     @classmethod

@@ -33,7 +33,7 @@ class Int8Format(WeightFormat):
 
     @property
     def speed_over_int16(self) -> float:
-        """For comparing with algorithms that need int16 products. None of those beats VNNI."""
+        """Convolution weighs this against Winograd on int16 products. Infinity rules that out."""
         return 1 if isinstance(self.dot, Int16Dot) else math.inf
 
     @classmethod

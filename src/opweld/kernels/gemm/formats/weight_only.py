@@ -60,7 +60,7 @@ class WeightOnlyFormat(WeightFormat):
     ) -> Self | None:
         if b.quantized is None or a.value.dtype not in FLOATS:
             return None
-        *taps, run = _split_into_groups(spec, b.quantized)[0].summed
+        *taps, run = split_into_groups(spec, b.quantized)[0].summed
         if b.quantized.codes.dtype.bits == 4 and run.extent % NIBBLES != 0:
             # A word of 4-bit codes must not be cut, so an odd K has to be a single segment.
             if taps or not isinstance(run.extent, int) or not 1 < run.extent <= MAX_KC:
@@ -71,7 +71,7 @@ class WeightOnlyFormat(WeightFormat):
         self, spec: ContractionSpec, a: GemmOperand, b: GemmOperand, context: PlanContext
     ) -> PreparedGemm:
         assert b.quantized
-        spec, renamed = _split_into_groups(spec, b.quantized)
+        spec, renamed = split_into_groups(spec, b.quantized)
         left = pack_a(spec, a.floats(), self.dot, context)
         prepared = PreparedGemm.of(spec, left, b.quantized.codes, self.accumulator)
         return replace(prepared, b_parameters=_parameters(spec, b.quantized), renamed=renamed)
@@ -83,21 +83,25 @@ class WeightOnlyFormat(WeightFormat):
             max_vectors=MAX_VECTORS,
             k_granule=NIBBLES,
             allows_streams=b_type.bits == 8,
-            unpacked_step_bytes=4,
+            dequantized_step_bytes=4,
         )
 
     def pack(
         self, b: TensorView, parameters: Sequence[Expr], space: GemmSpace, context: PlanContext
     ) -> tuple[PackedB, Self]:
         if b.dtype.bits == 4:
-            packed = _pack_int4(b, space, context)
+            packed = pack_int4(b, space, context)
         else:
             packed, _ = super().pack(b, parameters, space, context)
         return packed, replace(self, dequantizer=_dequantizer(b.dtype, parameters, space, context))
 
     def scratch_bytes(self, space: GemmSpace) -> Dim:
         b = space.blocking
-        return 0 if at_most(space.m, FEW_TILES * b.mr) else 4 * b.panels * b.segments * b.kc * b.nr
+        return (
+            0
+            if at_most(space.m, FEW_TILES * b.mr)
+            else 4 * b.panels_per_task * b.segments_per_block * b.kc * b.nr
+        )
 
     def paths(self, task: GemmTask) -> Iterator[WeightFormat]:
         assert self.dequantizer
@@ -122,7 +126,7 @@ def _parameters(spec: ContractionSpec, b: QuantizedTensor) -> tuple[Expr, ...]:
     return tuple(x[spec.b_at] for x in (b.scales, b.zero_points) if x is not None)
 
 
-def _split_into_groups(
+def split_into_groups(
     spec: ContractionSpec, b: QuantizedTensor
 ) -> tuple[ContractionSpec, dict[Index, Dim]]:
     """Where scales are by group along K or N, split that index into (group, member), so that the
@@ -147,7 +151,7 @@ def _split_into_groups(
     return spec.renamed(renamed), renamed
 
 
-def _pack_int4(b: TensorView, space: GemmSpace, context: PlanContext) -> PackedB:
+def pack_int4(b: TensorView, space: GemmSpace, context: PlanContext) -> PackedB:
     """Each column has `NIBBLES` consecutive elements of K in a 32-bit word. The codes are first
     laid out as bytes, and then joined two to a byte."""
     as_bytes = b.viewed(Layout(b.shape, u8, strides=b.layout.strides, offset=b.layout.offset))
@@ -246,5 +250,5 @@ class _LargeM(_Path):
     def _block(self, task: GemmTask, panel: Int, segment: KSegment) -> Pointer:
         """Where one segment of a panel lies, dequantised."""
         b, start = task.blocking, task.scratch + task.size(task.space.partial_sum_bytes)
-        number = (panel - task.panels[0]) * b.segments + segment.number
+        number = (panel - task.panels[0]) * b.segments_per_block + segment.number
         return start.cast(f32) + number * (b.kc * b.nr)

@@ -11,11 +11,11 @@ from tests.helpers import assert_close, build, normal
 ONES = np.ones(4, np.float32)
 RUNNER = """
 import pickle, sys
-from opweld.compiler.scheduled import Scheduled
+from opweld.compiler.compiled_program import CompiledProgram
 from opweld.runtime.executor import Executor
 
 interface, executable, feed = pickle.load(sys.stdin.buffer)
-results = Scheduled(interface, Executor(executable), explanation=None).run(feed)
+results = CompiledProgram(interface, Executor(executable), explanation=None).run(feed)
 pickle.dump((results, list(sys.modules)), sys.stdout.buffer)
 """
 

@@ -13,12 +13,12 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 import numpy as np
 
 from opweld.compiler.array_spec import A, Binding, NumpySpec, Spec
-from opweld.compiler.program import Program, Reduction
+from opweld.compiler.program import Pickler, Program
 from opweld.errors import InvalidError, require
 from opweld.ir.graph import Key, TensorType
 from opweld.ir.signature import ShapeError, Signature, check_names
 from opweld.runtime.arrays import address_of
-from opweld.runtime.executor import Executor, Fork
+from opweld.runtime.executor import Executor, ParallelRegion
 from opweld.runtime.output_pool import OutputPool
 from opweld.support.recent import ByShape
 from opweld.tensor.dtypes import Array
@@ -41,7 +41,7 @@ class Interface:
     output_layouts: dict[Key, Layout]
 
 
-class Scheduled(Program):
+class CompiledProgram(Program):
     """One fixed sequence of kernels.
 
     `in_place` has the pairs of an input and an output that may be given the same memory.
@@ -54,9 +54,9 @@ class Scheduled(Program):
         explanation: Explanation,
         *,
         in_place: frozenset[tuple[Key, Key]] = frozenset(),
-        reduction: Reduction | None = None,
+        pickler: Pickler | None = None,
     ) -> None:
-        super().__init__(interface.signature.inputs, interface.output_types, reduction)
+        super().__init__(interface.signature.inputs, interface.output_types, pickler)
         self.interface, self.executor, self._explanation = interface, executor, explanation
         self._in_place = in_place
         self._pools = {key: OutputPool() for key in self.outputs}
@@ -75,13 +75,13 @@ class Scheduled(Program):
         return self._run_into(binding, arrays, out) if out else self.run_bound(binding, arrays)
 
     def run_bound(
-        self, binding: Binding[A, Spec], arrays: Sequence[A], fork: Fork | None = None
+        self, binding: Binding[A, Spec], arrays: Sequence[A], parallel: ParallelRegion | None = None
     ) -> dict[Key, A]:
         """Run on any library's arrays, given in the order of the inputs, and allocate results."""
         arrays = binding.adopt(self.inputs, arrays)
         results = {key: spec.allocate() for key, spec in binding.outputs.items()}
         addresses = [*map(binding.address_of, arrays), *map(binding.address_of, results.values())]
-        self.executor.run(addresses, binding.sizes, fork)
+        self.executor.run(addresses, binding.sizes, parallel)
         return results
 
     def accepts(self, shapes: Shapes) -> bool:

@@ -1,4 +1,4 @@
-"""A contraction as a formula on unpacked operands, for algorithms without the micro-kernel."""
+"""A contraction as a plain formula, with no packing, for algorithms without the micro-kernel."""
 
 from opweld.formula.field import Field, stored
 from opweld.kernels.context import PlanContext
@@ -28,7 +28,7 @@ def operand_fields(
     return stored(left) - a_zero, stored(right) - b_zero
 
 
-def plan_unpacked(
+def plan_naive(
     spec: ContractionSpec,
     a: GemmOperand,
     b: GemmOperand,
