@@ -9,7 +9,7 @@ import pytest
 
 import opweld
 from opweld import OpweldError, fusion, ops
-from opweld.compiler import recipe
+from opweld.compiler import request
 from opweld.compiler.report.page import page
 from opweld.onednn import LogicalTensor, compiled_cache
 from opweld.partition import registry
@@ -122,7 +122,7 @@ def test_the_choice_survives_a_pickle():
     program = opweld.compile(build(twice, X)[0])
     fusion.enable("cse")
     pickled = pickle.dumps(program)
-    recipe._programs.clear()
+    request._programs.clear()
     loaded = pickle.loads(pickled)
     assert loaded is not program and applied(loaded) == []
 

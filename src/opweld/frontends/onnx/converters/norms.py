@@ -104,10 +104,11 @@ def local_response_normalization(context: NodeContext) -> Value:
 
 @converts("MeanVarianceNormalization")
 def mean_variance_norm(context: NodeContext) -> Value:
-    """ONNX's own function for it is well typed only in f32."""
+    """Before opset 29, ONNX's own function for it is well typed only in f32."""
     x = widened(context[0])
-    mean, variance = _moments(x, context.attribute("axes", [0, 2, 3]))
-    return cast((x - mean) / (ops.Sqrt()(variance) + 1e-9), context[0].dtype)
+    mean, variance = _moments(x, context.attribute("axes", [0, 2, 3]) or range(x.rank))
+    deviation = ops.Sqrt()(variance) + context.attribute("epsilon", 1e-9)
+    return cast((x - mean) / deviation, context[0].dtype)
 
 
 def _moments(x: Value, axes: object) -> tuple[Value, Value]:
