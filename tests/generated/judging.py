@@ -11,6 +11,7 @@ from unittest import mock
 
 import numpy as np
 import onnxruntime
+from onnxruntime.capi.onnxruntime_pybind11_state import Fail
 
 from opweld.compiler.pipeline import compile_graph
 from opweld.compiler.specialize import compile_template
@@ -23,6 +24,8 @@ from tests.helpers import fenced
 
 GUESSES = (1, 64, 4096)
 TOLERANCE = 1e-4
+# ONNX Runtime's long sums drift. This near to it, the f64 reference decides, within `TOLERANCE`.
+PEER_DRIFT = 1e-3
 # An output can be small because its terms cancel, and then its own scale understates the error.
 LEAST_SCALE = {Grade.ROUNDED: 0.1, Grade.LARGE: 4.0}
 REFUSALS = (InvalidError, UnsupportedError)
@@ -61,7 +64,7 @@ def guessing(size):
         yield
 
 
-def difference(value, got, expected):
+def difference(value, got, expected, tolerance=TOLERANCE):
     """What is wrong with an output, if anything."""
     if (got.dtype, got.shape) != (expected.dtype, expected.shape):
         return f"{value.name} is {got.dtype}{got.shape}, not {expected.dtype}{expected.shape}"
@@ -70,7 +73,7 @@ def difference(value, got, expected):
     else:
         scale = np.abs(expected).max(initial=LEAST_SCALE[value.grade], where=np.isfinite(expected))
         with np.errstate(invalid="ignore"):
-            wrong = ~(np.abs(got - expected) <= TOLERANCE * scale) & (got != expected)
+            wrong = ~(np.abs(got - expected) <= tolerance * scale) & (got != expected)
     if not wrong.any():
         return None
     at = tuple(np.argwhere(wrong)[0].tolist())
@@ -86,7 +89,9 @@ class Trial:
         options = onnxruntime.SessionOptions()
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
         options.intra_op_num_threads, options.log_severity_level = 1, 4
-        self.peer = onnxruntime.InferenceSession(case.model.SerializeToString(), options)
+        self.peer = None
+        with suppress(Fail):  # its shape inference miscounts some ceil-mode windows
+            self.peer = onnxruntime.InferenceSession(case.model.SerializeToString(), options)
         self.feeds = {point: case.feed(point) for point in case.points}
         self.answers = {point: self._ask_peer(point) for point in self.feeds}
         self.place = ""
@@ -108,7 +113,7 @@ class Trial:
         self.announce(place)
 
     def _ask_peer(self, point):
-        if point.kind == "invalid":
+        if point.kind == "invalid" or self.peer is None:
             return None
         self._enter(f"in ONNX Runtime, {point.kind} shapes {point.shapes}")
         try:
@@ -163,7 +168,10 @@ class Trial:
             return None
         problem = expected and self._compare(got, expected)
         # ONNX Runtime leaves results unwritten, or misshapen, when a tensor is empty.
-        if point.kind != "invalid" and (not expected or (problem and point.kind == "degenerate")):
+        doubtful = problem and (
+            point.kind == "degenerate" or not self._compare(got, expected, PEER_DRIFT)
+        )
+        if point.kind != "invalid" and (not expected or doubtful):
             if reference := self._reference(point):
                 expected, problem = reference, self._compare(got, reference)
                 counts["by the reference"] += 1
@@ -180,9 +188,9 @@ class Trial:
                 return list(program.run(feed, out).values())
         return list(program.run(feed).values())
 
-    def _compare(self, got, expected):
+    def _compare(self, got, expected, tolerance=TOLERANCE):
         triples = zip(self.case.outputs, got, expected, strict=True)
-        return next(filter(None, (difference(*triple) for triple in triples)), None)
+        return next(filter(None, (difference(*triple, tolerance) for triple in triples)), None)
 
     def _refused(self, when, error, runs=1):
         reason = re.sub(r"\[.*?\]|\(.*?\)|-?\b[a-z]?\d[\d_]*", "#", str(error).split(": ")[-1])
