@@ -169,20 +169,20 @@ class _FlashTask:
                 self._exponentiate(i, scores, keys)
                 if self.plan.weight:
                     self._reweigh(i, scores, keys, self.plan.weight)
-            mixing = BlockProduct(
+            weighted = BlockProduct(
                 scores, self.accumulators, self.count, keys, self.columns, adds=True
             )
-            self._multiply(self.plan.v, mixing)
+            self._multiply(self.plan.v, weighted)
 
-    def _multiply(self, matrix: KVOperand, mixing: BlockProduct) -> None:
+    def _multiply(self, matrix: KVOperand, part: BlockProduct) -> None:
         """Where the number of rows is unknown, one kernel serves both a prompt and decoding."""
         if (few := self.all_rows <= FEW_ROWS) is not False:
             with when(few):
-                matrix.by_rows(self.scope, mixing)
+                matrix.by_rows(self.scope, part)
         if (many := self.all_rows > FEW_ROWS) is not False:
             with when(many):
                 mr, nr = self.plan.mr, self.plan.nr
-                matrix.by_panels(self.scope, mixing, self.panel.start, mr, nr)
+                matrix.by_panels(self.scope, part, self.panel.start, mr, nr)
 
     def _logits(self, i: Val, scores: ScratchMatrix, keys: Range) -> Val:
         """Turn a row of scores into logits, padded with -inf, and return the greatest."""
