@@ -4,7 +4,7 @@ import re
 import sys
 import traceback
 from collections import Counter
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from unittest import mock
@@ -19,6 +19,7 @@ from opweld.errors import InvalidError, UnsupportedError
 from opweld.frontends.onnx.model import Model
 from opweld.ir.interpreter import run_reference
 from opweld.jit.target import TARGETS, host
+from opweld.tensor import estimates
 from tests.generated.builder import Grade
 from tests.helpers import fenced
 
@@ -51,16 +52,13 @@ def describe_failure(case, place, problem):
 
 @contextmanager
 def guessing(size):
-    """Plan for another size, in each module that has the guess, and with no remembered results."""
-    modules = [module for name, module in sys.modules.items() if name.startswith("opweld.")]
-    with ExitStack() as stack:
-        for module in modules:
-            if "TYPICAL_SIZE" in vars(module):
-                stack.enter_context(mock.patch.object(module, "TYPICAL_SIZE", size))
-            if module.__name__.startswith(("opweld.passes", "opweld.kernels", "opweld.tensor")):
-                for member in vars(module).values():
-                    if hasattr(member, "cache_clear") and member.__module__ == module.__name__:
-                        member.cache_clear()
+    """Plan for another size, with no remembered results."""
+    for name, module in list(sys.modules.items()):
+        if name.startswith(("opweld.passes", "opweld.kernels", "opweld.tensor")):
+            for member in vars(module).values():
+                if hasattr(member, "cache_clear") and member.__module__ == name:
+                    member.cache_clear()
+    with mock.patch.object(estimates, "TYPICAL_SIZE", size):
         yield
 
 

@@ -16,7 +16,7 @@ import numpy as np
 from opweld.errors import InvalidError, require
 from opweld.support.cached import cached_property
 from opweld.tensor.dims import Dim, Shape, product
-from opweld.tensor.dtypes import Array, DType, as_dtype, bf16, f16, f32
+from opweld.tensor.dtypes import FLOATS_16, Array, DType, as_dtype, f32
 from opweld.tensor.layout import Layout
 from opweld.tensor.shapes import Assumption, show
 
@@ -80,7 +80,7 @@ class Value:
         """A constant of this type. A float beyond the type's range is an infinity."""
         with np.errstate(over="ignore"):
             array = np.array(numbers, dtype.numpy)
-            wide = np.array(numbers, f32.numpy) if dtype in (f16, bf16) else array
+            wide = np.array(numbers, f32.numpy) if dtype in FLOATS_16 else array
         unrounded = None if wide is array or (array.astype(wide.dtype) == wide).all() else wide
         return cls(TensorType(dtype, array.shape), name, array, unrounded=unrounded)
 

@@ -15,7 +15,7 @@ from opweld.ops.quantization import DequantizeOp
 from opweld.ops.window import Windowed
 from opweld.passes.support.sweep import sweep
 from opweld.tensor.dims import Sym
-from opweld.tensor.dtypes import Array, bf16, f16, f32, s32
+from opweld.tensor.dtypes import FLOATS_16, Array, f32, s32
 
 MOST_ELEMENTS = 1 << 16
 
@@ -54,7 +54,7 @@ def _widens(node: Node) -> bool:
     src, dst = node.inputs[0], node.outputs[0]
     if isinstance(node.op, DequantizeOp):
         return src.dtype is not s32
-    return src.dtype in (bf16, f16) and dst.dtype is f32 and src.type.size != 1
+    return src.dtype in FLOATS_16 and dst.dtype is f32 and src.type.size != 1
 
 
 def _is_symbolic(item: object) -> bool:

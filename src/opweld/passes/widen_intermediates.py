@@ -19,18 +19,17 @@ from opweld.ops.padding import Pad
 from opweld.ops.quantization import DequantizeOp
 from opweld.ops.scatter import Scatter
 from opweld.passes.fold_constants import folded
-from opweld.tensor.dtypes import DType, bf16, f16, f32
+from opweld.tensor.dtypes import FLOATS_16, DType, bf16, f32
 
-NARROW = (f16, bf16)
 FEW_ELEMENTS = 4096  # a constant this small is widened here, so that other passes can read it
 
 
 def widen_intermediates(graph: IRGraph) -> IRGraph:
-    if not any(value.dtype in NARROW for value in graph.readers):
+    if not any(value.dtype in FLOATS_16 for value in graph.readers):
         return graph
 
     def rewrite(node: Node, new: Mapping[Value, Value]) -> Sequence[Value] | None:
-        if not any(value.dtype in NARROW for value in (*node.inputs, *node.outputs)):
+        if not any(value.dtype in FLOATS_16 for value in (*node.inputs, *node.outputs)):
             return None
         return _widened(node, [_unrounded(new[value]) for value in node.inputs], graph)
 
@@ -47,7 +46,7 @@ def rounded_to(value: Value, dtype: DType) -> Value:
 def folded_in_f32(node: Node) -> list[Value] | None:
     """As `folded`, for a graph that will be widened: a 16-bit result also keeps its f32 values."""
     results = folded(node, list(node.inputs))
-    if not results or not any(value.dtype in NARROW for value in (*node.inputs, *node.outputs)):
+    if not results or not any(value.dtype in FLOATS_16 for value in (*node.inputs, *node.outputs)):
         return results
     is_exact = _only_moves(node) and all(value.unrounded is None for value in node.inputs)
     if is_exact or isinstance(node.op, TypeCast):
@@ -95,7 +94,7 @@ def _reads_narrow_operands(node: Node, inputs: list[Value]) -> bool:
 
 
 def _wide(dtype: DType) -> DType:
-    return f32 if dtype in NARROW else dtype
+    return f32 if dtype in FLOATS_16 else dtype
 
 
 def _cast(value: Value, dtype: DType, name: str = "") -> Value:

@@ -75,11 +75,9 @@ class Kernel:
 
     def parameters(self, target: Target) -> list[Buffer | Dim]:
         """What the code finds through its slots. The checking mode adds to the arguments."""
-        return (
-            [*self.arguments, *self.buffer_bytes, VIOLATION_REPORT]
-            if target.checks_bounds
-            else [*self.arguments]
-        )
+        if target.checks_bounds:
+            return [*self.arguments, *self.buffer_bytes, VIOLATION_REPORT]
+        return [*self.arguments]
 
     def source(self, target: Target) -> Source:
         def body(slots: Val, values: Val, task: Val, scratch: Val) -> None:

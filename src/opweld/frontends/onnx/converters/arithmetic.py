@@ -14,10 +14,10 @@ from opweld.frontends.onnx.context import NodeContext, converts
 from opweld.frontends.onnx.files import element_type
 from opweld.frontends.onnx.symbolic import Symbolic, Tensor, is_short, of_sizes
 from opweld.ir.graph import KINDS, TensorType, Value
-from opweld.passes.widen_intermediates import NARROW, rounded_to
+from opweld.passes.widen_intermediates import rounded_to
 from opweld.tensor import dims
 from opweld.tensor.dims import Dim, at_most
-from opweld.tensor.dtypes import DType, boolean, f32, u8
+from opweld.tensor.dtypes import FLOATS_16, DType, boolean, f32, u8
 from opweld.tensor.shapes import broadcast, may_fit
 
 _SAME = """Abs Acos Acosh Add And Asin Asinh Atan Atanh Ceil Cos Cosh Equal Erf Exp Expm1 Floor
@@ -202,7 +202,7 @@ def _converted(x: Value, dtype: DType, saturate: bool) -> Value:
     if saturate and dtype.is_float and dtype.bits == 8 and x.dtype is not dtype:
         low, high = dtype.limits
         x = ops.Clamp(min=low, max=high)(cast(x, f32))
-    if dtype in NARROW and x.dtype is not dtype:
+    if dtype in FLOATS_16 and x.dtype is not dtype:
         return rounded_to(x, dtype)
     return cast(x, dtype)
 

@@ -20,9 +20,9 @@ from opweld.frontends.onnx.context import NodeContext, converts
 from opweld.frontends.onnx.converters.attention import rotated_pairs
 from opweld.ir.graph import Value
 from opweld.ops.channels import require_shape
-from opweld.passes.widen_intermediates import NARROW, rounded_to
+from opweld.passes.widen_intermediates import rounded_to
 from opweld.tensor.dims import Dim, at_most, maximum
-from opweld.tensor.dtypes import f32, s64
+from opweld.tensor.dtypes import FLOATS_16, f32, s64
 from opweld.tensor.shapes import may_equal, may_fit
 
 _MASKING = ("num_heads", "scale", "mask_filter_value", "unidirectional")
@@ -150,7 +150,8 @@ def _written(cache: Value, new: Value, first: Value, total: Dim) -> Value:
     Each slot gathers its row of `new`, so that all of this fuses into one pass over the cache.
     """
     batch, heads, length, size = new.shape
-    new = rounded_to(new, new.dtype) if new.dtype in NARROW else new  # so the cache stays 16-bit
+    if new.dtype in FLOATS_16:  # so that the cache stays 16-bit
+        new = rounded_to(new, new.dtype)
     require_shape("the cache", cache.type, (batch, heads, cache.shape[2], size))
     room = pad(cache, [0] * 4, [0, 0, maximum(total - cache.shape[2], 0), 0])
     if not may_fit(1, length):
