@@ -13,9 +13,9 @@ ROOT = Path(opweld.__file__).parent
 # The parts of each package, in order. A part that is not listed is one of the "*".
 LAYERS = {
     "": """version errors support display tensor formula ir ops analysis match passes partition jit
-        runtime kernels lowering compiler frontends * cli __init__ __main__""",
-    "runtime": """limits arrays output_pool executable timeline scheduler thread_pool executor
-        frame fingerprint kernel arena link schedule""",
+        runtime kernels lowering control compiler frontends * cli __init__ __main__""",
+    "runtime": """limits arrays output_pool size_program executable timeline scheduler thread_pool
+        executor frame fingerprint kernel arena link schedule""",
     "kernels": """common codegen loopnest reorder context region generic views epilogue microkernel
         gemm conv attention sequential dispatch""",
     "kernels.codegen": "plan shuffles primitives scope memory reductions emitter",

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from opweld.compiler.verify import Verdict, verify_graph
+from opweld.compiler.verify import Verdict
 from opweld.formula import operators as maths
 from opweld.frontends.instance import instance
 from opweld.ir.op import Pointwise, View
@@ -70,4 +70,4 @@ def verify(
 
     The verdict is true if they agree. If not, its `culprit` is the first op that differs.
     """
-    return verify_graph(*instance(source, inputs), fusions, tolerance)
+    return instance(source, inputs).verify(fusions, tolerance)

@@ -62,8 +62,6 @@ def _described(tensors: Iterable[tuple[Key, TensorType]]) -> list[NodeArg]:
     from opweld.frontends.onnx.files import type_name
 
     return [
-        NodeArg(
-            str(key), type_name(t.dtype), [n if isinstance(n, int) else str(n) for n in t.shape]
-        )
+        NodeArg(str(key), type_name(t), [n if isinstance(n, int) else str(n) for n in t.shape])
         for key, t in tensors
     ]

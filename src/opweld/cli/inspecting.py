@@ -10,7 +10,6 @@ from opweld.cli.options import Request
 from opweld.cli.report import Report
 from opweld.compiler.report.explanation import Explanation
 from opweld.compiler.report.page import page, work_of_entries
-from opweld.compiler.verify import verify_graph
 from opweld.frontends.instance import input_types, instance
 from opweld.ir.graph import Key
 from opweld.support.files import writing
@@ -62,8 +61,8 @@ def profile(request: Request, trace: Path | None, seconds: float) -> Report:
 
 def verify(request: Request, tolerance: float | None) -> Report:
     job = ModelJob(request)
-    graph, inputs = instance(job.source, job.inputs(input_types(job.source)))
-    verdict = verify_graph(graph, inputs, job.fusions, tolerance, request.threads)
+    reference = instance(job.source, job.inputs(input_types(job.source)), request.seed)
+    verdict = reference.verify(job.fusions, tolerance, request.threads)
     node = verdict.culprit
     data = {
         "ok": bool(verdict),

@@ -33,6 +33,7 @@ class ModelJob:
                 fusions=self.fusions,
                 weights=self.request.weights,
                 progress=progress,
+                seed=self.request.seed,
             )
             return program, time.perf_counter() - start
 

@@ -12,10 +12,9 @@ from opweld.cli.job import ModelJob
 from opweld.cli.options import Request
 from opweld.cli.report import Report
 from opweld.compiler.report.explanation import counted
-from opweld.compiler.verify import relative_error, tolerance_for
+from opweld.compiler.verify import relative_error
 from opweld.frontends.instance import instance
 from opweld.ir.graph import Key
-from opweld.ir.interpreter import run_reference
 from opweld.jit import cache
 from opweld.tensor.dtypes import Array
 
@@ -93,10 +92,10 @@ def _add_check(
     report: Report, job: ModelJob, inputs: Mapping[Key, Array], outputs: Mapping[Key, Array]
 ) -> None:
     """Compressed weights are meant to change the results, so any finite error passes."""
-    graph, fed = instance(job.source, inputs)
-    expected, weights = run_reference(graph, fed), job.request.weights
+    reference = instance(job.source, inputs, job.request.seed)
+    expected, weights = reference.outputs(), job.request.weights
     error = max((relative_error(outputs[key], a) for key, a in expected.items()), default=0.0)
-    tolerance = np.inf if weights else tolerance_for(graph)
+    tolerance = np.inf if weights else reference.tolerance
     report.ok = error <= tolerance and error != np.inf
     if error == np.inf:
         verdict = "FAILED, infinities or NaN differ"

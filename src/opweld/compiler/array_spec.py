@@ -8,16 +8,18 @@ A subclass adapts one library's arrays: `NumpySpec` here, and `TensorSpec` in th
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import combinations
 from typing import Any, Generic, TypeVar
 
 import numpy as np
 
-from opweld.errors import InvalidError
+from opweld.errors import InvalidError, require
 from opweld.ir.graph import Key
+from opweld.ir.signature import check_names
 from opweld.runtime.arrays import aligned_bytes
-from opweld.tensor.dims import Dim, SymbolValues, resolve
+from opweld.tensor.dims import Dim, SymbolValues, static
 from opweld.tensor.dtypes import Array
 from opweld.tensor.layout import Layout
 from opweld.tensor.shapes import show
@@ -34,9 +36,8 @@ class ArraySpec(ABC, Generic[A]):
     Strides are in the unit that the array's library counts them in.
     """
 
-    def __init__(self, shape: Iterable[Dim], strides: Iterable[Dim], sizes: SymbolValues) -> None:
-        self.shape = tuple(resolve(size, sizes.__getitem__) for size in shape)
-        self.strides = tuple(resolve(stride, sizes.__getitem__) for stride in strides)
+    def __init__(self, shape: Iterable[int], strides: Iterable[int]) -> None:
+        self.shape, self.strides = tuple(shape), tuple(strides)
 
     def has_strides(self, strides: Sequence[int]) -> bool:
         """The stride of an axis with fewer than two elements is never used, and may differ."""
@@ -75,16 +76,19 @@ class Binding(Generic[A, Spec]):
 
 
 class NumpySpec(ArraySpec[Array]):
-    """`allocator` gives aligned memory for a number of bytes."""
+    """`number` gives the value of a size, and `allocator` aligned memory for so many bytes."""
 
     def __init__(
-        self, layout: Layout, sizes: SymbolValues, allocator: Callable[[int], Array] = aligned_bytes
+        self,
+        layout: Layout,
+        number: Callable[[Dim], int] = static,
+        allocator: Callable[[int], Array] = aligned_bytes,
     ) -> None:
         self.dtype, self._allocator = layout.dtype.numpy, allocator
         itemsize = self.dtype.itemsize
-        super().__init__(layout.shape, [stride * itemsize for stride in layout.strides], sizes)
-        self.nbytes = 0 if 0 in self.shape else resolve(layout.span, sizes.__getitem__) * itemsize
-        self._row_major = layout == Layout(layout.shape, layout.dtype)
+        super().__init__(map(number, layout.shape), [number(n) * itemsize for n in layout.strides])
+        self.nbytes = 0 if 0 in self.shape else number(layout.span) * itemsize
+        self._row_major = layout.is_row_major
 
     def fits(self, array: Array) -> bool:
         return array.flags.c_contiguous if self._row_major else self.has_strides(array.strides)
@@ -109,15 +113,28 @@ class NumpySpec(ArraySpec[Array]):
             )
         return copy
 
-    def check_output(self, key: Key, array: object) -> None:
-        """Refuse an array of `out` that cannot take the result, even by a copy."""
-        if not isinstance(array, np.ndarray):
-            found = f"a {type(array).__name__}"
-        elif array.shape != self.shape or array.dtype != self.dtype:
-            found = f"{array.dtype}{show(array.shape)}"
-        elif not array.flags.writeable:
-            found = "read-only"
-        else:
-            return
-        wanted = f"a writable {self.dtype}{show(self.shape)} array"
-        raise InvalidError(f"out[{key!r}] is {found}; it must be {wanted}")
+
+def check_output(key: Key, array: object, like: NumpySpec | Array) -> None:
+    """Refuse an array of `out` that cannot take the result, even by a copy."""
+    if not isinstance(array, np.ndarray):
+        found = f"a {type(array).__name__}"
+    elif array.shape != like.shape or array.dtype != like.dtype:
+        found = f"{array.dtype}{show(array.shape)}"
+    elif not array.flags.writeable:
+        found = "read-only"
+    else:
+        return
+    wanted = f"a writable {like.dtype}{show(like.shape)} array"
+    raise InvalidError(f"out[{key!r}] is {found}; it must be {wanted}")
+
+
+def check_output_names(out: Mapping[Key, Array], outputs: Mapping[Key, object]) -> None:
+    require(isinstance(out, Mapping), "out must be a dict from output names to arrays")
+    check_names(out, outputs, "output")
+
+
+def check_apart(out: Mapping[Key, Array]) -> None:
+    """Refuse outputs that overlap. Views that interleave, such as one array's columns, are fine."""
+    for (first, a), (second, b) in combinations(out.items(), 2):
+        if np.shares_memory(a, b):
+            raise InvalidError(f"out[{first!r}] and out[{second!r}] overlap; give each its own")

@@ -6,39 +6,33 @@ Both are plain data, so running one imports no planner, op or front end.
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from itertools import combinations
 from typing import TYPE_CHECKING, Any, TypeAlias
 
-import numpy as np
-
-from opweld.compiler.array_spec import A, Binding, NumpySpec, Spec
+from opweld.compiler.array_spec import (
+    A,
+    Binding,
+    Spec,
+    check_apart,
+    check_output,
+    check_output_names,
+)
+from opweld.compiler.binder import Binder, Interface, NumpyBinding
 from opweld.compiler.program import Pickler, Program
-from opweld.errors import InvalidError, require
-from opweld.ir.graph import Key, TensorType
-from opweld.ir.signature import ShapeError, Signature, check_names
+from opweld.errors import InternalError
+from opweld.ir.graph import Key
+from opweld.ir.signature import ShapeError
 from opweld.runtime.arrays import address_of
+from opweld.runtime.executable import Step
 from opweld.runtime.executor import Executor, ParallelRegion
-from opweld.runtime.output_pool import OutputPool
+from opweld.support.cached import cached_property
 from opweld.support.recent import ByShape
+from opweld.tensor.dims import Atom, SymbolValues
 from opweld.tensor.dtypes import Array
-from opweld.tensor.layout import Layout
 
 if TYPE_CHECKING:
     from opweld.compiler.report.explanation import Explanation
 
 Shapes: TypeAlias = tuple[tuple[int, ...], ...]  # of the inputs, in order
-NumpyBinding: TypeAlias = Binding[Array, NumpySpec]
-
-
-@dataclass(frozen=True, kw_only=True)
-class Interface:
-    """An executable's inputs and outputs, in the order of its external slots. It pickles."""
-
-    signature: Signature
-    output_types: dict[Key, TensorType]
-    input_layouts: dict[Key, Layout]
-    output_layouts: dict[Key, Layout]
 
 
 class CompiledProgram(Program):
@@ -59,12 +53,19 @@ class CompiledProgram(Program):
         super().__init__(interface.signature.inputs, interface.output_types, pickler)
         self.interface, self.executor, self._explanation = interface, executor, explanation
         self._in_place = in_place
-        self._pools = {key: OutputPool() for key in self.outputs}
         self._bindings = ByShape[NumpyBinding]()
 
     @property
     def explanation(self) -> Explanation:
         return self._explanation
+
+    @property
+    def steps(self) -> Sequence[Step]:
+        return self.executor.executable.steps
+
+    @property
+    def nbytes(self) -> int:
+        return self.executor.nbytes
 
     def run(
         self, inputs: Mapping[Any, object], out: Mapping[Any, Array] | None = None
@@ -73,6 +74,17 @@ class CompiledProgram(Program):
         shapes = tuple([array.shape for array in arrays])
         binding = self._bindings.get(shapes) or self._bind(shapes)
         return self._run_into(binding, arrays, out) if out else self.run_bound(binding, arrays)
+
+    def run_at(self, sizes: SymbolValues, arrays: Sequence[Array]) -> list[Array]:
+        """Run as a part of a larger program, which knows the sizes and has the inputs in order."""
+        numbers = tuple([sizes[symbol] for symbol in self._symbols])
+        if not (binding := self._bindings.get(numbers)):
+            own = dict(zip(self._symbols, numbers, strict=True))
+            binding = self._bindings.keep(numbers, self._binder.bind(own))
+        for array, spec in zip(arrays, binding.inputs.values(), strict=True):
+            if array.shape != spec.shape or array.dtype != spec.dtype:
+                raise InternalError(f"a segment got {array.shape} for {spec.shape}; this is a bug")
+        return list(self.run_bound(binding, arrays).values())
 
     def run_bound(
         self, binding: Binding[A, Spec], arrays: Sequence[A], parallel: ParallelRegion | None = None
@@ -91,16 +103,17 @@ class CompiledProgram(Program):
         except ShapeError:
             return False
 
+    @cached_property
+    def _binder(self) -> Binder:
+        return Binder(self.interface)
+
+    @cached_property
+    def _symbols(self) -> list[Atom]:
+        return list(dict.fromkeys([*self._binder.symbols, *self.executor.executable.sizes.symbols]))
+
     def _bind(self, shapes: Shapes) -> NumpyBinding:
-        interface = self.interface
-        sizes = interface.signature.sizes(shapes)
-        inputs = {key: NumpySpec(layout, sizes) for key, layout in interface.input_layouts.items()}
-        outputs = {
-            key: NumpySpec(layout, sizes, self._pools[key].take)
-            for key, layout in interface.output_layouts.items()
-        }
-        binding = Binding(sizes=sizes, inputs=inputs, outputs=outputs, address_of=address_of)
-        return self._bindings.keep(shapes, binding)
+        signature = self.interface.signature
+        return self._bindings.keep(shapes, self._binder.bind(signature.symbols(shapes)))
 
     def _run_into(
         self, binding: NumpyBinding, arrays: list[Array], out: Mapping[Key, Array]
@@ -111,7 +124,7 @@ class CompiledProgram(Program):
         results = self._directly_writable(binding, addresses, out)
         copied = out.keys() - results.keys() if len(results) < len(out) else ()
         if copied:
-            _check_apart(out)
+            check_apart(out)
         if len(results) < len(binding.outputs):
             results = {
                 key: results[key] if key in results else spec.allocate()
@@ -128,13 +141,12 @@ class CompiledProgram(Program):
     ) -> dict[Key, Array]:
         """The arrays of `out` that fit and overlap no other array, in the order of the outputs."""
         if type(out) is not dict or out.keys() != binding.outputs.keys():
-            require(isinstance(out, Mapping), "out must be a dict from output names to arrays")
-            check_names(out, binding.outputs, "output")
+            check_output_names(out, binding.outputs)
         in_use = list(zip(self.inputs, input_addresses, binding.inputs.values()))  # noqa: B905
         writable = {}
         for key, spec in binding.outputs.items():
             if key in out:
-                spec.check_output(key, array := out[key])
+                check_output(key, array := out[key], spec)
                 start = address_of(array)
                 for other_key, other_start, other in in_use:
                     if other_start - spec.nbytes < start < other_start + other.nbytes:
@@ -145,10 +157,3 @@ class CompiledProgram(Program):
                         writable[key] = array
                         in_use.append((None, start, spec))
         return writable
-
-
-def _check_apart(out: Mapping[Key, Array]) -> None:
-    """Refuse outputs that overlap. Views that interleave, such as one array's columns, are fine."""
-    for (first, a), (second, b) in combinations(out.items(), 2):
-        if np.shares_memory(a, b):
-            raise InvalidError(f"out[{first!r}] and out[{second!r}] overlap; give each its own")

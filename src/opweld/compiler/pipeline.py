@@ -4,8 +4,9 @@ import logging
 import time
 from collections.abc import Iterable, Mapping
 
+from opweld.compiler.binder import Interface
 from opweld.compiler.compile_kernels import Progress, compile_kernels
-from opweld.compiler.compiled_program import CompiledProgram, Interface
+from opweld.compiler.compiled_program import CompiledProgram
 from opweld.compiler.constants import precompute, split_constant
 from opweld.compiler.passes import run_passes
 from opweld.compiler.report.explain import explain

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from opweld.errors import UnsupportedError
@@ -13,6 +13,7 @@ from opweld.tensor.dtypes import Array
 if TYPE_CHECKING:
     from opweld.compiler.report.explanation import Explanation
     from opweld.compiler.report.profile import Profile
+    from opweld.runtime.executable import Step
 
 Pickler: TypeAlias = Callable[[], tuple[Any, ...]]  # gives what `__reduce__` returns
 
@@ -33,6 +34,14 @@ class Program:
         """What `explain` prints, as data."""
         raise NotImplementedError
 
+    @property
+    def steps(self) -> Sequence[Step]:
+        """Its kernels, in the order of the explanation."""
+        raise NotImplementedError
+
+    def freeze(self) -> None:
+        """Forbid compiling from now on. A run that needs a further program is then an error."""
+
     def run(
         self, inputs: Mapping[Any, object], out: Mapping[Any, Array] | None = None
     ) -> dict[Any, Array]:
@@ -48,7 +57,7 @@ class Program:
             from opweld.compiler.report.profile import profile  # only now: it plans kernels
         self.run(inputs)  # so that the explanation is of the program that these inputs get
         titles = [entry.title for entry in self.explanation.entries for _ in entry.kernels]
-        return profile(lambda: self.run(inputs), titles, seconds)
+        return profile(lambda: self.run(inputs), self.steps, titles, seconds)
 
     def explain(self) -> str:
         """Each partition with its pattern, kernels and layouts, and each refusal with why."""

@@ -35,6 +35,7 @@ class Options(NamedTuple):
     threads: int | None = None  # if the caller left it open, so does the pickle
     fusions: list[Fusion] | None = None
     weights: str | None = None
+    seed: int | None = None
 
 
 @dataclass(frozen=True)
@@ -57,7 +58,7 @@ class CompileRequest:
         return cls(flat, {}, options, _checksum(flat))
 
     def compile(self, progress: Progress | None = None) -> Program:
-        threads, fusions, weights = self.options
+        threads, fusions, weights, seed = self.options
         build = partial(
             compile_graph, threads=threads, progress=progress, fusions=fusions, weights=weights
         )
@@ -65,7 +66,7 @@ class CompileRequest:
         if isinstance(self.source, Flat):
             program = picklable(build(self.source.graph()), self._pickler)
         else:
-            program = compile_template(self.source, self.constants, build, self._pickler)
+            program = compile_template(self.source, self.constants, build, self._pickler, seed)
         _programs[self.token] = program
         return program
 

@@ -14,7 +14,9 @@ from opweld.compiler.pipeline import compile_graph
 from opweld.errors import require
 from opweld.ir.graph import IRGraph, Key, Node, Value
 from opweld.ir.interpreter import trace
+from opweld.ir.signature import Signature
 from opweld.partition.registry import Fusion, chosen
+from opweld.tensor.dims import SymbolValues
 from opweld.tensor.dtypes import Array, DType
 
 TOLERANCE = 1e-4  # for f32, whose sums the reference keeps in double precision
@@ -48,14 +50,17 @@ def verify_graph(
     fusions: Iterable[Fusion] | None = None,
     tolerance: float | None = None,
     threads: int | None = None,
+    sizes: SymbolValues | None = None,
 ) -> Verdict:
+    """A segment of a larger program is given its `sizes`."""
+    arrays, sizes = Signature(graph).accept(inputs, sizes)
     limit = tolerance_for(graph) if tolerance is None else tolerance
     require(limit >= 0, f"tolerance is {limit}; it cannot be negative")
-    fusions, expected = chosen(fusions), dict(trace(graph, inputs))
+    fusions, expected = chosen(fusions), dict(trace(graph, inputs, sizes))
 
     def error_of(part: IRGraph) -> float:
-        got = compile_graph(part, threads=threads, fusions=fusions).run(inputs)
-        pairs = ((got[key], expected.get(v, v.constant)) for key, v in part.outputs.items())
+        got = compile_graph(part, threads=threads, fusions=fusions).run_at(sizes, arrays)
+        pairs = zip(got, (expected.get(v, v.constant) for v in part.outputs.values()), strict=True)
         return max((relative_error(a, b) for a, b in pairs if b is not None), default=0.0)
 
     if (error := error_of(graph)) <= limit or not graph.nodes:

@@ -1,13 +1,48 @@
-"""The graph that a model becomes for given inputs: the reference to check its program by."""
+"""What a model becomes for given inputs: the reference to check its program by."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
-from opweld.compiler.specialize import Underspecified, most_general
+from opweld.compiler.block_program import BlockProgram
+from opweld.compiler.specialize import Specialization, most_general
+from opweld.compiler.verify import Verdict, tolerance_for, verify_graph
+from opweld.control.blocks import Block, Environment, HostOp
+from opweld.control.segments import Compute
 from opweld.frontends.sources import as_model
+from opweld.ir.containers import Container
 from opweld.ir.graph import IRGraph, Key, TensorType
-from opweld.ir.signature import ShapeError, Signature
-from opweld.tensor.dims import Shape, Symbol
+from opweld.ir.interpreter import run_reference
+from opweld.ir.signature import Signature
+from opweld.partition.registry import Fusion, chosen
+from opweld.tensor.dims import Symbol, SymbolValues
 from opweld.tensor.dtypes import Array
+
+
+class Operands(NamedTuple):
+    inputs: Mapping[Key, object]
+    sizes: SymbolValues
+
+
+@dataclass(frozen=True)
+class Instance:
+    graphs: dict[IRGraph, Operands]  # each that runs, with what it is last given
+    outputs: Callable[[], dict[Key, Array]]  # by the NumPy reference
+
+    @property
+    def tolerance(self) -> float:
+        return max(map(tolerance_for, self.graphs), default=0.0)
+
+    def verify(
+        self, fusions: Iterable[Fusion] | None, tolerance: float | None, threads: int | None = None
+    ) -> Verdict:
+        """That on the first graph that is wrong, or else the one with the largest error."""
+        verdicts, fusions = [], chosen(fusions)
+        for graph, (inputs, sizes) in self.graphs.items():
+            verdicts.append(verify_graph(graph, inputs, fusions, tolerance, threads, sizes))
+            if not verdicts[-1]:
+                return verdicts[-1]
+        return max(verdicts, key=lambda verdict: verdict.error, default=Verdict(0.0, 0.0))
 
 
 def input_types(source: object) -> dict[Key, TensorType]:
@@ -16,31 +51,50 @@ def input_types(source: object) -> dict[Key, TensorType]:
     return model.inputs
 
 
-def instance(source: object, inputs: Mapping[Key, object]) -> tuple[IRGraph, dict[Key, object]]:
-    """The most general graph that takes these inputs, and those of them that it still reads."""
+def instance(source: object, inputs: Mapping[Key, object], seed: int = 0) -> Instance:
+    """Of the most general form of the model that takes these inputs."""
     if isinstance(model := as_model(source), IRGraph):
-        return model, dict(zip(model.inputs, Signature(model).arrays(inputs), strict=True))
+        return _of_graph(model, inputs)
     declared = Signature.of({key: _loosened(key, tensor) for key, tensor in model.inputs.items()})
-    arrays = dict(zip(model.inputs, declared.accept(inputs)[0], strict=True))
+    given = dict(zip(model.inputs, declared.accept(inputs)[0], strict=True))
 
-    def attempt(shapes: dict[Key, Shape], values: dict[Key, Array]) -> IRGraph | Underspecified:
-        try:
-            graph = model.graph(shapes, values)
-            Signature(graph).sizes(arrays[key].shape for key in graph.inputs)
-        except Underspecified as lack:
-            return lack
-        except ShapeError as error:
-            if shapes:
-                raise
-            return Underspecified(str(error))
-        return graph
+    def attempt(known: Specialization) -> Instance:
+        code = model.graph(known.shapes, known.values, known.pins)
+        read = {key: given[key] for key in code.inputs}
+        return _of_block(code, read, seed) if isinstance(code, Block) else _of_graph(code, read)
 
-    graph = most_general(attempt, arrays, has_free_sizes=bool(arrays))
-    return graph, {key: arrays[key] for key in graph.inputs}
+    arrays = {k: x for k, x in given.items() if not isinstance(model.inputs[k], Container)}
+    return most_general(attempt, arrays)
+
+
+def _of_graph(graph: IRGraph, inputs: Mapping[Key, object]) -> Instance:
+    _, sizes = Signature(graph).accept(inputs)
+    return Instance({graph: Operands(inputs, sizes)}, lambda: run_reference(graph, inputs))
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class _Recorded(Compute):
+    graphs: dict[IRGraph, Operands]
+
+    def run(self, environment: Environment, operands: list[Any]) -> Sequence[Any]:
+        feed = dict(zip(self.graph.inputs, operands, strict=True))
+        self.graphs[self.graph] = Operands(feed, dict(environment.sizes))
+        return super().run(environment, operands)
+
+
+def _of_block(block: Block, inputs: Mapping[Key, object], seed: int) -> Instance:
+    """Only running it shows which graphs run."""
+    graphs: dict[IRGraph, Operands] = {}
+
+    def recorded(op: HostOp) -> HostOp:
+        return _Recorded(graph=op.graph, graphs=graphs) if isinstance(op, Compute) else op
+
+    outputs = BlockProgram(block.mapped(recorded)).run(inputs, random_stream=(seed, 0))
+    return Instance(graphs, lambda: outputs)
 
 
 def _loosened(key: Key, tensor: TensorType) -> TensorType:
     """Files often give one name to sizes that differ, so only their numbers are binding."""
     sizes = enumerate(tensor.shape)
     shape = (n if isinstance(n, int) else Symbol(f"{key}.shape[{axis}]") for axis, n in sizes)
-    return TensorType(tensor.dtype, tuple(shape))
+    return replace(tensor, shape=tuple(shape))

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from opweld.compiler.specialize import Template
+from opweld.errors import UnsupportedError
 from opweld.frontends.builder import Graph
 from opweld.ir.graph import IRGraph, Key
 from opweld.support.imports import importing
@@ -32,4 +33,7 @@ def onnx_model(source: object) -> "Model":
 def load(source: object) -> IRGraph:
     """The graph for every shape that the model's inputs may have."""
     model = as_model(source)
-    return model if isinstance(model, IRGraph) else model.graph({}, {})
+    graph = model if isinstance(model, IRGraph) else model.graph({}, {}, {})
+    if not isinstance(graph, IRGraph):
+        raise UnsupportedError("it has control flow or computed sizes, so it is not one graph")
+    return graph

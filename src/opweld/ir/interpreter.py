@@ -13,7 +13,7 @@ from opweld.formula.interpret import widen
 from opweld.ir.graph import IRGraph, Key, Node, Value
 from opweld.ir.op import Op, View
 from opweld.ir.signature import Signature
-from opweld.tensor.dims import Atom, Sym, resolve
+from opweld.tensor.dims import Atom, Sym, SymbolValues, resolve
 from opweld.tensor.dtypes import Array, as_dtype, convert
 
 
@@ -27,9 +27,11 @@ def evaluate_node(node: Node, arrays: Sequence[Array], op: Op | None = None) -> 
     return [convert(array, value.dtype) for array, value in pairs]
 
 
-def trace(graph: IRGraph, inputs: Mapping[Key, object]) -> Iterator[tuple[Value, Array]]:
+def trace(
+    graph: IRGraph, inputs: Mapping[Key, object], sizes: SymbolValues | None = None
+) -> Iterator[tuple[Value, Array]]:
     """Every value of the graph with its contents, in order."""
-    arrays, sizes = Signature(graph).accept(inputs)
+    arrays, sizes = Signature(graph).accept(inputs, sizes)
     known = dict(zip(graph.inputs.values(), arrays, strict=True))
     yield from known.copy().items()
     for node in graph.nodes:
@@ -42,8 +44,10 @@ def trace(graph: IRGraph, inputs: Mapping[Key, object]) -> Iterator[tuple[Value,
                 known.pop(value, None)
 
 
-def run_reference(graph: IRGraph, inputs: Mapping[Key, object]) -> dict[Key, Array]:
-    found = {value: array for value, array in trace(graph, inputs) if value in graph.results}
+def run_reference(
+    graph: IRGraph, inputs: Mapping[Key, object], sizes: SymbolValues | None = None
+) -> dict[Key, Array]:
+    found = {value: x for value, x in trace(graph, inputs, sizes) if value in graph.results}
     return {k: found[v] if v.constant is None else v.constant for k, v in graph.outputs.items()}
 
 

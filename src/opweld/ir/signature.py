@@ -1,6 +1,6 @@
 """Check a caller's inputs against a graph, and learn its symbolic sizes from them."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from difflib import get_close_matches
 from typing import Any
 
@@ -8,28 +8,51 @@ import numpy as np
 from numpy.ma import MaskedArray
 
 from opweld.errors import InvalidError, require
+from opweld.ir.containers import Container, is_optional, is_sequence
 from opweld.ir.graph import IRGraph, Key, TensorType, Value
-from opweld.tensor.dims import Atom, Symbol, SymbolValues, atoms_of, resolve
+from opweld.tensor.dims import Atom, Computed, Dim, Shape, Symbol, SymbolValues, atoms_of, resolve
 from opweld.tensor.dtypes import Array, DType
-from opweld.tensor.shapes import show
+from opweld.tensor.shapes import Assumption, show
 
 
 class ShapeError(InvalidError):
-    """The inputs' shapes do not suit this graph, though they might suit the model it came from."""
+    """The sizes do not suit this graph, though they might suit the model that it came from."""
+
+    def __init__(
+        self, message: str, rule: Assumption | None = None, sizes: SymbolValues | None = None
+    ) -> None:
+        super().__init__(message)
+        self.rule, self.sizes = rule, sizes or {}
 
 
 class Signature:
     def __init__(self, graph: IRGraph) -> None:
         self.inputs = {key: value.type for key, value in graph.inputs.items()}
         self.assumptions = graph.assumptions
+        self._has_containers = any(isinstance(kind, Container) for kind in self.inputs.values())
+        # Inputs of one shape are checked together, and a decoder has dozens.
+        self._alike: dict[Shape, list[int]] = {}
+        self._sources: dict[Atom, tuple[int, int]] = {}  # the input and axis that give each symbol
+        for at, tensor in enumerate(self.inputs.values()):
+            if not isinstance(tensor, Container):
+                self._alike.setdefault(tensor.shape, []).append(at)
+                for axis, dim in enumerate(tensor.shape):
+                    if isinstance(dim, Symbol):
+                        self._sources.setdefault(dim, (at, axis))
 
     @classmethod
     def of(cls, inputs: Mapping[Key, TensorType]) -> "Signature":
         return cls(IRGraph({key: Value(tensor) for key, tensor in inputs.items()}, {}))
 
-    def accept(self, inputs: Mapping[Key, object]) -> tuple[list[Array], SymbolValues]:
+    def accept(
+        self, inputs: Mapping[Key, object], sizes: SymbolValues | None = None
+    ) -> tuple[list[Array], SymbolValues]:
+        """A segment of a larger program is given its `sizes`."""
         arrays = self.arrays(inputs)
-        return arrays, self.sizes([array.shape for array in arrays])
+        if sizes is None:
+            sizes = self.symbols(map(shape_of, arrays))
+        self.check(sizes)
+        return arrays, sizes
 
     def arrays(self, inputs: Mapping[Key, object]) -> list[Array]:
         """The inputs in order, as arrays of the right types."""
@@ -40,30 +63,55 @@ class Signature:
             check_names(inputs, self.inputs, "input")
             missing = [f"{k!r} ({t})" for k, t in self.inputs.items() if k not in inputs]
             raise InvalidError(f"missing input {', '.join(missing)}")
+        if self._has_containers:
+            return [_as_any(key, inputs[key], kind) for key, kind in self.inputs.items()]
         return [as_array(key, inputs[key], tensor.dtype) for key, tensor in self.inputs.items()]
 
-    def sizes(self, shapes: Iterable[tuple[int, ...]]) -> SymbolValues:
+    def symbols(self, input_shapes: Iterable[tuple[int, ...]]) -> dict[Atom, int]:
         """The value of each symbol, given the shape of each input."""
-        sizes: dict[Atom, int] = {}
-        source: dict[Atom, Key] = {}
-        given = list(zip(self.inputs.items(), shapes, strict=True))
-        for (key, tensor), shape in given:
-            if len(shape) != tensor.rank:
-                raise InvalidError(_misshapen(key, shape, tensor))
-            for dim, size in zip(tensor.shape, shape, strict=True):
-                if isinstance(dim, Symbol) and dim not in sizes:
-                    sizes[dim], source[dim] = size, key
-        for (key, tensor), shape in given:
-            for dim, size in zip(tensor.shape, shape, strict=True):
-                if resolve(dim, sizes.__getitem__) != size:
-                    known = (f"; input {source[a]!r} makes {a} {sizes[a]}" for a in _symbols(dim))
-                    raise ShapeError(_misshapen(key, shape, tensor) + "".join(known))
+        shapes = list(input_shapes)
+        try:
+            sizes = {symbol: shapes[at][axis] for symbol, (at, axis) in self._sources.items()}
+        except IndexError:
+            raise self._mismatch(shapes, {}) from None
+        for shape, positions in self._alike.items():
+            wanted = tuple([resolve(dim, sizes.__getitem__) for dim in shape])
+            if any([shapes[at] != wanted for at in positions]):  # noqa: C419 - a list is faster
+                raise self._mismatch(shapes, sizes)
+        return sizes
+
+    def check(self, sizes: SymbolValues) -> None:
+        """Raise the error for the first assumption that does not hold."""
         for rule in self.assumptions:
             if not rule.holds(sizes):
-                symbols = dict.fromkeys(_symbols(rule.left) + _symbols(rule.right))
-                known = (f"input {source[a]!r} makes {a} {sizes[a]}" for a in symbols)
-                raise ShapeError(f"{rule.origin} needs {rule}, but {' and '.join(known)}")
-        return sizes
+                known = " and ".join(self._explained([rule.left, rule.right], sizes))
+                raise ShapeError(f"{rule.origin} needs {rule}, but {known}", rule, dict(sizes))
+
+    def _mismatch(self, shapes: list[tuple[int, ...]], sizes: SymbolValues) -> InvalidError:
+        pairs = zip(self.inputs.items(), shapes, strict=True)
+        given = [(key, t, shape) for (key, t), shape in pairs if not isinstance(t, Container)]
+        for key, tensor, shape in given:
+            if len(shape) != tensor.rank:
+                return InvalidError(_misshapen(key, shape, tensor))
+        return next(
+            ShapeError("; ".join([_misshapen(key, shape, tensor), *self._explained([dim], sizes)]))
+            for key, tensor, shape in given
+            for dim, size in zip(tensor.shape, shape, strict=True)
+            if resolve(dim, sizes.__getitem__) != size
+        )
+
+    def _explained(self, dims: Iterable[Dim], sizes: SymbolValues) -> Iterator[str]:
+        keys = list(self.inputs)
+        for atom in dict.fromkeys(atom for dim in dims for atom in atoms_of(dim)):
+            if atom in self._sources and not isinstance(atom, Computed):
+                yield f"input {keys[self._sources[atom][0]]!r} makes {atom} {sizes[atom]}"
+            elif isinstance(atom, Symbol):
+                yield f"{atom} is {sizes[atom]}"
+
+
+def shape_of(given: Any) -> tuple[int, ...]:
+    """A sequence or an absent optional has none."""
+    return getattr(given, "shape", ())
 
 
 def check_names(given: Iterable[Key], known: Mapping[Key, object], noun: str) -> None:
@@ -73,6 +121,15 @@ def check_names(given: Iterable[Key], known: Mapping[Key, object], noun: str) ->
             hint = f" (did you mean {close[0]!r}?)" if close else ""
             choices = f"the {noun}s are {_listed(known)}"
             raise InvalidError(f"there is no {noun} {key!r}{hint}; {choices}")
+
+
+def _as_any(key: Key, value: Any, kind: TensorType) -> Any:
+    if value is None and is_optional(kind):
+        return None
+    if not is_sequence(kind):
+        return as_array(key, value, kind.dtype)
+    require(isinstance(value, list | tuple), f"input {key!r} is a {kind}; give a list of arrays")
+    return tuple(as_array(key, item, kind.dtype) for item in value)
 
 
 def as_array(key: Key, value: Any, dtype: DType) -> Array:
@@ -113,10 +170,6 @@ def _numpy(value: Any) -> Array:
         value = value.float() if "bfloat16" in str(value.dtype) else value  # NumPy lacks it
     foreign = hasattr(value, "__dlpack__") and not isinstance(value, np.ndarray)
     return np.from_dlpack(value) if foreign else np.asarray(value)
-
-
-def _symbols(dim: Any) -> list[Atom]:
-    return [atom for atom in atoms_of(dim) if isinstance(atom, Symbol)]
 
 
 def _misshapen(key: Key, shape: tuple[int, ...], tensor: TensorType) -> str:

@@ -225,6 +225,15 @@ def intrinsic(name: str, *operands: Operand) -> Val:
     return Val(call(f"llvm.{name}.{mangle(kind)}", kind, *(v.ir for v in values)), values[0].dtype)
 
 
+def with_overflow(name: str, a: Val, b: Val) -> tuple[Val, Val]:
+    """The result of "sadd", "ssub" or "smul" on two words, and whether it overflowed."""
+    kind = ir.LiteralStructType([WORD, llvm_type(boolean)])
+    pair = call(f"llvm.{name}.with.overflow.i64", kind, a.ir, b.ir)
+    return Val(builder().extract_value(pair, 0), s64), Val(
+        builder().extract_value(pair, 1), boolean
+    )
+
+
 def pinned(vector: Val) -> Val:
     """The same x86 register. LLVM can neither reassociate through it nor put off computing it."""
     signature = ir.FunctionType(vector.ir.type, [vector.ir.type])

@@ -97,7 +97,9 @@ class Windowed(Op, abstract=True):
             may_fit(-overhang, room), f"a window of {width} does not fit {size} and its padding"
         )
         count = room // stride + 1
-        if ceil:  # a last window may overhang, as long as it starts before the input ends
+        if self.auto_pad.startswith("same"):  # the same number, in a form that stays short
+            count = ceil_div(size, stride)
+        elif ceil:  # a last window may overhang, as long as it starts before the input ends
             starts_inside = ceil_div(size + before, stride)
             count = maximum(count, minimum(ceil_div(room, stride) + 1, starts_inside))
         return Slide(size, taps, stride, dilation, before, after, count)

@@ -19,10 +19,12 @@ def address_of(array: Array) -> int:
     return _word_at(id(array) + _HEADER).value
 
 
-def aligned_bytes(count: int) -> Array:
+def aligned_bytes(count: int, spare: int = 0) -> Array:
+    """With `spare` bytes more, if they fit in memory too."""
     try:
         if count > memory_limit():
             raise MemoryError
+        count += spare if count + spare <= memory_limit() else 0
         block = np.empty(count + ALIGNMENT, np.uint8)
     except (MemoryError, ValueError):
         raise UnsupportedError(f"this needs {count:,} bytes, more than there is memory") from None

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from opweld.jit.machine import Code
+from opweld.runtime.size_program import SizeProgram
 from opweld.tensor.dims import Dim
 from opweld.tensor.dtypes import Array
 
@@ -27,9 +28,13 @@ class Step:
     buffers: tuple[tuple[str, Dim], ...]  # the role and the bytes of each
 
 
-class Temporary(NamedTuple):
-    slot: int
-    nbytes: Dim
+class MemoryPlan(NamedTuple):
+    """A workspace holds the barrier's counters, each thread's scratch memory, and the arena."""
+
+    threads: int
+    counter_bytes: int
+    scratch_bytes: int  # for each thread
+    nbytes: int
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,10 +42,13 @@ class Executable:
     steps: tuple[Step, ...]
     slot_count: int
     external_count: int
-    sizes: dict[int, Dim]  # by slot, as are the next two
-    constants: dict[int, Array]
+    # Gives a `MemoryPlan`, then the value of each of `size_slots`, then for each of `arena_slots`
+    # the offset of that temporary in the workspace.
+    sizes: SizeProgram
+    size_slots: tuple[int, ...]
+    arena_slots: tuple[int, ...]
+    constants: dict[int, Array]  # by slot, as is the next
     faults: dict[int, str]  # a kernel sets the byte at that address to raise this message
-    arena: tuple[tuple[Temporary, ...], ...]  # the temporaries of each group share their memory
     violation_report: int | None  # in the checking mode, the slot of the report's address
     threads: int
     flush_denormals: bool

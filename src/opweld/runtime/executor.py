@@ -5,21 +5,18 @@ from __future__ import annotations
 import ctypes
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from functools import cache
 from typing import Any
 
 import numpy as np
 
 from opweld.errors import InternalError, InvalidError
 from opweld.jit.bounds import Violation
-from opweld.runtime.arrays import address_of, aligned, aligned_bytes
-from opweld.runtime.executable import Executable
-from opweld.runtime.scheduler import Job, counter_words
+from opweld.runtime.arrays import address_of, aligned_bytes
+from opweld.runtime.executable import Executable, MemoryPlan
+from opweld.runtime.scheduler import Job
 from opweld.runtime.thread_pool import thread_pool
 from opweld.runtime.timeline import Timeline, recorder
-from opweld.support.recent import ByShape
-from opweld.tensor.dims import Dim, SymbolValues, resolve
+from opweld.tensor.dims import SymbolValues, resolve
 from opweld.tensor.dtypes import Array
 
 # Another library's threads: each calls a C function with one argument, and all have returned after.
@@ -31,18 +28,6 @@ SPARE_BYTES = 256 << 20
 POISON = 0xFF
 
 
-@dataclass(frozen=True, kw_only=True)
-class MemoryPlan:
-    """An executable's sizes at one shape. A workspace holds the barrier's counters, then each
-    thread's scratch memory, and then the arena."""
-
-    values: Array  # for `Executor.sized_slots`: the sizes, and then the temporaries' offsets
-    threads: int
-    counter_bytes: int
-    scratch_bytes: int  # for each thread
-    nbytes: int
-
-
 class Executor:
     """Several threads may call `run` at once: each takes a workspace of its own."""
 
@@ -51,10 +36,7 @@ class Executor:
         self.slot_lists = [_words(step.slots) for step in steps]
         rows = zip(steps, map(ctypes.addressof, self.slot_lists), strict=True)
         self.step_table = _words([w for s, slots in rows for w in (s.code.address, slots, s.tasks)])
-        offsets = [temporary.slot for group in executable.arena for temporary in group]
-        self.sized_slots = np.array([*executable.sizes, *offsets], np.intp)
-        self.is_offset = np.arange(len(self.sized_slots)) >= len(executable.sizes)
-        self._plans = ByShape[MemoryPlan]()
+        self.sized_slots = np.array([*executable.size_slots, *executable.arena_slots], np.intp)
         self._idle: list[Workspace] = []
 
     @property
@@ -86,30 +68,6 @@ class Executor:
         finally:
             self._idle.append(workspace)
 
-    def memory_plan(self, sizes: SymbolValues) -> MemoryPlan:
-        """Work out every size and offset for a shape. No code is generated."""
-        if found := self._plans.get(key := tuple(sizes.items())):
-            return found
-        executable, steps = self.executable, self.executable.steps
-        number: Callable[[Dim], int] = cache(lambda dim: resolve(dim, sizes.__getitem__))
-        most_tasks = max([1, *(number(executable.sizes[step.tasks]) for step in steps)])
-        threads = min(executable.threads, most_tasks)
-        counter_bytes = 8 * counter_words(len(steps), threads)
-        scratch_bytes = aligned(max([0, *(number(step.scratch_bytes) for step in steps)]))
-        values = list(map(number, executable.sizes.values()))
-        end = counter_bytes + threads * scratch_bytes
-        for group in executable.arena:
-            values += [end] * len(group)
-            end += aligned(max(0, *(number(temporary.nbytes) for temporary in group)))
-        plan = MemoryPlan(
-            values=np.frombuffer(_words(values), np.int64),
-            threads=threads,
-            counter_bytes=counter_bytes,
-            scratch_bytes=scratch_bytes,
-            nbytes=end,
-        )
-        return self._plans.keep(key, plan)
-
     def _out_of_bounds(self, violation: Sequence[int], sizes: SymbolValues) -> InternalError:
         """Steps may share their code, so the address of its slots tells which one failed."""
         callers = list(map(ctypes.addressof, self.slot_lists))
@@ -128,7 +86,11 @@ class Executor:
 
 
 class Workspace:
-    """The memory that one run changes. It grows with the shapes that it sees."""
+    """The memory that one run changes. It grows with the shapes that it sees.
+
+    Once it has had to grow, it reserves as much again. Pages cost nothing until they are used, and
+    a slightly larger shape then faults in only the pages that it adds.
+    """
 
     def __init__(self, executor: Executor) -> None:
         executable = executor.executable
@@ -159,13 +121,16 @@ class Workspace:
         return self._memory.size
 
     def resize(self, executor: Executor, sizes: SymbolValues) -> None:
-        self.sizes, plan = None, executor.memory_plan(sizes)
+        self.sizes, executable = None, executor.executable
+        found = executable.sizes.evaluate(sizes)
+        plan = MemoryPlan(*found[: len(MemoryPlan._fields)].tolist())
         if not plan.nbytes <= self.nbytes <= plan.nbytes + SPARE_BYTES:
+            spare = min(plan.nbytes, SPARE_BYTES // 2) if self.nbytes else 0
             self._memory = aligned_bytes(0)  # let go of the old block first
-            self._memory = aligned_bytes(plan.nbytes)
+            self._memory = aligned_bytes(plan.nbytes, spare)
         start = address_of(self._memory)
-        values = np.frombuffer(self.values, np.int64)
-        values[executor.sized_slots] = plan.values + np.where(executor.is_offset, start, 0)
+        found[len(found) - len(executable.arena_slots) :] += start
+        np.frombuffer(self.values, np.int64)[executor.sized_slots] = found[len(plan) :]
         self._job[Job.COUNTERS], self._job[Job.SCRATCH] = start, start + plan.counter_bytes
         self._job[Job.SCRATCH_BYTES], self._job[Job.THREADS] = plan.scratch_bytes, plan.threads
         self._threads, self._counter_bytes, self.sizes = plan.threads, plan.counter_bytes, sizes

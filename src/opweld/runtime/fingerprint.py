@@ -39,7 +39,9 @@ class Fingerprint:
         if isinstance(item, Index):
             return self._names.get(item) or self._define(item, f"index {self._spell(item.extent)}")
         if isinstance(item, Call):
-            return item.function + self._spell((item.left, item.right))
+            if item not in self._names:
+                self._define(item, item.function + self._spell((item.left, item.right)))
+            return self._names[item]
         if isinstance(item, (Buffer, Atom)):
             sign = "" if isinstance(item, Buffer) or item.nonnegative else "signed"
             return f"{sign}${self.arguments.setdefault(item, len(self.arguments))}"

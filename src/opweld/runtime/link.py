@@ -1,13 +1,16 @@
 """Link kernels into an `Executable`: compile them, number their arguments, and plan the arena."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from opweld.jit.machine import Code
 from opweld.jit.target import Target
 from opweld.runtime.arena import plan_arena
-from opweld.runtime.executable import Executable, Step, Temporary
+from opweld.runtime.arrays import ALIGNMENT
+from opweld.runtime.executable import Executable, MemoryPlan, Step
 from opweld.runtime.kernel import VIOLATION_REPORT, Kernel
+from opweld.runtime.scheduler import counter_words
+from opweld.runtime.size_program import Opcode, SizeAssembler, SizeProgram
 from opweld.tensor.dims import Argument, Dim
 from opweld.tensor.dtypes import Array
 from opweld.tensor.memory import Buffer
@@ -35,18 +38,45 @@ class Linker:
         in_arena = {b for b in inner if b.role == "temporary" and memory[b] is None}
         arena = plan_arena([[b for b in kernel.buffers if b in in_arena] for kernel in kernels])
         faults = (buffer for buffer in inner if buffer.role == "fault")
+        sizes = {slot: dim for dim, slot in slots.items() if not isinstance(dim, Buffer)}
         return Executable(
             steps=steps,
             slot_count=len(slots),
             external_count=len(externals),
-            sizes={slot: dim for dim, slot in slots.items() if not isinstance(dim, Buffer)},
+            sizes=self._size_program(kernels, sizes.values(), arena),
+            size_slots=tuple(sizes),
+            arena_slots=tuple(slots[buffer] for group in arena for buffer in group),
             constants={slots[b]: array for b, array in memory.items() if array is not None},
             faults={slots[b]: self.fault_messages.get(b, b.label) for b in faults},
-            arena=tuple(tuple(Temporary(slots[b], b.nbytes) for b in group) for group in arena),
             violation_report=slots.get(VIOLATION_REPORT),
             threads=self.threads,
             flush_denormals=self.flush_denormals,
         )
+
+    def _size_program(
+        self, kernels: Sequence[Kernel], sizes: Iterable[Dim], arena: Sequence[Sequence[Buffer]]
+    ) -> SizeProgram:
+        """The temporaries of each group of the arena share their memory."""
+        code = SizeAssembler()
+
+        def room_for(byte_counts: Iterable[Dim]) -> int:
+            most = code.fold(Opcode.MAX, [0, *byte_counts])
+            padded = code.apply(Opcode.ADD, most, code.of(ALIGNMENT - 1))
+            return code.apply(Opcode.AND, padded, code.of(-ALIGNMENT))
+
+        most_tasks = code.fold(Opcode.MAX, [1, *(kernel.tasks for kernel in kernels)])
+        threads = code.apply(Opcode.MIN, most_tasks, code.of(self.threads))
+        counters = code.of(8 * counter_words(len(kernels), code.named(threads)))
+        scratch = room_for(kernel.scratch_bytes for kernel in kernels)
+        end, offsets = (
+            code.apply(Opcode.ADD, counters, code.apply(Opcode.MUL, threads, scratch)),
+            [],
+        )
+        for group in arena:
+            offsets += [end] * len(group)
+            end = code.apply(Opcode.ADD, end, room_for(buffer.nbytes for buffer in group))
+        plan = MemoryPlan(threads, counter_bytes=counters, scratch_bytes=scratch, nbytes=end)
+        return code.program([*plan, *map(code.of, sizes), *offsets])
 
     def _step(self, kernel: Kernel, slots: "_Slots") -> Step:
         return Step(

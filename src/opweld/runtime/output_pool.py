@@ -15,10 +15,10 @@ HEADROOM = 8  # a new block is larger by this part, for results that grow from r
 
 
 class OutputPool:
-    """For one output. Every view of a block refers to it, so its count tells if any is left."""
+    """For outputs of one size. A block's reference count tells whether any view of it is left."""
 
-    def __init__(self) -> None:
-        self._blocks: deque[Array] = deque(maxlen=KEPT_BLOCKS)
+    def __init__(self, outputs: int = 1) -> None:
+        self._blocks: deque[Array] = deque(maxlen=KEPT_BLOCKS * outputs)
 
     def take(self, count: int) -> Array:
         """Aligned bytes that nothing else refers to."""
@@ -35,7 +35,7 @@ class OutputPool:
 
     def _unused(self, size: int) -> Array | None:
         alone = object()  # counted as a block is, however this Python counts its locals
-        for _ in range(KEPT_BLOCKS):
+        for _ in range(len(self._blocks)):
             try:
                 block = self._blocks.popleft()  # so that no other thread can take it too
             except IndexError:

@@ -31,6 +31,7 @@ from opweld.jit.system import (
     ticks,
 )
 from opweld.jit.values import Int, Val, const, select, smaller
+from opweld.tensor.dims import Dim
 from opweld.tensor.dtypes import boolean, s64
 
 PADDED_WORDS = 16  # two cache lines, since CPUs fetch them in pairs
@@ -70,7 +71,7 @@ class StepRow(IntEnum):
     CODE, SLOTS, TASKS, WORDS = range(4)
 
 
-def counter_words(steps: int, threads: int) -> int:
+def counter_words(steps: int, threads: Dim) -> Dim:
     """For each step, the tasks taken from each thread's share, then the tasks finished."""
     return steps * (threads + 1) * PADDED_WORDS
 

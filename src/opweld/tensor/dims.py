@@ -8,12 +8,18 @@ kept in a normal form, so `==` means "provably equal", and a `Sym` that turns ou
 
 from __future__ import annotations
 
+import hashlib
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import lru_cache
 from typing import Any, Literal, TypeAlias
 
 from opweld.errors import InternalError
 from opweld.support.cached import cached_property
+
+LONGEST_KEY = 200  # a longer one becomes a digest, since each nesting can multiply its length
+DEEPEST_SHOWN = 6  # nested calls in a message, for the same reason
+PROOF_DEPTH = 4  # calls that one proof may replace by their bounds; each can double its cases
 
 _serials = itertools.count()
 
@@ -86,6 +92,7 @@ class Atom(Sym):
     """What polynomials are made of."""
 
     nonnegative = True
+    depth = 0  # of the calls that are nested in it
 
     def __init__(self, key: str) -> None:
         self.key = key
@@ -117,6 +124,17 @@ class Symbol(Atom):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Symbol, (self.name,)
+
+
+class Computed(Symbol):
+    """A size that the program finds as it runs: a count, or an element of a tensor."""
+
+    def __init__(self, name: str, nonnegative: bool = True) -> None:
+        Atom.__init__(self, f"{'u' if nonnegative else 'v'}{name!r}")
+        self.name, self.nonnegative = name, nonnegative
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Computed, (self.name, self.nonnegative)
 
 
 class Index(Atom):
@@ -155,12 +173,19 @@ class Call(Atom):
     """The floor of a quotient, a minimum or a maximum, where it does not simplify."""
 
     def __init__(self, function: Literal["floor", "min", "max"], left: Dim, right: Dim) -> None:
-        super().__init__(f"{function}({_key(left)},{_key(right)})")
+        operands = f"{_key(left)},{_key(right)}"
+        if len(operands) > LONGEST_KEY:
+            operands = hashlib.sha256(operands.encode()).hexdigest()
+        super().__init__(f"{function}({operands})")
         self.function, self.left, self.right = function, left, right
+        inner = (atom for side in (left, right) for atoms in terms_of(side) for atom in atoms)
+        self.depth = 1 + max((atom.depth for atom in inner), default=0)
         signs = at_most(0, left), function == "floor" or at_most(0, right)
         self.nonnegative = any(signs) if function == "max" else all(signs)
 
     def __repr__(self) -> str:
+        if self.depth > DEEPEST_SHOWN:
+            return f"{self.function}(...)"
         if self.function == "floor":
             return f"(({self.left}) // ({self.right}))"
         return f"{self.function}({self.left}, {self.right})"
@@ -187,12 +212,21 @@ def indices_of(dim: Dim) -> frozenset[Index]:
 
 
 def atoms_of(dim: Dim) -> Iterator[Atom]:
-    """Every atom, those inside floors, minima and maxima included."""
-    for atom in itertools.chain.from_iterable(terms_of(dim)):
-        yield atom
-        if isinstance(atom, Call):
-            yield from atoms_of(atom.left)
-            yield from atoms_of(atom.right)
+    """Every atom once, those inside floors, minima and maxima included."""
+    seen, pending = set[Atom](), [itertools.chain.from_iterable(terms_of(dim))]
+    while pending:
+        if (atom := next(pending[-1], None)) is None:
+            pending.pop()
+        elif atom not in seen:
+            seen.add(atom)
+            yield atom
+            if isinstance(atom, Call):
+                pending.append(itertools.chain(*terms_of(atom.left), *terms_of(atom.right)))
+
+
+def is_computed(dim: Dim) -> bool:
+    """Whether it depends on more than the shapes of the inputs."""
+    return any(isinstance(atom, Computed) for atom in atoms_of(dim))
 
 
 def product(dims: Iterable[Dim]) -> Dim:
@@ -216,19 +250,50 @@ def maximum(a: Dim, b: Dim) -> Dim:
 
 def at_most(a: Dim, b: Dim) -> bool:
     """Whether `a <= b` can be proved. False also means "do not know"."""
-    gap = b - a
+    return _is_nonnegative(b - a, PROOF_DEPTH)
+
+
+def _is_nonnegative(gap: Dim, depth: int) -> bool:
     if isinstance(gap, int):
         return gap >= 0
+    return _by_signs(gap, depth) or (depth > 0 and not gap.indices and _by_cases(gap, depth))
+
+
+def _by_signs(gap: Sym, depth: int) -> bool:
     for atoms, factor in gap.terms.items():
         if not all(atom.nonnegative for atom in atoms):
             return False
         if atoms and factor < 0:  # make this term as negative as it can be, and try again
             for at, atom in enumerate(atoms):
                 others = factor * product(atoms[:at] + atoms[at + 1 :])
-                if any(at_most(0, gap + others * (top - atom)) for top in atom.upper_bounds()):
+                tops = atom.upper_bounds() if atom.indices or depth > 0 else ()
+                left = depth if atom.indices else depth - 1
+                if any(_is_nonnegative(gap + others * (top - atom), left) for top in tops):
                     return True
             return False
     return gap.terms.get((), 0) >= 0
+
+
+@lru_cache(1 << 14)
+def _by_cases(gap: Sym, depth: int) -> bool:
+    """Replace the outermost call that is a term by itself with what bounds it."""
+    alone = (atoms[0] for atoms in gap.terms if len(atoms) == 1)
+    calls = [atom for atom in alone if isinstance(atom, Call)]
+    if not calls:
+        return False
+    call = max(calls, key=lambda atom: atom.depth)
+    factor = gap.terms[(call,)]
+    rest = gap - factor * call
+    if call.function != "floor":
+        cases = (_is_nonnegative(rest + factor * x, depth - 1) for x in (call.left, call.right))
+        return any(cases) if (call.function == "max") == (factor > 0) else all(cases)
+    if not isinstance(call.right, int):
+        return False
+    # A floor times its divisor is at most `slack` below the dividend. The gap is whole, so it
+    # only has to be above -1.
+    slack = call.right - 1
+    bound = call.left - slack if factor > 0 else call.left
+    return _is_nonnegative(rest * call.right + factor * bound + slack, depth - 1)
 
 
 def stride_of(dim: Dim, index: Index) -> Dim | None:
@@ -256,13 +321,15 @@ def evaluate(dim: Dim, value_of: Callable[[Atom], Any]) -> Any:
 
 def substitute(dim: Dim, values: Mapping[Any, Dim]) -> Dim:
     """Replace some atoms and simplify."""
+    calls: dict[Atom, Dim] = {}
 
     def value_of(atom: Atom) -> Dim:
         if atom in values:
             return values[atom]
-        if isinstance(atom, Call):
-            return _CALLS[atom.function](*(substitute(d, values) for d in (atom.left, atom.right)))
-        return atom
+        if isinstance(atom, Call) and atom not in calls:
+            sides = evaluate(atom.left, value_of), evaluate(atom.right, value_of)
+            calls[atom] = _CALLS[atom.function](*sides)
+        return calls.get(atom, atom)
 
     return dim if isinstance(dim, int) else evaluate(dim, value_of)
 
@@ -271,13 +338,17 @@ def resolve(dim: Dim, sizes: Callable[[Atom], int]) -> int:
     """The number that `dim` is, given the size of each symbol."""
     if isinstance(dim, int):
         return dim
-    if isinstance(dim, Argument):
-        return resolve(dim.value, sizes)
+    if isinstance(dim, Symbol):
+        return sizes(dim)
+    calls: dict[Atom, Dim] = {}
 
     def value_of(atom: Atom) -> Dim:
-        if isinstance(atom, Call):
-            return _CALLS[atom.function](resolve(atom.left, sizes), resolve(atom.right, sizes))
-        return resolve(atom.value, sizes) if isinstance(atom, Argument) else sizes(atom)
+        if not isinstance(atom, Call):
+            return resolve(atom.value, sizes) if isinstance(atom, Argument) else sizes(atom)
+        if atom not in calls:
+            sides = evaluate(atom.left, value_of), evaluate(atom.right, value_of)
+            calls[atom] = _CALLS[atom.function](*sides)
+        return calls[atom]
 
     value: int = evaluate(dim, value_of)
     return value
@@ -329,7 +400,20 @@ def _floor(dividend: Dim, divisor: Dim) -> Dim:
     quotient, rest = _divide(dividend, divisor)
     if rest == 0 or (at_most(0, rest) and at_most(rest, divisor - 1)):
         return quotient
-    return quotient + Call("floor", rest, divisor)
+    merged = _merged_floors(rest, divisor)
+    return quotient + (Call("floor", rest, divisor) if merged is None else merged)
+
+
+def _merged_floors(dividend: Dim, divisor: Dim) -> Dim | None:
+    """`(a // b + c) // d` as `(a + b * c) // (b * d)`, so that a chain of strides is one floor."""
+    terms = terms_of(dividend)
+    inner = next(iter(terms))[0] if next(iter(terms)) else None
+    if not isinstance(inner, Call) or inner.function != "floor" or inner.indices:
+        return None
+    offset, both = dividend - inner, inner.right * divisor
+    if not isinstance(offset, int) or not isinstance(both, int) or both >= 1 << 31:
+        return None
+    return _floor(inner.left + inner.right * offset, both)
 
 
 def _divide(dividend: Dim, divisor: Dim) -> tuple[Dim, Dim]:

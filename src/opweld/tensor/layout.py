@@ -16,6 +16,7 @@ from string import ascii_lowercase
 from typing import Any, NamedTuple
 
 from opweld.errors import InvalidError, require
+from opweld.support.cached import cached_property
 from opweld.tensor.dims import Dim, Shape, Sym, at_most, ceil_div, maximum, product, unflatten
 from opweld.tensor.dtypes import DType, as_dtype
 from opweld.tensor.estimates import estimate
@@ -178,7 +179,11 @@ class Layout:
                 return spell_tag(order, blocks)
         return None
 
-    @property
+    @cached_property
+    def is_row_major(self) -> bool:
+        return self == Layout(self.shape, self.dtype)
+
+    @cached_property
     def span(self) -> Dim:
         """Elements from the start of the buffer up to and including the last one used.
 

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
-from itertools import zip_longest
+from itertools import takewhile, zip_longest
 
 from opweld.errors import InvalidError
 from opweld.tensor.dims import (
@@ -19,6 +19,7 @@ from opweld.tensor.dims import (
     Symbol,
     at_most,
     atoms_of,
+    is_computed,
     resolve,
     substitute,
     terms_of,
@@ -36,6 +37,7 @@ class Assumption:
     right: Dim
     exact: bool
     origin: str = field(default="", compare=False)
+    pin: str = ""  # if `right` is a guess: the name by which another import can be told better
 
     def holds(self, sizes: Mapping[Atom, int]) -> bool:
         left, right = (resolve(side, sizes.__getitem__) for side in (self.left, self.right))
@@ -49,8 +51,8 @@ _assumptions: ContextVar[list[Assumption] | None] = ContextVar("assumptions", de
 
 
 @contextmanager
-def assuming(origin: object) -> Iterator[list[Assumption]]:
-    """Collect what the block assumes. An enclosing collection receives it too."""
+def assuming(origin: object, passes_on: bool = True) -> Iterator[list[Assumption]]:
+    """Collect what the block assumes. With `passes_on`, an enclosing collection receives it too."""
     found: list[Assumption] = []
     token = _assumptions.set(found)
     try:
@@ -58,7 +60,8 @@ def assuming(origin: object) -> Iterator[list[Assumption]]:
     finally:
         _assumptions.reset(token)
     found[:] = [replace(a, origin=a.origin or str(origin)) for a in found]
-    _assume(found)
+    if passes_on:
+        _assume(found)
 
 
 def _assume(assumptions: Iterable[Assumption]) -> None:
@@ -105,7 +108,9 @@ def broadcast(*shapes: Shape) -> Shape:
 
 
 def _complexity(size: Dim) -> int:
-    return 0 if isinstance(size, int) else len(size.key) + 1000 * (not isinstance(size, Atom))
+    if isinstance(size, int):
+        return 0
+    return len(size.key) + 1000 * (not isinstance(size, Atom)) + 2000 * is_computed(size)
 
 
 def show(shape: Sequence[object]) -> str:
@@ -124,10 +129,12 @@ def solved(assumptions: Iterable[Assumption]) -> dict[Atom, Dim]:
     """What the equalities make of some symbols, in terms of the others.
 
     A symbol is only replaced by something that cannot be negative, so `total == past + new`
-    replaces the total.
+    replaces the total. What follows a guess may hold only if that does, and is left alone.
     """
     found: dict[Atom, Dim] = {}
-    for rule in (rule for rule in assumptions if rule.exact):
+    for rule in takewhile(lambda rule: not rule.pin, assumptions):
+        if not rule.exact or is_computed(rule.left - rule.right):
+            continue
         gap = substitute(rule.left - rule.right, found)
         for symbol in reversed([atom for atom in atoms_of(gap) if isinstance(atom, Symbol)]):
             sign = terms_of(gap).get((symbol,))

@@ -91,12 +91,20 @@ def outcome(case):
         feed = dict(zip(prepared.program.inputs, map(_array, inputs), strict=True))
         expected = witness(case.model, feed) if witness else map(_array, stored)
         for ours, theirs, like in zip(got, expected, map(_array, stored), strict=True):
-            assert (ours.dtype, ours.shape) == (like.dtype, like.shape), case.name
-            _compare(ours, theirs, case)
+            assert isinstance(ours, list) == isinstance(like, list), case.name
+            for a, b, c in zip(*map(_tensors, (ours, theirs, like)), strict=True):
+                assert (a.dtype, a.shape) == (c.dtype, c.shape), case.name
+                _compare(a, b, case)
     return "disputed" if witness else "passed"
 
 
+def _tensors(x):
+    return x if isinstance(x, list) else [] if x is None else [x]
+
+
 def _array(x):
+    if x is None or isinstance(x, list):
+        return x and list(map(_array, x))
     return onnx.numpy_helper.to_array(x) if isinstance(x, onnx.TensorProto) else np.asarray(x)
 
 

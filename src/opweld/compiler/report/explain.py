@@ -9,6 +9,7 @@ from opweld.compiler.report.explanation import (
     PortEntry,
     Source,
     counted,
+    summary,
 )
 from opweld.ir.graph import Value
 from opweld.ir.op import Pointwise, View
@@ -43,10 +44,9 @@ def explain(
         source = copiers.get(key, sources.get(graph.outputs[key]))
         outputs[str(key)] = PortEntry(repr(view.layout), () if source is None else (source,))
 
-    ops = counted(sum(len(entry.ops) for entry in entries if not entry.refusal), "op")
-    kernels = counted(sum(len(entry.kernels) for entry in entries), "kernel")
-    heading = f"{ops} in {kernels}, for {target.isa} ({target.cpu}), {counted(threads, 'thread')}"
-    return Explanation(heading, tuple(entries), inputs, outputs, tuple(rewrites))
+    machine = f"{target.isa} ({target.cpu}), {counted(threads, 'thread')}"
+    heading = f"{summary(entries)}, for {machine}"
+    return Explanation(heading, tuple(entries), inputs, outputs, tuple(rewrites), machine)
 
 
 def _entry(

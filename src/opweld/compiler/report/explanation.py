@@ -6,8 +6,9 @@ without importing any op, pass or planner.
 
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import groupby
+from typing import Any
 
 from opweld.display.flow import Row, notebook_flow, terminal
 
@@ -22,13 +23,13 @@ class Entry:
     names: tuple[str, ...]  # of each op
     name: str  # of the op that it is built around
     pattern: str
-    kernels: tuple[str, ...]
-    prepared: tuple[str, ...]  # kernels that ran once, while compiling
-    layouts: tuple[str, ...]
-    refusal: str
-    near_misses: tuple[str, ...]
-    reads: tuple[Source, ...]
-    constants: tuple[str, ...]  # the types of the constants that it reads, scalars aside
+    kernels: tuple[str, ...] = ()
+    prepared: tuple[str, ...] = ()  # kernels that ran once, while compiling
+    layouts: tuple[str, ...] = ()
+    refusal: str = ""
+    near_misses: tuple[str, ...] = ()
+    reads: tuple[Source, ...] = ()
+    constants: tuple[str, ...] = ()  # the types of the constants that it reads, scalars aside
 
     @property
     def title(self) -> str:
@@ -74,6 +75,7 @@ class Explanation:
     inputs: Mapping[str, PortEntry] = field(default_factory=dict)
     outputs: Mapping[str, PortEntry] = field(default_factory=dict)
     rewrites: tuple[AppliedRewrite, ...] = ()  # in the order in which they ran
+    machine: str = ""  # the CPU and the threads, as the heading ends
 
     def fusions(self) -> list[tuple[str, int]]:
         """Each group of ops that runs as generated code, with how often it occurs."""
@@ -104,6 +106,40 @@ class Explanation:
             *(_row(number, entry) for number, entry in enumerate(self.entries)),
             *(terminal("output", n, p.layout, _keys(p.reads)) for n, p in self.outputs.items()),
         ]
+
+
+def joined(
+    parts: Sequence[Explanation | tuple[str, str]],
+    inputs: Mapping[Any, object],
+    outputs: Mapping[Any, object],
+) -> Explanation:
+    """That of a program of segments. Each other part is the kind and the origin of a statement."""
+    entries: list[Entry] = []
+    for part in parts:
+        if not isinstance(part, Explanation):
+            entries.append(Entry(ops=part[:1], names=part[1:], name=part[1], pattern="statement"))
+            continue
+        start = len(entries)
+        for entry in part.entries:
+            inner = [start + source for source in entry.reads if isinstance(source, int)]
+            outer = [source for source in entry.reads if source in inputs]
+            entries.append(replace(entry, reads=(*inner, *outer)))
+    segments = [part for part in parts if isinstance(part, Explanation)]
+    machine = segments[0].machine if segments else "any CPU"
+    ports = ({str(k): PortEntry(repr(t)) for k, t in side.items()} for side in (inputs, outputs))
+    return Explanation(
+        f"{summary(entries)} and {counted(len(segments), 'segment')}, for {machine}",
+        tuple(entries),
+        next(ports),
+        next(ports),
+        tuple(rewrite for segment in segments for rewrite in segment.rewrites),
+        machine,
+    )
+
+
+def summary(entries: Sequence[Entry]) -> str:
+    ops = counted(sum(len(entry.ops) for entry in entries if not entry.refusal), "op")
+    return f"{ops} in {counted(sum(len(entry.kernels) for entry in entries), 'kernel')}"
 
 
 def counted(count: int, noun: str) -> str:

@@ -15,6 +15,7 @@ from opweld.compiler.report.explanation import counted
 from opweld.compiler.report.roofline import Peaks, measure_peaks
 from opweld.display.markup import Content, bar, fragment, table, tag
 from opweld.errors import require
+from opweld.runtime.executable import Step
 from opweld.runtime.timeline import Timeline, recording
 from opweld.support.cached import cached_property
 from opweld.support.files import writing
@@ -27,7 +28,7 @@ FIGURES = ("ms", "count", "wait", "GFLOP/s", "(peak)", "GB/s", "(peak)")
 
 @dataclass(frozen=True)
 class StepProfile:
-    """One kernel. Times are medians over the runs."""
+    """One kernel, with all its turns in a loop. Times are medians over the runs."""
 
     ops: str
     kernel: str
@@ -69,6 +70,7 @@ class Profile:
     steps: tuple[StepProfile, ...]
     peaks: Peaks
     times: Array  # of one run, as in `Timeline`
+    order: tuple[int, ...]  # the step of each of its rows, since a loop repeats some
 
     @cached_property
     def seconds(self) -> float:
@@ -123,6 +125,7 @@ class Profile:
 
     def save_trace(self, path: str | os.PathLike[str]) -> None:
         """Write one run in Chrome's trace format, which Perfetto and chrome://tracing open."""
+        ran = [self.steps[number] for number in self.order]
         events = [
             {
                 "name": name,
@@ -133,7 +136,7 @@ class Profile:
                 "dur": (end - start) * 1e6,
                 "args": {"kernel": step.kernel},
             }
-            for step, threads in zip(self.steps, self.times.tolist(), strict=True)
+            for step, threads in zip(ran, self.times.tolist(), strict=True)
             for thread, (began, idle, ended) in enumerate(threads)
             for name, start, end in ((step.ops, began, idle), ("waiting", idle, ended))
             if end >= start  # false for NaN
@@ -142,23 +145,41 @@ class Profile:
             file.write(json.dumps({"traceEvents": events}).encode())
 
 
-def profile(run: Callable[[], object], titles: Sequence[str], seconds: float) -> Profile:
-    """`titles` names the ops of each kernel that `run` runs."""
+def profile(
+    run: Callable[[], object], steps: Sequence[Step], titles: Sequence[str], seconds: float
+) -> Profile:
+    """`steps` are all that `run` may run, however often, and `titles` names the ops of each."""
     require(isinstance(seconds, Real), f"seconds is {seconds!r}; it must be a number")
-    deadline = time.perf_counter() + seconds
-    with recording() as runs:
-        while len(runs) < FEWEST_RUNS or (time.perf_counter() < deadline and len(runs) < MOST_RUNS):
+    deadline, numbers = time.perf_counter() + seconds, {id(s): n for n, s in enumerate(steps)}
+    durations, timelines = list[Array](), list[Timeline]()
+    while len(durations) < (MOST_RUNS if time.perf_counter() < deadline else FEWEST_RUNS):
+        with recording() as recorded:
             run()
-    lengths, waits = np.median([_durations(timeline) for timeline in runs], axis=0)
-    first, steps = runs[0], []
-    size = first.sizes.__getitem__
-    for title, step, length, wait in zip(titles, first.steps, lengths, waits, strict=True):
-        operations = resolve(step.operations, size)
-        nbytes = sum(resolve(nbytes, size) for _, nbytes in step.buffers)
-        steps.append(
-            StepProfile(title, step.description, float(length), float(wait), operations, nbytes)
-        )
-    return Profile(tuple(steps), measure_peaks(first.times.shape[1]), runs[-1].times)
+        timelines = [line for line in recorded if line.steps and id(line.steps[0]) in numbers]
+        durations.append(np.zeros((2, len(steps))))
+        for line in timelines:
+            durations[-1][:, [numbers[id(step)] for step in line.steps]] += _durations(line)
+    order, work = list[int](), [[0, 0] for _ in steps]
+    for line in timelines:
+        for step in line.steps:
+            order.append(number := numbers[id(step)])
+            work[number][0] += resolve(step.operations, line.sizes.__getitem__)
+            work[number][1] += sum(resolve(n, line.sizes.__getitem__) for _, n in step.buffers)
+    rows = zip(titles, steps, np.median(durations, axis=0).T.tolist(), work, strict=True)
+    found = (StepProfile(title, s.description, *times, *counts) for title, s, times, counts in rows)
+    times = _end_to_end(timelines)
+    return Profile(tuple(found), measure_peaks(times.shape[1]), times, tuple(order))
+
+
+def _end_to_end(timelines: Sequence[Timeline]) -> Array:
+    """The times of a run's segments as one array, each after the one before."""
+    threads = max((line.times.shape[1] for line in timelines), default=1)
+    parts, start = [np.empty((0, threads, 3))], 0.0
+    for line in timelines:
+        idle = (0, 0), (0, threads - line.times.shape[1]), (0, 0)
+        parts.append(np.pad(line.times + start, idle, constant_values=np.nan))
+        start += np.nan_to_num(line.times).max()
+    return np.concatenate(parts)
 
 
 def _against(rate: float, peak: float) -> list[str]:

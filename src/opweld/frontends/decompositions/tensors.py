@@ -7,7 +7,7 @@ from typing import Any
 from opweld import ops
 from opweld.errors import InvalidError, require
 from opweld.ir.graph import Value
-from opweld.tensor.dims import Dim, at_most
+from opweld.tensor.dims import Dim, maximum
 from opweld.tensor.dtypes import DType, s64
 from opweld.tensor.shapes import may_equal, show
 
@@ -101,11 +101,11 @@ def pad(
     value: Value | None = None,
 ) -> Value:
     """As the op Pad, but a negative amount removes elements."""
-    added = [[0 if at_most(n, 0) else n for n in side] for side in (before, after)]
+    added = [[maximum(n, 0) for n in side] for side in (before, after)]
 
     def cropped(x: Value) -> Value:
         for axis, amounts in enumerate(zip(before, after, strict=True)):
-            first, last = (-n if at_most(n, 0) else 0 for n in amounts)
+            first, last = (maximum(n, 0) - n for n in amounts)
             x = narrow(x, axis, first, x.shape[axis] - first - last)
         return x
 

@@ -42,7 +42,9 @@ class OpListTemplate:
         tensors = (self._op_list.tensors[id] for id in self._op_list.outputs)
         return {t.id: type_of(t) or TensorType(t.dtype or f32, (Symbol("..."),)) for t in tensors}
 
-    def graph(self, shapes: Mapping[Key, Shape], values: Mapping[Key, Array]) -> IRGraph:
+    def graph(
+        self, shapes: Mapping[Key, Shape], values: Mapping[Key, Array], pins: Mapping[str, int]
+    ) -> IRGraph:
         return bind_constants(import_whole(self._op_list, values, shapes), values)
 
     def release(self) -> None:

@@ -4,13 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NoReturn, TypeAlias, TypeVar
+from typing import Any, NoReturn, Protocol, TypeAlias, TypeVar
 
+import numpy as np
+
+from opweld.control.builder import BlockBuilder
+from opweld.control.sizes import one_size, sizes_in
+from opweld.control.statements import DrawKey
 from opweld.errors import InvalidError, UnsupportedError, require
 from opweld.frontends.onnx.symbolic import Symbolic, Tensor, Undecided, are_sizes, as_value
-from opweld.ir.graph import Value
-from opweld.tensor.dims import Dim, Sym
-from opweld.tensor.dtypes import Array
+from opweld.ir.containers import Container
+from opweld.ir.graph import TensorType, Value
+from opweld.tensor.dims import Dim, Sym, is_computed
+from opweld.tensor.dtypes import Array, s64
 from opweld.tensor.shapes import may_equal
 
 MOST_KNOWN = 1 << 16  # elements of an input that decides a shape, such as the parts of a Split
@@ -31,6 +37,17 @@ def converts(*op_types: str) -> Callable[[C], C]:
     return register
 
 
+class Subgraphs(Protocol):
+    @property
+    def repeats(self) -> int:
+        """How often the unrolled scans around the node convert it."""
+
+    def convert(
+        self, graph: Any, inputs: Sequence[Tensor], builder: BlockBuilder, times: int = 1
+    ) -> list[Tensor]:
+        """A subgraph's outputs for these inputs. `times` is how often the caller will do this."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class NodeContext:
     """A node's inputs and attributes, with accessors that check them. `context[i]` is input i."""
@@ -40,17 +57,22 @@ class NodeContext:
     inputs: Sequence[Tensor | None]
     attributes: dict[str, Any]
     output_count: int
-    # Converts a subgraph on the given inputs. The number is how often its caller will do that.
-    inline: Callable[[Any, Sequence[Tensor], int], list[Tensor]]
-    repeats: int  # how often the scans around it convert this node
+    builder: BlockBuilder
+    subgraphs: Subgraphs
 
     def has(self, index: int) -> bool:
         return index < len(self.inputs) and self.inputs[index] is not None
 
-    def tensor(self, index: int) -> Tensor:
+    def any(self, index: int) -> Tensor:
+        """An input that may be a sequence or an optional."""
         found = self.inputs[index] if self.has(index) else None
         if found is None:
             raise InvalidError(f"input {index} is missing")
+        return found
+
+    def tensor(self, index: int) -> Tensor:
+        if isinstance((found := self.any(index)).type, Container):
+            raise InvalidError(f"input {index} is a {found.type}; it must be a tensor")
         return found
 
     def __getitem__(self, index: int) -> Value:
@@ -104,19 +126,22 @@ class NodeContext:
         raise UnsupportedError(why)
 
     def fixed(self, size: Dim) -> int:
-        """A size that cannot stay symbolic. If it is, each input shape gets its own program."""
+        """A size that cannot stay symbolic. If it is, each of its values gets its own program."""
         if isinstance(size, Sym):
             raise Undecided(f"the size {size} must be known while compiling")
         return size
 
     def known(self, index: int) -> Array:
-        """An input that decides a shape, so its contents must be known while compiling."""
+        """An input's elements: floats, or else `Dim`s, which may be computed and of any sign."""
         tensor = self.tensor(index)
         if isinstance(tensor, Symbolic):
             return tensor.items
-        if tensor.constant is None:
+        size = tensor.type.size
+        if isinstance(size, Sym) or (tensor.constant is None and tensor.dtype.is_float):
             raise Undecided(f"input {index} must be known while compiling", tensor)
-        require(tensor.constant.size <= MOST_KNOWN, f"input {index} is {tensor.type}, far too long")
+        require(size <= MOST_KNOWN, f"input {index} is {tensor.type}, far too long")
+        if tensor.constant is None:
+            return sizes_in(self.builder, tensor)
         return tensor.constant.astype(tensor.dtype.wide.numpy).astype(object)
 
     def sizes(self, index: int, attribute: str = "", default: Any = _ABSENT) -> list[Dim]:
@@ -127,9 +152,11 @@ class NodeContext:
         return found
 
     def ints(self, index: int, attribute: str = "", default: Any = _ABSENT) -> list[int]:
+        """As `sizes`, for axes and other numbers that code is generated for."""
         found: list[Any] = self.sizes(index, attribute, default)
         if any(isinstance(size, Sym) for size in found or ()):
-            raise Undecided(f"input {index} must be known while compiling")
+            computed = self[index] if any(map(is_computed, found)) else None
+            raise Undecided(f"input {index} must be known while compiling", computed)
         return found
 
     def size(self, index: int, default: Any = _ABSENT) -> Dim:
@@ -139,10 +166,22 @@ class NodeContext:
             return found
         tensor = self.tensor(index).type
         require(may_equal(tensor.size, 1), f"input {index} is {tensor}; it must be one number")
+        if isinstance(tensor.size, Sym) and not tensor.dtype.is_float:
+            return one_size(self.builder, self[index])
         return self.sizes(index)[0]
 
     def number(self, index: int, default: Any = _ABSENT) -> int:
-        return self.fixed(self.size(index, default))
+        size = self.size(index, default)
+        return self.ints(index)[0] if self.has(index) and is_computed(size) else self.fixed(size)
+
+    def extent(self, count: Value) -> Dim:
+        """A size that equals an integer which the program computes, and which is not negative."""
+        return one_size(self.builder, count, nonnegative=True)
+
+    def random_key(self, seed: float | None = None) -> Value:
+        """Three integers that differ for each draw. `seed` is the node's own, if it has one."""
+        bits = None if seed is None else int(np.float32(seed).view(np.uint32))
+        return self.builder.emit(DrawKey(seed=bits), [], [TensorType(s64, (3,))])[0]
 
     @property
     def is_symbolic(self) -> bool:

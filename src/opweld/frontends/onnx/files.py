@@ -13,7 +13,9 @@ from google.protobuf.message import DecodeError
 
 from opweld.errors import InvalidError, UnsupportedError, blaming, require
 from opweld.frontends.bounds import check_size
+from opweld.ir.containers import ANY_RANK, VARIES, contained, is_optional, is_sequence
 from opweld.ir.graph import TensorType
+from opweld.tensor.dims import Dim, Symbol
 from opweld.tensor.dtypes import Array, DType, as_dtype
 from opweld.tensor.owners import MappedFile
 from opweld.tensor.shapes import HIGHEST_RANK
@@ -65,10 +67,35 @@ def element_type(code: int) -> DType:
         raise UnsupportedError(f"the element type {name} is not supported") from None
 
 
-def type_name(dtype: DType) -> str:
+def declared_type(proto: onnx.TypeProto, name: str, is_held: bool = False) -> TensorType:
+    """The free sizes of what a container holds may differ from element to element."""
+    optional = proto.HasField("optional_type")
+    inner = proto.optional_type.elem_type if optional else proto
+    sequence = inner.HasField("sequence_type")
+    tensor = (inner.sequence_type.elem_type if sequence else inner).tensor_type
+    if not tensor.HasField("shape"):
+        unranked = TensorType(element_type(tensor.elem_type or onnx.TensorProto.FLOAT), ANY_RANK)
+        return contained(unranked, sequence, optional)
+    shape = [_size(dim, f"{name}[{axis}]") for axis, dim in enumerate(tensor.shape.dim)]
+    if is_held or sequence or optional:
+        shape = [size if isinstance(size, int) else VARIES for size in shape]
+    return contained(TensorType(element_type(tensor.elem_type), tuple(shape)), sequence, optional)
+
+
+def _size(dim: onnx.TensorShapeProto.Dimension, fallback: str) -> Dim:
+    """A size that has neither a number nor a name is named `fallback`."""
+    if dim.HasField("dim_value") and dim.dim_value >= 0:
+        return dim.dim_value
+    check_text(dim.dim_param)
+    return Symbol(dim.dim_param.strip("?") or fallback)
+
+
+def type_name(kind: TensorType) -> str:
     """As ONNX's schemas spell it."""
-    code = onnx.helper.np_dtype_to_tensor_dtype(dtype.numpy)
-    return f"tensor({onnx.TensorProto.DataType.Name(code).lower()})"
+    code = onnx.helper.np_dtype_to_tensor_dtype(kind.dtype.numpy)
+    name = f"tensor({onnx.TensorProto.DataType.Name(code).lower()})"
+    name = f"seq({name})" if is_sequence(kind) else name
+    return f"optional({name})" if is_optional(kind) else name
 
 
 class Tensors:

@@ -10,6 +10,7 @@ from opweld.errors import InvalidError, UnsupportedError, require
 from opweld.frontends.onnx.context import CONVERTERS
 from opweld.frontends.onnx.files import check_text
 from opweld.frontends.onnx.schemas import Opsets, domain_of, schema_for
+from opweld.ir.containers import is_sequence
 from opweld.ir.graph import TensorType
 
 _Key: TypeAlias = tuple[str, str, str]  # a function's domain, name and overload
@@ -94,6 +95,12 @@ class Functions:
             raise UnsupportedError(f"its functions come to {total:,} nodes; {most}")
 
 
+def check_count(converted: int) -> None:
+    """A loop's body is imported several times, so nested loops multiply."""
+    if converted > 4 * MOST_NODES:
+        raise UnsupportedError(f"its nested subgraphs come to over {4 * MOST_NODES:,} nodes")
+
+
 def check_depth(depth: int) -> None:
     if depth > DEEPEST_NESTING:
         raise UnsupportedError(f"functions and subgraphs nest more than {DEEPEST_NESTING} deep")
@@ -120,4 +127,7 @@ def _type_proto(tensor: TensorType | None) -> bytes:
         return b""
     code = onnx.helper.np_dtype_to_tensor_dtype(tensor.dtype.numpy)
     shape = [size if isinstance(size, int) else None for size in tensor.shape]
-    return bytes(onnx.helper.make_tensor_type_proto(code, shape).SerializeToString())
+    proto = onnx.helper.make_tensor_type_proto(code, shape)
+    if is_sequence(tensor):
+        proto = onnx.helper.make_sequence_type_proto(proto)
+    return bytes(proto.SerializeToString())

@@ -1,16 +1,17 @@
 """Walk an ONNX graph and convert its nodes, folding constants and shapes on the way.
 
-Functions and subgraphs are inlined, so what comes out is one flat graph.
+Functions are inlined. Control flow and computed sizes become statements of a block.
 """
 
 from collections import ChainMap
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import zip_longest
 from typing import Any
 
 import onnx
 
+from opweld.control.builder import BlockBuilder
 from opweld.errors import (
     InternalError,
     InvalidError,
@@ -22,12 +23,17 @@ from opweld.errors import (
 from opweld.frontends.bounds import check_bounds, check_growth
 from opweld.frontends.onnx.context import CONVERTERS, NodeContext
 from opweld.frontends.onnx.files import Tensors, check_text
-from opweld.frontends.onnx.functions import Functions, check_depth, full_name, opsets_of
+from opweld.frontends.onnx.functions import (
+    Functions,
+    check_count,
+    check_depth,
+    full_name,
+    opsets_of,
+)
 from opweld.frontends.onnx.schemas import Opsets, check_node
-from opweld.frontends.onnx.symbolic import Symbolic, Tensor, check_simple
+from opweld.frontends.onnx.symbolic import Symbolic, Tensor, Undecided, check_simple
 from opweld.ir.graph import Node, TensorType, Value
 from opweld.passes.widen_intermediates import folded_in_f32
-from opweld.tensor.shapes import assuming
 
 _REPEATING = ("Expand", "Tile")
 
@@ -43,14 +49,16 @@ class Importer:
     functions: Functions
     opsets: Opsets
     known: ChainMap[str, Tensor | str | None]
+    builder: BlockBuilder
+    lacking: Callable[[Undecided], UnsupportedError]  # the error that asks for what would decide it
     arguments: Mapping[str, onnx.AttributeProto] | None = None  # of the function, inside one
     depth: int = 0
-    repeats: int = 1  # how often the scans around it convert this scope
+    repeats: int = 1  # how often the unrolled scans around it convert this scope
 
     def run(self, nodes: Iterable[onnx.NodeProto]) -> None:
         for node in nodes:
             check_text(node.name, *node.output, *(attribute.name for attribute in node.attribute))
-            self._convert(self._bound(node))
+            self._convert_node(self._bound(node))
 
     def find(self, name: str) -> Tensor:
         found = self.known.get(name)
@@ -80,15 +88,18 @@ class Importer:
                 bound.attribute[-1].name = attribute.name
         return bound
 
-    def _convert(self, node: onnx.NodeProto) -> None:
+    def _convert_node(self, node: onnx.NodeProto) -> None:
         label = _label(node)
-        with blaming(label), assuming(label):
+        with blaming(label), self.builder.converting(label):
+            check_count(self.builder.state.node_count)
             inputs = [None if self._is_omitted(name) else self.find(name) for name in node.input]
             try:
                 results = self._results(node, inputs)[: len(node.output)]
                 for value in (result for result in results if isinstance(result, Value)):
                     check_growth(value, filter(None, _types(inputs)), node.op_type in _REPEATING)
                 results = _finish_nodes(results, node.name, node.output)
+            except Undecided as error:
+                raise self.lacking(error) from None
             except (OpweldError, MemoryError):
                 raise
             except Exception as error:
@@ -115,8 +126,8 @@ class Importer:
             inputs=inputs,
             attributes=attributes,
             output_count=len(node.output),
-            inline=self._inline,
-            repeats=self.repeats,
+            builder=self.builder,
+            subgraphs=self,
         )
         made = CONVERTERS[full_name(node)](context)
         return [made] if isinstance(made, Value | Symbolic) else made
@@ -133,12 +144,19 @@ class Importer:
         inner.run(body.node)
         return [inner.find(name) if name in inner.known else None for name in body.output]
 
-    def _inline(self, graph: onnx.GraphProto, inputs: Sequence[Tensor], times: int) -> list[Tensor]:
+    def convert(
+        self,
+        graph: onnx.GraphProto,
+        inputs: Sequence[Tensor],
+        builder: BlockBuilder,
+        times: int = 1,
+    ) -> list[Tensor]:
         names = [info.name for info in graph.input]
         require(len(names) == len(inputs), f"its subgraph takes {names}, not {len(inputs)} inputs")
         own: dict[str, Any] = {t.name: Value.of(self.tensors.array(t)) for t in graph.initializer}
         own.update(zip(names, inputs, strict=True))
-        inner = self._nested(known=self.known.new_child(own), repeats=self.repeats * times)
+        known = self.known.new_child(own)
+        inner = self._nested(known=known, builder=builder, repeats=self.repeats * times)
         inner.run(graph.node)
         return [inner.find(output.name) for output in graph.output]
 

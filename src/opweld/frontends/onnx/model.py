@@ -4,30 +4,38 @@ import os
 from collections import ChainMap
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
+from copy import deepcopy
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, SupportsIndex
 
 import onnx
 
 from opweld.compiler.specialize import MOST_DECIDING_ELEMENTS, Underspecified
+from opweld.control.blocks import Block, HostOp
+from opweld.control.builder import BlockBuilder, ImportState
+from opweld.control.flow import fail
+from opweld.control.segments import Compute, cut
 from opweld.errors import InvalidError, UnsupportedError, blaming, require
 from opweld.frontends.bounds import check_size
 from opweld.frontends.onnx.files import (
     Bundle,
     Tensors,
     check_text,
-    element_type,
+    declared_type,
     external_tensors,
     read_model,
 )
 from opweld.frontends.onnx.functions import Functions, opsets_of
 from opweld.frontends.onnx.importer import Importer
 from opweld.frontends.onnx.symbolic import Undecided, as_value
+from opweld.ir.containers import ANY_RANK, Container
 from opweld.ir.graph import IRGraph, Key, TensorType, Value
 from opweld.passes.widen_intermediates import widen_intermediates
-from opweld.tensor.dims import Dim, Shape, Symbol, substitute
+from opweld.tensor.dims import Shape, substitute
 from opweld.tensor.dtypes import Array
-from opweld.tensor.shapes import assuming, solved
+from opweld.tensor.shapes import Assumption, solved
 
 OLDEST_OPSET = 7
 
@@ -59,34 +67,40 @@ class Model:
 
     @property
     def outputs(self) -> dict[Key, TensorType]:
-        return {info.name: _output_type(info) for info in self._output_infos}
+        return {info.name: _declared(info, "output") for info in self._output_infos}
 
-    def graph(self, shapes: Mapping[Key, Shape], values: Mapping[Key, Array]) -> IRGraph:
-        """The model with these shapes and contents for some inputs.
+    def graph(
+        self, shapes: Mapping[Key, Shape], values: Mapping[Key, Array], pins: Mapping[str, int] = {}
+    ) -> IRGraph | Block:
+        """The model with these shapes and contents for some inputs, and these computed sizes.
 
         Symbols that the ops need to be equal become one, so that layers share their kernels.
         """
-        types = {k: TensorType(t.dtype, shapes.get(k, t.shape)) for k, t in self.inputs.items()}
+        types = {k: replace(t, shape=shapes.get(k, t.shape)) for k, t in self.inputs.items()}
         with self._blaming():
             if not self._loaded:
                 self._reload()
-            graph = self._imported(types, values)
-            while equal := solved(graph.assumptions):
+            block, assumptions = self._imported(types, values, pins)
+            while equal := solved(assumptions):
                 types = {
-                    key: TensorType(t.dtype, tuple(substitute(size, equal) for size in t.shape))
+                    key: replace(t, shape=tuple(substitute(size, equal) for size in t.shape))
                     for key, t in types.items()
                 }
                 try:
-                    graph = self._imported(types, values)
+                    block, assumptions = self._imported(types, values, pins)
                 except InvalidError as error:  # so some of those sizes are 1, and broadcast
                     raise Underspecified(str(error)) from None
-            return widen_intermediates(graph)
+            ports = (*block.inputs.values(), *block.outputs.values())
+            if block.statements or any(isinstance(value.type, Container) for value in ports):
+                return cut(block).mapped(_widened)
+            return widen_intermediates(IRGraph(block.inputs, block.outputs, None, assumptions))
 
     def listed(self, results: Mapping[Key, Array], names: Sequence[str] | None) -> list[Array]:
         """An array of its own for each name, repeated or not. The default is the file's list."""
         unused = dict(results)
         return [
-            unused.pop(n) if n in unused else results[n].copy() for n in names or self.output_names
+            unused.pop(n) if n in unused else deepcopy(results[n])
+            for n in names or self.output_names
         ]
 
     def release(self) -> None:
@@ -152,59 +166,73 @@ class Model:
         if len(set(names)) < len(names):
             raise InvalidError(f"it has two inputs named {max(names, key=names.count)!r}")
 
-    def _imported(self, types: Mapping[Key, TensorType], values: Mapping[Key, Array]) -> IRGraph:
+    def _imported(
+        self, types: Mapping[Key, TensorType], values: Mapping[Key, Array], pins: Mapping[str, int]
+    ) -> tuple[Block, list[Assumption]]:
+        """The model's block, and what it assumes outside any branch or loop."""
+        builder = BlockBuilder(state := ImportState(pins))
         inputs = {key: Value(t, str(key)) for key, t in types.items() if key not in values}
         known: dict[Any, Any] = {key: Value.of(array, str(key)) for key, array in values.items()}
         known.update(inputs | self._weights)
-        importer = Importer(self._tensors, self._functions, self._opsets, ChainMap(known))
+        lacking = partial(_lacking, inputs, state)
+        importer = Importer(
+            self._tensors, self._functions, self._opsets, ChainMap(known), builder, lacking
+        )
         try:
-            with assuming("the model") as assumptions:
-                importer.run(self._nodes)
-        except Undecided as error:
-            raise _lacking(error, inputs) from None
-        outputs: dict[Key, Value] = {n: as_value(importer.find(n)) for n in self.output_names}
-        return IRGraph(inputs, outputs, assumptions=assumptions)
+            importer.run(self._nodes)
+            outputs = [as_value(importer.find(name)) for name in self.output_names]
+        except InvalidError as error:
+            if not any(rule.pin and rule.pin not in pins for rule in builder.assumptions):
+                raise
+            outputs = fail(builder, error, [*self.outputs.values()])  # the guess may be at fault
+        block = builder.finish(inputs, dict(zip(self.output_names, outputs, strict=False)))
+        return replace(block, deciding=_deciding(inputs, state)), builder.assumptions
 
 
-def _lacking(error: Undecided, inputs: Mapping[Key, Value]) -> UnsupportedError:
+def _widened(op: HostOp) -> HostOp:
+    return Compute(graph=widen_intermediates(op.graph)) if isinstance(op, Compute) else op
+
+
+def _lacking(inputs: Mapping[Key, Value], state: ImportState, error: Undecided) -> UnsupportedError:
     """The error that asks for the inputs whose contents are needed or, if none are, for shapes."""
     if error.value is None:
-        return Underspecified(str(error))
-    read = IRGraph(inputs, {0: error.value}).readers
-    sources = {key: v for key, v in inputs.items() if read[v] or v is error.value}
-    for key, value in sources.items():
-        size = value.type.size
-        if size > MOST_DECIDING_ELEMENTS if isinstance(size, int) else value.rank > 1:
-            data = f"it depends on the data in {key!r}, and shapes that do are not supported"
-            return UnsupportedError(f"{error}, but {data}")
-    return Underspecified(str(error), tuple(sources))
+        return Underspecified(str(error), _deciding(inputs, state))
+    sources = _sources(error.value, inputs)
+    if large := [key for key in sources if not _is_small(inputs[key].type)]:
+        return UnsupportedError(f"{error}, but it depends on the data in {large[0]!r}")
+    return Underspecified(str(error), (*sources, *_deciding(inputs, state)))
+
+
+def _deciding(inputs: Mapping[Key, Value], state: ImportState) -> tuple[Key, ...]:
+    """The inputs behind those sizes and conditions that come from small inputs alone."""
+    each = (_sources(value, inputs) for value in dict.fromkeys(state.deciding))
+    small = (keys for keys in each if all(_is_small(inputs[key].type) for key in keys))
+    return tuple(dict.fromkeys(key for keys in small for key in keys))
+
+
+def _sources(value: Value, inputs: Mapping[Key, Value]) -> list[Key]:
+    pending, seen = [value], {value}
+    while pending:
+        if node := pending.pop().producer:
+            pending += set(node.inputs) - seen
+            seen.update(node.inputs)
+    return [key for key, source in inputs.items() if source in seen]
+
+
+def _is_small(kind: TensorType) -> bool:
+    size = kind.size
+    is_short = size <= MOST_DECIDING_ELEMENTS if isinstance(size, int) else kind.rank == 1
+    return is_short and not isinstance(kind, Container)
 
 
 def _declared(info: onnx.ValueInfoProto, role: str) -> TensorType:
+    """A file need not state the rank of an output, or of a container's elements."""
     with blaming(f"{role} {info.name!r}"):
-        tensor = info.type.tensor_type
-        if not tensor.HasField("shape"):
+        declared = declared_type(info.type, info.name)
+        if declared.shape == ANY_RANK and role == "input" and not isinstance(declared, Container):
             raise UnsupportedError("only tensors of a stated rank are supported")
-        shape = (_size(dim, f"{info.name}[{axis}]") for axis, dim in enumerate(tensor.shape.dim))
-        declared = TensorType(element_type(tensor.elem_type), tuple(shape))
         check_size(declared)
         return declared
-
-
-def _size(dim: onnx.TensorShapeProto.Dimension, fallback: str) -> Dim:
-    """A size that has neither a number nor a name is named `fallback`."""
-    if dim.HasField("dim_value") and dim.dim_value >= 0:
-        return dim.dim_value
-    check_text(dim.dim_param)
-    return Symbol(dim.dim_param.strip("?") or fallback)
-
-
-def _output_type(info: onnx.ValueInfoProto) -> TensorType:
-    """A file need not state an output's rank; such a shape reads "[...]"."""
-    tensor = info.type.tensor_type
-    if tensor.HasField("shape"):
-        return _declared(info, "output")
-    return TensorType(element_type(tensor.elem_type or onnx.TensorProto.FLOAT), (Symbol("..."),))
 
 
 def _stamp(path: Path) -> object:

@@ -9,6 +9,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from opweld.control.sizes import MOST_SIZES, is_short, is_simple
 from opweld.errors import UnsupportedError
 from opweld.frontends.decompositions.tensors import cast
 from opweld.ir.graph import TensorType, Value
@@ -17,8 +18,7 @@ from opweld.tensor.dims import Atom, Call, Dim, Sym, at_most, atoms_of, terms_of
 from opweld.tensor.dtypes import Array, DType, convert, s64
 from opweld.tensor.shapes import MOST_BYTES, may_fit
 
-MOST_SIZES = 256  # elements of a `Symbolic`; each becomes code of its own if a kernel reads it
-MOST_TERMS, LONGEST_KEY = 32, 8192  # of a symbolic size; real models stay far below both
+DEEPEST_SIZE = 150  # calls that are nested in a tensor's size; evaluating them recurses
 
 
 @dataclass(frozen=True)
@@ -48,14 +48,13 @@ Tensor: TypeAlias = Value | Symbolic
 def check_simple(sizes: Iterable[object]) -> None:
     """Ask for concrete shapes once a symbolic size is too long: each op can square its length."""
     for size in sizes:
-        if isinstance(size, Sym) and (len(size.terms) > MOST_TERMS or len(size.key) > LONGEST_KEY):
+        if not is_simple(size, most_terms=MOST_SIZES, deepest=DEEPEST_SIZE):
             raise Undecided("a size is too involved to stay symbolic")
 
 
 def of_sizes(items: Any, dtype: DType = s64) -> Tensor:
     """Integers wrap in their type. Symbolic ones stay so if they can be assumed not to."""
     array = np.array(items, dtype=object)
-    check_simple(array.flat)
     low, high = dtype.limits
     wrapped = (
         n if isinstance(n, Sym) else (int(n) - low) % (high - low + 1) + low for n in array.flat
@@ -87,18 +86,19 @@ def _coefficients(size: Dim) -> list[int]:
 def _greatest_magnitude(size: Dim) -> int:
     """A bound that holds for any inputs that fit in memory."""
 
-    def of_atom(atom: Atom) -> int:
-        if isinstance(atom, Call):
-            return max(map(_greatest_magnitude, (atom.left, atom.right)))
-        return MOST_BYTES
+    bounds: dict[Atom, int] = {}
 
-    terms = terms_of(size).items()
-    return sum(abs(factor) * math.prod(map(of_atom, atoms)) for atoms, factor in terms)
+    def of_sum(size: Dim) -> int:
+        terms = terms_of(size).items()
+        return sum(
+            abs(factor) * math.prod(map(bounds.__getitem__, atoms)) for atoms, factor in terms
+        )
 
-
-def is_short(tensor: TensorType) -> bool:
-    """Whether it can be worked on as sizes."""
-    return isinstance(tensor.size, int) and tensor.size <= MOST_SIZES
+    for atom in sorted(atoms_of(size), key=lambda atom: atom.depth):
+        bounds[atom] = (
+            max(map(of_sum, (atom.left, atom.right))) if isinstance(atom, Call) else MOST_BYTES
+        )
+    return of_sum(size)
 
 
 def are_sizes(tensors: Sequence[Tensor]) -> bool:

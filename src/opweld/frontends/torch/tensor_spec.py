@@ -1,12 +1,13 @@
 """Bind torch's tensors to a program's inputs and outputs."""
 
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 
 from opweld.compiler.array_spec import ArraySpec
 from opweld.frontends.torch.tensors import dim_of
-from opweld.tensor.dims import Shape, SymbolValues
+from opweld.tensor.dims import Shape, SymbolValues, resolve
 
 _CPU = torch.device("cpu")  # faster to pass than its name
 
@@ -33,7 +34,8 @@ class TensorSpec(ArraySpec[torch.Tensor]):
     """Some of torch's ops stray from their traced strides, so an input may need a copy."""
 
     def __init__(self, traced: TracedTensor, sizes: SymbolValues) -> None:
-        super().__init__(traced.shape, traced.strides, sizes)
+        number = partial(resolve, sizes=sizes.__getitem__)
+        super().__init__(map(number, traced.shape), map(number, traced.strides))
         self.dtype = traced.dtype
 
     def fits(self, array: torch.Tensor) -> bool:

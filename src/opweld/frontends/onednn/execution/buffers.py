@@ -43,13 +43,13 @@ class PortBuffer:
             if tensor.nbytes > MOST_BYTES:
                 raise too_large(f"'{tensor}'", tensor.nbytes)
             plain = Layout(layout.shape, layout.dtype)
-            self._spec = NumpySpec(plain, {})
+            self._spec = NumpySpec(plain)
             sides = (plain, layout) if written else (layout, plain)
             src, dst = map(TensorView.external, sides)
             kernel = plan_reorder(src, dst, host())
             self._reorder = Schedule([kernel], [src.buffer, dst.buffer], host(), threads)
         elif tensor.layout_type == "opaque":
-            self._spec = NumpySpec(tensor.layout, {})
+            self._spec = NumpySpec(tensor.layout)
 
     def read(self, given: Any) -> Array:
         """The caller's input, as the array that the program takes."""

@@ -1,24 +1,24 @@
 """ONNX's pointwise ops and reductions."""
 
 import math
-import operator
 from collections.abc import Callable
-from functools import reduce
+from functools import partial, reduce
 from typing import Any
 
 import numpy as np
 
 from opweld import ops
+from opweld.control.sizes import RULES, is_short, is_simple
 from opweld.frontends.decompositions.tensors import axis_of, cast, cumulative, number, widened
 from opweld.frontends.onnx.context import NodeContext, converts
 from opweld.frontends.onnx.files import element_type
-from opweld.frontends.onnx.symbolic import Symbolic, Tensor, is_short, of_sizes
+from opweld.frontends.onnx.symbolic import Symbolic, Tensor, of_sizes
 from opweld.ir.graph import KINDS, TensorType, Value
 from opweld.passes.widen_intermediates import rounded_to
-from opweld.tensor import dims
 from opweld.tensor.dims import Dim, at_most
 from opweld.tensor.dtypes import FLOATS_16, DType, boolean, f32, u8
-from opweld.tensor.shapes import broadcast, may_fit
+from opweld.tensor.shapes import broadcast
+from opweld.tensor.size_logic import is_equal
 
 _SAME = """Abs Acos Acosh Add And Asin Asinh Atan Atanh Ceil Cos Cosh Equal Erf Exp Expm1 Floor
 HardSwish IsNaN Less Log Log1p Mish Not Or Reciprocal Round Sigmoid Sign Sin Sinh Sqrt Tan Tanh Xor
@@ -40,51 +40,36 @@ _DIRECT = {name: name for name in _SAME.split()} | {
 }
 
 
-def _decided(yes: bool, no: bool) -> bool | None:
-    return True if yes else False if no else None
-
-
-# The same ops on sizes. None means that the answer depends on what the sizes turn out to be.
-def _quotient(a: Dim, b: Dim) -> Dim | None:
-    """Div truncates, which is a floor if neither size is negative. `b` is assumed not to be 0."""
-    return a // b if at_most(0, a) and at_most(0, b) and may_fit(1, b) else None
-
-
-_ON_SIZES: dict[str, Callable[..., Any]] = {
-    "Add": operator.add,
-    "Sub": operator.sub,
-    "Mul": operator.mul,
-    "Neg": operator.neg,
-    "Abs": lambda a: dims.maximum(a, -a),
-    "Max": lambda *sizes: reduce(dims.maximum, sizes),
-    "Min": lambda *sizes: reduce(dims.minimum, sizes),
-    "Div": _quotient,
-    "Mod": lambda a, b: a % b if at_most(0, a) and at_most(1, b) else None,
-    "Where": lambda condition, a, b: a if condition else b,
-}
-_TESTS: dict[str, Callable[[Dim, Dim], bool | None]] = {
-    "Equal": lambda a, b: _decided(a == b, at_most(a + 1, b) or at_most(b + 1, a)),
-    "Less": lambda a, b: _decided(at_most(a + 1, b), at_most(b, a)),
-    "LessOrEqual": lambda a, b: _decided(at_most(a, b), at_most(b + 1, a)),
-    "Greater": lambda a, b: _decided(at_most(b + 1, a), at_most(a, b)),
-    "GreaterOrEqual": lambda a, b: _decided(at_most(b, a), at_most(a + 1, b)),
-}
+_KINDS = _DIRECT | {"Max": "Maximum", "Min": "Minimum", "Mod": "Remainder", "Greater": "Less"}
+_TESTS = ("Equal", "Less", "LessEqual", "GreaterEqual")
 
 
 def on_sizes(context: NodeContext) -> Tensor | None:
-    """The result, if this is shape arithmetic that can be done now."""
-    rule = _ON_SIZES.get(context.op_type) or _TESTS.get(context.op_type)
-    if rule is None or not context.is_symbolic:
+    """The result, if this is shape arithmetic that can be done now, and is no undecided test."""
+    kind, count = _KINDS.get(context.op_type, ""), len(context.inputs)
+    if kind not in RULES or not context.is_symbolic or (count != 2 and kind.endswith("imum")):
         return None
-    count = len(context.inputs)
     shape = broadcast(*(context.tensor(index).type.shape for index in range(count)))
-    dtype = boolean if context.op_type in _TESTS else context.tensor(count - 1).type.dtype
+    dtype = boolean if kind in _TESTS else context.tensor(count - 1).type.dtype
     if not is_short(TensorType(dtype, shape)):
         return None
-    items = np.array(np.frompyfunc(rule, count, 1)(*map(context.known, range(count))), object)
-    if any(item is None for item in items.flat):
+    operands = [context.known(index) for index in range(count)]
+    operands = operands[::-1] if context.op_type == "Greater" else operands
+    rule = partial(_are_equal, context) if kind == "Equal" else RULES[kind]
+    items = np.array(np.frompyfunc(rule, count, 1)(*operands), object)
+    if dtype is boolean and not all(isinstance(item, int) for item in items.flat):
+        return None
+    if not all(item is not None and is_simple(item) for item in items.flat):
         return None
     return of_sizes(items, dtype)
+
+
+def _are_equal(context: NodeContext, a: Dim, b: Dim) -> Dim:
+    """Exporters compare shapes with -1. No extent is that, even one such as `n - 2`."""
+    for size, other in (a, b), (b, a):
+        if ("extent", size) in context.builder.memo and at_most(other, -1):
+            return 0
+    return is_equal(a, b)
 
 
 @converts(*_DIRECT)
@@ -108,9 +93,9 @@ def variadic(context: NodeContext) -> Tensor:
 
 @converts("Mod")
 def mod(context: NodeContext) -> Tensor:
-    return on_sizes(context) or ops.Remainder(truncated=context.flag("fmod"))(
-        context[0], context[1]
-    )
+    if not context.flag("fmod") and (sizes := on_sizes(context)):
+        return sizes
+    return ops.Remainder(truncated=context.flag("fmod"))(context[0], context[1])
 
 
 @converts("BitShift")

@@ -5,21 +5,32 @@ import math
 import numpy as np
 
 from opweld import ops
+from opweld.analysis.constants import is_constant
+from opweld.control.sizes import is_short
 from opweld.errors import require
 from opweld.frontends.bounds import check_size
 from opweld.frontends.decompositions import tensors as lowering
 from opweld.frontends.decompositions.tensors import axis_of, distinct_axes
 from opweld.frontends.onnx.context import NodeContext, converts
-from opweld.frontends.onnx.symbolic import Symbolic, Tensor, are_sizes, as_value, is_short, of_sizes
+from opweld.frontends.onnx.symbolic import Symbolic, Tensor, are_sizes, as_value, of_sizes
 from opweld.ir.graph import Value
 from opweld.ir.op import Op
-from opweld.tensor.dims import Dim, Shape, Sym, at_most, ceil_div, maximum, minimum, product
+from opweld.tensor.dims import (
+    Dim,
+    Shape,
+    Sym,
+    at_most,
+    ceil_div,
+    is_computed,
+    maximum,
+    minimum,
+    product,
+)
+from opweld.tensor.dtypes import f64, s64
 from opweld.tensor.shapes import MOST_BYTES, broadcast, may_equal, may_fit, show
+from opweld.tensor.size_logic import choose, clamped, is_equal, is_negative
 
 ENDLESS = 2**31 - 1  # exporters write this, or more, for "to the end"
-# A slice's bound up to this is assumed to lie inside a free axis. It only decides which inputs
-# need a program of their own.
-SMALL_BOUND = 64
 
 
 def moved(op: Op, *tensors: Tensor) -> Tensor:
@@ -50,13 +61,15 @@ def constant(context: NodeContext) -> Value:
 
 @converts("Identity")
 def identity(context: NodeContext) -> Tensor:
-    return context.tensor(0)
+    return context.any(0)
 
 
 @converts("Shape")
 def shape(context: NodeContext) -> Tensor:
     start, end = context.attribute("start", 0), context.attribute("end", None)
-    return of_sizes(context.tensor(0).type.shape[start:end])
+    sizes = context.tensor(0).type.shape[start:end]
+    context.builder.memo.update({("extent", size): True for size in sizes})
+    return of_sizes(sizes)
 
 
 @converts("Size")
@@ -66,21 +79,33 @@ def element_count(context: NodeContext) -> Tensor:
 
 @converts("Range")
 def range_(context: NodeContext) -> Value:
-    """Only the count has to be known, so a start that is a size stays symbolic."""
-    start, limit, delta = context.size(0), context.size(1), context.number(2)
     dtype, *others = (context.tensor(index).type.dtype for index in range(3))
     require(others == [dtype] * 2, f"start is {dtype}; limit and delta must be too")
-    require(delta != 0, "delta cannot be 0")
-    if dtype.is_float:
-        steps = (context.fixed(limit) - context.fixed(start)) / delta
+    for index in range(3):
+        tensor = context.tensor(index).type
+        require(may_equal(tensor.size, 1), f"input {index} is {tensor}; it must be one number")
+    start, delta = (lowering.widened(context[index]).reshape() for index in (0, 2))
+    values = lowering.iota(_range_length(context), dtype=dtype.wide)
+    values = values if context[2].scalar == 1 else values * delta
+    return lowering.cast(values if context[0].scalar == 0 else values + start, dtype)
+
+
+def _range_length(context: NodeContext) -> Dim:
+    if not context[0].dtype.is_float:
+        start, limit, delta = map(context.size, range(3))
+        require(may_fit(1, maximum(delta, -delta)), "delta cannot be 0")
+        return _steps(context, start, limit, delta)
+    if all(value.constant is not None for value in context.values):
+        start, limit, delta = map(context.number, range(3))
+        require(delta != 0, "delta cannot be 0")
+        steps = (limit - start) / delta
         require(math.isfinite(steps), f"steps of {delta} never lead from {start} to {limit}")
-        count: Dim = max(math.ceil(steps), 0)
-    else:
-        count = _steps(start, limit, delta)
-    first, step = (lowering.number(value, dtype.wide) for value in (start, delta))
-    values = lowering.iota(count, dtype=dtype.wide)
-    values = values if delta == 1 else values * step
-    return lowering.cast(values if start == 0 else values + first, dtype)
+        return max(math.ceil(steps), 0)
+    first, last, step = (lowering.cast(value, f64).reshape() for value in context.values)
+    count = lowering.cast(ops.Maximum()(ops.Ceil()((last - first) / step), 0), s64)
+    length = context.extent(ops.Maximum()(count, 0))
+    require(may_fit(length, MOST_BYTES), "its steps of delta never lead from start to limit")
+    return length
 
 
 @converts("ConstantOfShape")
@@ -92,8 +117,30 @@ def constant_of_shape(context: NodeContext) -> Value:
 
 @converts("Reshape")
 def reshape(context: NodeContext) -> Tensor:
-    op = ops.StaticReshape(shape=context.sizes(1), special_zero=not context.flag("allowzero"))
-    return moved(op, context.tensor(0))
+    tensor, sizes, copies = context.tensor(0), context.sizes(1), not context.flag("allowzero")
+    if any(is_computed(size) and not _is_extent(context, size) for size in sizes):
+        return reshaped(tensor, _spelled_out(sizes, tensor.type.shape, copies))
+    return moved(ops.StaticReshape(shape=sizes, special_zero=copies), tensor)
+
+
+def _is_extent(context: NodeContext, size: Dim) -> bool:
+    return at_most(0, size) or ("extent", size) in context.builder.memo
+
+
+def _spelled_out(sizes: list[Dim], source: Shape, copies: bool) -> list[Dim]:
+    """A reshape's shape, any entry of which may turn out to be -1, or a 0 that copies a size."""
+    require(all(may_fit(-1, size) for size in sizes), f"{show(sizes)} has a size below -1")
+    if copies:
+        own = zip(sizes, source, strict=False)
+        sizes = [size + is_equal(size, 0) * old for size, old in own] + sizes[len(source) :]
+    others, open_ended = (
+        product(maximum(size, -size) for size in sizes),
+        list(map(is_negative, sizes)),
+    )
+    rule = "only one size may be -1, and then no other may be 0"
+    require(may_fit(sum(open_ended), minimum(others, 1)), f"shape is {show(sizes)}; {rule}")
+    rest = product(source) // others
+    return [maximum(size, truth * rest) for size, truth in zip(sizes, open_ended, strict=True)]
 
 
 @converts("Flatten")
@@ -131,8 +178,14 @@ def transpose(context: NodeContext) -> Tensor:
 
 @converts("Expand")
 def expand(context: NodeContext) -> Tensor:
-    tensor = context.tensor(0)
-    return moved(ops.Expand(shape=broadcast(tensor.type.shape, tuple(context.sizes(1)))), tensor)
+    """A computed size may be 1, which keeps the tensor's own."""
+    tensor, sizes = context.tensor(0), context.sizes(1)
+    for axis in range(-min(len(sizes), tensor.type.rank), 0):
+        own, asked = tensor.type.shape[axis], sizes[axis]
+        if own not in (1, asked) and is_computed(asked):
+            may_equal(choose(is_equal(asked, 1), own, asked), own)
+            sizes[axis] = own
+    return moved(ops.Expand(shape=broadcast(tensor.type.shape, tuple(sizes))), tensor)
 
 
 @converts("Concat")
@@ -194,7 +247,7 @@ def exchange_depth_and_space(context: NodeContext) -> Value:
 
 @converts("Slice")
 def slice_(context: NodeContext) -> Tensor:
-    sizes = context.tensor(0).type.shape
+    tensor, sizes = context.tensor(0), context.tensor(0).type.shape
     require(sizes, "a scalar has no axis to slice")
     firsts, lasts = context.sizes(1, "starts"), context.sizes(2, "ends")
     axes = context.ints(3, "axes", list(range(len(firsts))))
@@ -204,41 +257,46 @@ def slice_(context: NodeContext) -> Tensor:
     require(alike, f"starts, ends, axes and steps are {lists}; they must be equally long")
     ranges: list[tuple[Dim, Dim, int]] = [(0, size, 1) for size in sizes]
     axes = distinct_axes(axes, len(sizes))
+    is_table = isinstance(tensor, Value) and is_constant(tensor)
     for axis, first, last, step in zip(axes, firsts, lasts, strides, strict=True):
         require(step != 0, "a step cannot be 0")
         size = sizes[axis]
         low, high = (0, size) if step > 0 else (-1, size - 1)
-        start, stop = _clamped(first, size, 0, high), _clamped(last, size, low, high)
-        count = _steps(start, stop, step)
+        start = _position(context, first, size, (0, high), is_table)
+        count = _steps(context, start, _position(context, last, size, (low, high), is_table), step)
         # A step that is never taken must not reach the strides, which it could overflow.
         ranges[axis] = start, count, 1 if abs(step) >= ENDLESS and at_most(count, 1) else step
     starts, counts, steps = zip(*ranges, strict=True)
-    return moved(ops.Slice(starts=starts, shape=counts, steps=steps), context.tensor(0))
+    return moved(ops.Slice(starts=starts, shape=counts, steps=steps), tensor)
 
 
-def _steps(start: Dim, stop: Dim, step: int) -> Dim:
-    """The length of a range. If it is symbolic, it is assumed not to be negative."""
-    span, stride = stop - start if step > 0 else start - stop, abs(step)
-    if isinstance(span, Sym) and stride >= ENDLESS and may_fit(span, stride):
-        count = minimum(span, 1)  # rounding up by such a stride could overflow
-    else:
-        count = ceil_div(span, stride)
-    return 0 if at_most(count, 0) or not may_fit(0, count) else count
+def _steps(context: NodeContext, start: Dim, stop: Dim, step: Dim) -> Dim:
+    """The length of a range."""
+    span, stride = choose(is_negative(step), start - stop, stop - start), maximum(step, -step)
+    if isinstance(span, Sym) and at_most(ENDLESS, stride) and may_fit(span, stride):
+        return clamped(span, 0, 1)  # rounding up by such a stride could overflow
+    count = ceil_div(span, stride)
+    return count if _is_extent(context, count) else maximum(count, 0)
 
 
-def _clamped(bound: Dim, size: Dim, low: Dim, high: Dim) -> Dim:
-    """A slice's bound as a position.
+def _position(
+    context: NodeContext, bound: Dim, size: Dim, limits: tuple[Dim, Dim], is_table: bool
+) -> Dim:
+    """A slice's bound, counted from the start and clamped to the limits.
 
-    Where sizes are unknown it is assumed to need no clamping, which keeps shapes simple. A large
-    number, though, is most likely a limit that few inputs reach, as in `ids[:, :512]`, and is
-    clamped exactly. An endless one is assumed to lie beyond the axis.
+    A clamp makes later shapes longer, so three kinds of bound are assumed to need none: an endless
+    one lies beyond the axis, one of 1 or -1 lies inside it, and so does a length that cuts a table.
     """
+    low, high = limits
     if isinstance(bound, int) and isinstance(size, Sym) and abs(bound) >= ENDLESS:
         if abs(bound) > MOST_BYTES or may_fit(size + 1, abs(bound)):
             return high if bound > 0 else low
-    clamps = isinstance(bound, int) and (isinstance(size, int) or abs(bound) > SMALL_BOUND)
-    backward = may_fit(bound, -1) if at_most(bound, 0) else not may_fit(0, bound)
-    position = bound + size if backward else bound
-    if clamps:
-        return minimum(maximum(position, low), high)
-    return low if not may_fit(low, position) else position if may_fit(position, high) else high
+    backward = 0 if _is_extent(context, bound) else is_negative(bound)
+    if isinstance(backward, Sym):
+        from_end = maximum(minimum(bound, 0) + size, low)
+        return clamped(choose(backward, from_end, minimum(maximum(bound, 0), high)), low, high)
+    position = bound + backward * size
+    is_usual = is_table if isinstance(bound, Sym) else abs(bound) <= 1
+    if is_usual and not is_computed(bound + size):
+        return low if not may_fit(low, position) else position if may_fit(position, high) else high
+    return maximum(position, low) if backward else minimum(position, high)

@@ -1,0 +1,127 @@
+"""A program of several segments: a block whose graphs have each been compiled."""
+
+import itertools
+import secrets
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from opweld.compiler.array_spec import check_apart, check_output, check_output_names
+from opweld.compiler.compiled_program import CompiledProgram
+from opweld.compiler.program import Program
+from opweld.compiler.report.explanation import Explanation, joined
+from opweld.control.blocks import Block, Environment, HostOp
+from opweld.control.segments import Compute
+from opweld.control.statements import BindShapes
+from opweld.errors import require
+from opweld.ir.graph import IRGraph, Key
+from opweld.ir.signature import Signature, shape_of
+from opweld.runtime.executable import Step
+from opweld.support.cached import cached_property
+from opweld.tensor.dtypes import Array
+
+
+class RandomStream:
+    """Gives each run of a model a key of its own. With a seed, the series of keys is repeatable."""
+
+    def __init__(self, seed: int | None = None) -> None:
+        self._seed, self._runs = seed, itertools.count()
+
+    def __call__(self) -> tuple[int, int]:
+        """Without a seed, one is drawn for each run, so forked workers differ. It is negative."""
+        return ~secrets.randbits(63) if self._seed is None else self._seed, next(self._runs)
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class RunProgram(HostOp):
+    program: CompiledProgram
+
+    def run(self, environment: Environment, operands: list[Any]) -> Sequence[Any]:
+        return self.program.run_at(environment.sizes, operands)
+
+
+def compile_block(block: Block, build: Callable[[IRGraph], CompiledProgram]) -> Block:
+    return block.mapped(
+        lambda op: RunProgram(program=build(op.graph)) if isinstance(op, Compute) else op
+    )
+
+
+class BlockProgram(Program):
+    """Runs a block: by its programs if it has been compiled, and else by the NumPy reference."""
+
+    def __init__(self, block: Block) -> None:
+        inputs, outputs = (
+            {key: value.type for key, value in side.items()}
+            for side in (block.inputs, block.outputs)
+        )
+        super().__init__(inputs, outputs, None)
+        self.block, self._signature = block, Signature.of(inputs)
+        ops = (statement.op for statement in block.walk())
+        self.segments = [op.program for op in ops if isinstance(op, RunProgram)]
+
+    @cached_property
+    def _explanation(self) -> Explanation:
+        parts = [
+            s.op.program.explanation if isinstance(s.op, RunProgram) else (s.op.kind, s.origin)
+            for s in self.block.walk()
+            if not isinstance(s.op, BindShapes)
+        ]
+        return joined(parts, self.inputs, self.outputs)
+
+    @property
+    def explanation(self) -> Explanation:
+        return self._explanation
+
+    @property
+    def steps(self) -> Sequence[Step]:
+        return [step for segment in self.segments for step in segment.steps]
+
+    @property
+    def nbytes(self) -> int:
+        return sum(segment.nbytes for segment in self.segments)
+
+    def run(
+        self,
+        inputs: Mapping[Any, object],
+        out: Mapping[Any, Array] | None = None,
+        random_stream: tuple[int, int] = (0, 0),
+    ) -> dict[Any, Any]:
+        arrays = self._signature.arrays(inputs)
+        sizes = self._signature.symbols(map(shape_of, arrays))
+        environment = Environment(sizes=sizes, random_stream=random_stream)
+        results = self.block.run(environment, list(map(_read_only, arrays)))
+        given = set[int]()
+        found = {key: _owned(x, given) for key, x in zip(self.outputs, results, strict=True)}
+        return _copied_into(out, found) if out else found
+
+
+def _read_only(given: Any) -> Any:
+    """Marks what is not the program's to give away. Constants are marked so too."""
+    if given is None or isinstance(given, tuple):
+        return given and tuple(map(_read_only, given))
+    view = given.view()
+    view.flags.writeable = False
+    return view
+
+
+def _owned(result: Any, given: set[int]) -> Any:
+    """A result that shares its memory with no input, constant or other result."""
+    if result is None or isinstance(result, tuple):
+        return None if result is None else [_owned(item, given) for item in result]
+    if id(result) in given or not result.flags.writeable:
+        return result.copy()
+    given.add(id(result))
+    return result
+
+
+def _copied_into(out: Mapping[Key, Array], results: dict[Key, Any]) -> dict[Key, Any]:
+    check_output_names(out, results)
+    for key, array in out.items():
+        require(isinstance(results[key], np.ndarray), f"out cannot take {key!r}: it is no tensor")
+        check_output(key, array, results[key])
+    check_apart(out)
+    for key, array in out.items():
+        array[...] = results[key]
+    return results | dict(out)

@@ -1,0 +1,1 @@
+"""Control flow and computed sizes: programs that are more than one graph."""
