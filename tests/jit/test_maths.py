@@ -41,7 +41,7 @@ def compute(request, monkeypatch):
     def compute(function, *arrays):
         result = np.empty_like(arrays[0])
         *sources, dst = (
-            TensorView(Buffer("external"), Layout(result.shape, "f32")) for _ in (*arrays, 0)
+            TensorView(Buffer("external"), Layout(result.shape, result.dtype)) for _ in (*arrays, 0)
         )
         kernel = plan_fields([(dst, call(function, *map(stored, sources)))], target)
         buffers = [place.buffer for place in (*sources, dst)]

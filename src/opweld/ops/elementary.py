@@ -52,7 +52,7 @@ class Remainder(Pointwise):
     """What dividing leaves. It has the divisor's sign, as in Python, or if `truncated` the
     dividend's, as in C. An integer divided by zero leaves 0."""
 
-    ports = Ports("src_0: T, src_1: T -> dst: T", T=(*FLOATS, *INTEGERS))
+    ports = Ports("src_0: T, src_1: T -> dst: T", T=NUMBERS)
     truncated: bool = False
 
     def formula(self, a: Field, b: Field) -> Field:
@@ -137,42 +137,46 @@ class Log1p(Unary):
         return f.log1p(x)
 
 
-class Sin(Unary):
+class Trigonometric(Unary, abstract=True):
+    ports = Ports("src: T -> dst: T", T=FLOATS)
+
+
+class Sin(Trigonometric):
     """The sine."""
 
     def formula(self, x: Field) -> Field:
         return f.sin(x)
 
 
-class Cos(Unary):
+class Cos(Trigonometric):
     """The cosine."""
 
     def formula(self, x: Field) -> Field:
         return f.cos(x)
 
 
-class Tan(Unary):
+class Tan(Trigonometric):
     """The tangent."""
 
     def formula(self, x: Field) -> Field:
         return f.sin(x) / f.cos(x)
 
 
-class Asin(Unary):
+class Asin(Trigonometric):
     """The inverse sine."""
 
     def formula(self, x: Field) -> Field:
         return f.arctan(x / f.sqrt((1 - x) * (1 + x)))
 
 
-class Acos(Unary):
+class Acos(Trigonometric):
     """The inverse cosine."""
 
     def formula(self, x: Field) -> Field:
         return 2 * f.arctan(f.sqrt((1 - x) / (1 + x)))
 
 
-class Atan(Unary):
+class Atan(Trigonometric):
     """The inverse tangent."""
 
     def formula(self, x: Field) -> Field:

@@ -15,7 +15,7 @@ from opweld.ir.op import Op
 from opweld.ir.ports import Ports
 from opweld.ops.channels import require_shape
 from opweld.tensor.dims import Shape
-from opweld.tensor.dtypes import FLOATS, Array, DType, f32
+from opweld.tensor.dtypes import FLOATS, REALS, Array, DType, f32, f64
 
 
 class SoftMax(Op):
@@ -25,7 +25,7 @@ class SoftMax(Op):
     oneDNN lacks, any row that would be NaN gives zeros.
     """
 
-    ports = Ports("src: S -> dst: D, stats?: f32", S=FLOATS, D=FLOATS)
+    ports = Ports("src: S -> dst: D, stats?: f32", S=REALS, D=REALS)
     axis: Axis = 1
     mode: Literal["none", "inf_as_zero", "nan_as_zero"] = "none"
 
@@ -33,6 +33,7 @@ class SoftMax(Op):
         src, dst = inputs[0], outputs[0]
         fine = src is dst or f32 in (src, dst)
         require(fine, f"src is {src} and dst is {dst}; they may differ only if one is f32")
+        require((src is f64) == (dst is f64), f"src is {src} and dst is {dst}; f64 does not mix")
 
     def output_shape(self, src: TensorType) -> list[Shape]:
         axis = self.axis % src.rank
@@ -63,7 +64,7 @@ class SoftMax(Op):
 class LogSoftmax(Op):
     """x less the logarithm of the sum of exp(x) along `axis`."""
 
-    ports = Ports("src: T -> dst: T", T=FLOATS)
+    ports = Ports("src: T -> dst: T", T=REALS)
     axis: Axis = -1
 
     def output_shape(self, src: TensorType) -> Shape:

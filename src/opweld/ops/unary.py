@@ -1,6 +1,7 @@
 """Functions of one tensor, element by element."""
 
 import math
+from collections.abc import Sequence
 from typing import Literal
 
 from opweld.errors import require
@@ -8,9 +9,8 @@ from opweld.formula import operators as f
 from opweld.formula.field import Field, full
 from opweld.ir.op import Pointwise
 from opweld.ir.ports import Ports
-from opweld.tensor.dtypes import ALL, FLOATS, NUMBERS, f64
+from opweld.tensor.dtypes import ALL, NUMBERS, REALS, DType, f64
 
-_EXACT = Ports("src: T -> dst: T", T=(*FLOATS, f64))  # what needs no approximation works in f64
 GELU_SLOPE, GELU_CUBIC = math.sqrt(2 / math.pi), 0.044715  # of the tanh form
 
 
@@ -19,7 +19,7 @@ def sigmoid(x: Field) -> Field:
 
 
 class Unary(Pointwise, abstract=True):
-    ports = Ports("src: T -> dst: T", T=FLOATS)
+    ports = Ports("src: T -> dst: T", T=REALS)
 
 
 class Abs(Unary):
@@ -127,9 +127,13 @@ class Mish(Unary):
 
 
 class Pow(Unary):
-    """x to the power of `beta`."""
+    """x to the power of `beta`. In f64, `beta` is 0.5, -0.5 or a whole number from -4 to 4."""
 
     beta: float
+
+    def check_types(self, inputs: Sequence[DType], outputs: Sequence[DType]) -> None:
+        fine = inputs[0] is not f64 or abs(self.beta) in (0, 0.5, 1, 2, 3, 4)
+        require(fine, f"a power of {self.beta} is not available in f64; cast to f32 first")
 
     def formula(self, x: Field) -> Field:
         size = abs(self.beta)
@@ -152,8 +156,6 @@ class Pow(Unary):
 class Reciprocal(Unary):
     """1 over x."""
 
-    ports = _EXACT
-
     def formula(self, x: Field) -> Field:
         return 1 / x
 
@@ -169,8 +171,6 @@ class ReLU(Unary):
 
 class Round(Unary):
     """The nearest whole number, ties to even."""
-
-    ports = _EXACT
 
     def formula(self, x: Field) -> Field:
         return f.rint(x)
@@ -198,8 +198,6 @@ class SoftPlus(Unary):
 
 class Sqrt(Unary):
     """The square root."""
-
-    ports = _EXACT
 
     def formula(self, x: Field) -> Field:
         return f.sqrt(x)

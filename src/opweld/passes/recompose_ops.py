@@ -7,6 +7,7 @@ After:  each is one op. A norm's scale and shift stay post-ops, so they broadcas
 import math
 from collections.abc import Callable
 from functools import partial
+from typing import Literal
 
 from opweld.ir.graph import IRGraph, Value
 from opweld.ir.op import Op
@@ -16,7 +17,7 @@ from opweld.ops.binary import Add, Divide, Multiply, SquaredDifference, Subtract
 from opweld.ops.normalization import LayerNorm, RMSNorm
 from opweld.ops.reduction import ReduceMean
 from opweld.ops.unary import GELU, Erf, Pow, Reciprocal, Sqrt, Square, Tanh
-from opweld.tensor.dtypes import f32
+from opweld.tensor.dtypes import f32, f64
 
 
 def binary(kind: type[Op], *inputs: Pattern) -> OneOp:
@@ -106,14 +107,19 @@ cubic = either(
 )
 
 
+def gelu(x: Value, mode: Literal["gelu_erf", "gelu_tanh"]) -> Value | None:
+    """The patterns compare their constants too loosely for f64."""
+    return None if x.dtype is f64 else GELU(mode=mode)(x)
+
+
 @rule(halved_product(op(Erf).of(shrunk)))
-def gelu_erf(x: Value) -> Value:
-    return GELU(mode="gelu_erf")(x)
+def gelu_erf(x: Value) -> Value | None:
+    return gelu(x, "gelu_erf")
 
 
 @rule(halved_product(op(Tanh).of(cubic)))
-def gelu_tanh(x: Value) -> Value:
-    return GELU(mode="gelu_tanh")(x)
+def gelu_tanh(x: Value) -> Value | None:
+    return gelu(x, "gelu_tanh")
 
 
 def recompose_ops(graph: IRGraph) -> IRGraph:

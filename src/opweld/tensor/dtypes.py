@@ -94,8 +94,9 @@ boolean = DType("boolean", "boolean", 8, "bool")
 
 FLOATS = (f32, bf16, f16)
 FLOATS_16 = (bf16, f16)
+REALS = (*FLOATS, f64)
 INTEGERS = (s64, s32, s16, s8, u64, u32, u16, u8)
-NUMBERS = (*FLOATS, f64, *INTEGERS)
+NUMBERS = (*REALS, *INTEGERS)
 ALL = (*NUMBERS, f8_e4m3, f8_e5m2, s4, u4, boolean)
 
 _KNOWN: dict[object, DType] = {key: t for t in ALL for key in (t, t.name)}

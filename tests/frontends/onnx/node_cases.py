@@ -58,7 +58,7 @@ DISPUTED = {
         "expects 0 for values out of range, which ONNX leaves undefined; opweld saturates",
         saturated,
     ),
-    r"logsoftmax_small_log_probability_float32_axis_-?\d_expanded(_ver18)?": (
+    r"logsoftmax_small_log_probability_float(32|64)_axis_-?\d_expanded(_ver18)?": (
         "expects more digits than the spelled-out graph keeps; opweld agrees with ONNX's evaluator",
         by_onnx_evaluator,
     ),
@@ -137,7 +137,7 @@ The test suite runs the {total.total():,} node tests of onnx {onnx.__version__}:
 and {total["disputed"]} are disputed. It also holds this page to that result.
 `python -m tests.frontends.onnx.node_cases` rewrites the page.
 
-Where an op both passes and refuses, the refusals are mostly f64 transcendentals, strings, and the
+Where an op both passes and refuses, the refusals are mostly strings, sequences, and the
 2-bit, 4-bit float and `fnuz` types. [Models](models.md) lists the `com.microsoft` ops.
 
 A disputed test runs, but its stored result is not exactly what the graph means:

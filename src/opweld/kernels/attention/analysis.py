@@ -19,7 +19,7 @@ from opweld.ops.matmul import MatMul
 from opweld.ops.movement import Slice
 from opweld.ops.softmax import SoftMax
 from opweld.tensor.dims import Index, indices_of
-from opweld.tensor.dtypes import f32
+from opweld.tensor.dtypes import f32, f64
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -70,6 +70,8 @@ def follow_chain(
 ) -> AttentionChain:
     """`anchors` are a product, a softmax and a product, and `between` the ops in the two gaps."""
     first, softmax, second = anchors
+    if any(node.inputs[0].dtype is f64 for node in anchors):
+        raise Declined("the kernel computes in f32, not in f64")
     if any(isinstance(node.op, Slice) for node in between[1]):
         raise Declined("only a part of the softmax is used")
     probe = _CoordinateProbe("softmax")

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from opweld.errors import UnsupportedError
 from opweld.formula.expr import Apply, Constant
-from opweld.jit import maths, wide_maths
+from opweld.jit import double_maths, maths, wide_maths
 from opweld.jit.values import Val, intrinsic, larger, select, smaller
 from opweld.tensor.dtypes import f64
 
@@ -63,13 +63,25 @@ SINGLE_PRECISION: dict[str, Callable[..., Val]] = {
     "power": wide_maths.power,
     "fmod": wide_maths.fmod,
 }
+DOUBLE_PRECISION: dict[str, Callable[..., Val]] = {
+    "exp": double_maths.exp,
+    "exp_of_nonpositive": double_maths.exp,
+    "expm1": double_maths.expm1,
+    "log": double_maths.log,
+    "log1p": double_maths.log1p,
+    "tanh": double_maths.tanh,
+    "erf": double_maths.erf,
+    "erfc": double_maths.erfc,
+    "fmod": double_maths.fmod,
+}
 
 
 def emit_primitive(expr: Apply, args: list[Val]) -> Val:
     if expr.function in SINGLE_PRECISION:
-        if expr.dtype is f64:
+        functions = DOUBLE_PRECISION if expr.dtype is f64 else SINGLE_PRECISION
+        if expr.function not in functions:
             raise UnsupportedError(f"{expr.function} is not available in f64; cast to f32 first")
-        return SINGLE_PRECISION[expr.function](*args)
+        return functions[expr.function](*args)
     *_, bound = expr.args
     if expr.function in ("maximum", "minimum") and isinstance(bound, Constant):
         if bound.value == bound.value:  # only the other operand can be NaN, so one instruction does
