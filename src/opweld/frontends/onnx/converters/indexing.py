@@ -2,6 +2,7 @@
 
 from opweld import ops
 from opweld.errors import require
+from opweld.frontends.decompositions.scatter_mean import scatter_mean
 from opweld.frontends.decompositions.tensors import (
     axis_of,
     cast,
@@ -16,6 +17,7 @@ from opweld.frontends.onnx.converters.shapes import moved
 from opweld.frontends.onnx.files import element_type
 from opweld.frontends.onnx.symbolic import Tensor
 from opweld.ir.graph import Value
+from opweld.ir.op import Op
 from opweld.tensor.dtypes import s64
 from opweld.tensor.shapes import may_equal, may_fit
 
@@ -47,21 +49,23 @@ def gather_nd(context: NodeContext) -> Value:
     return ops.GatherND(batch_axes=context.attribute("batch_dims", 0))(context[0], context[1])
 
 
-def _fold(context: NodeContext) -> str:
+def _scattered(context: NodeContext, op: Op) -> Value:
     name = context.attribute("reduction", "none")
-    return _FOLDS.get(name) or context.refuse(f"the reduction {name!r} is not supported")
+    if name == "mean":
+        return scatter_mean(op, context[0], context[1], context[2])
+    fold = _FOLDS.get(name) or context.refuse(f"the reduction {name!r} is not supported")
+    return op.replace(reduction=fold)(*context.values)
 
 
 @converts("ScatterElements", "Scatter")
 def scatter_elements(context: NodeContext) -> Value:
-    fold = _fold(context)
-    return ops.ScatterElements(axis=context.attribute("axis", 0), reduction=fold)(*context.values)
+    return _scattered(context, ops.ScatterElements(axis=context.attribute("axis", 0)))
 
 
 @converts("ScatterND")
 def scatter_nd(context: NodeContext) -> Value:
     context.fixed(context.at_least(1, 1).shape[-1])
-    return ops.ScatterND(reduction=_fold(context))(*context.values)
+    return _scattered(context, ops.ScatterND())
 
 
 @converts("TensorScatter")
