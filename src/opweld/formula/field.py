@@ -92,7 +92,7 @@ class Field(Operators):
 
     def checked(self, at: At, complaint: str) -> Expr:
         """One element, at coordinates that come from data. If they lie outside, the run fails."""
-        check = Check(boolean, (self.contains(at),), Buffer.fault(complaint))
+        check = required(self.contains(at), complaint)
         value = guarded(self[at], check)
         return value if check in walk([value]) else where(check, value, 0)  # if nothing is loaded
 
@@ -215,6 +215,11 @@ def full(shape: Sequence[Dim], value: Expr | Dim | float) -> Field:
 def coordinate(shape: Sequence[Dim], axis: int) -> Field:
     """Each element's own coordinate along `axis`."""
     return Field(shape, lambda at: as_expr(at[axis]))
+
+
+def required(condition: Expr, complaint: str) -> Expr:
+    """The condition itself. Wherever it is computed and is false, the run fails."""
+    return Check(boolean, (condition,), Buffer.fault(complaint))
 
 
 def guarded(value: Expr, guard: Expr) -> Expr:

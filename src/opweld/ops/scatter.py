@@ -75,3 +75,17 @@ class ScatterND(Scatter):
 
     def destination(self, at: At, indices: Field, shape: Shape) -> At:
         return slice_at(at, indices, shape)
+
+
+class MaxUnpool(Scatter):
+    """The vector `src`, with `updates` put at `indices`, none of which counts from the end."""
+
+    def updates_shape(self, src: TensorType, indices: TensorType) -> Shape:
+        require(src.rank == 1, f"src is {show(src.shape)}; it must be a vector")
+        return indices.shape
+
+    def destination(self, at: At, indices: Field, shape: Shape) -> At:
+        return (indices[at].astype(s64),)
+
+    def complaint(self, shape: Shape) -> str:
+        return f"an index is out of range; each must be from 0 to {shape[0] - 1}"
