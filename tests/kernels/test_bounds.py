@@ -29,8 +29,10 @@ from opweld.kernels.microkernel.dots import BF16_DOT, SATURATING_DOT, Int8Dot, I
 from opweld.kernels.reorder.int4 import Int4Repack
 from opweld.kernels.reorder.kernel import MoveBox, MoveBoxes
 from opweld.kernels.reorder.plan import plan_reorder
+from opweld.kernels.sequential.determinant import GaussianElimination
 from opweld.kernels.sequential.kernel import SequentialNest
 from opweld.kernels.sequential.rnn import RecurrentLayer
+from opweld.kernels.sequential.roi_align import BoxPooling
 from opweld.kernels.sequential.top_k import HeapTopK
 from opweld.runtime.kernel import Kernel
 from opweld.runtime.schedule import Schedule
@@ -475,6 +477,13 @@ CASES = {
         [(2, "n")],
         sizes={"n": (3, 4, 19)},
     ),
+    "boxes": Case(
+        BoxPooling,
+        lambda x, boxes: ops.RoiAlign(height=2, width=3, scale=9.0)(x, boxes, np.arange(8) % 2),
+        [(2, "c", 5, 7), (8, 4)],
+        sizes={"c": (1, 43)},
+    ),
+    "determinants": Case(GaussianElimination, ops.Det(), [(2, "n", "n")], sizes={"n": (1, 11)}),
 }
 
 

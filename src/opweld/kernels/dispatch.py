@@ -9,10 +9,12 @@ from opweld.kernels.gemm.matmul import plan_matmul
 from opweld.kernels.generic import plan_generic
 from opweld.kernels.region import Region
 from opweld.kernels.sequential.cumulative import plan_cumulative
+from opweld.kernels.sequential.determinant import plan_determinant
 from opweld.kernels.sequential.rnn import plan_rnn
+from opweld.kernels.sequential.roi_align import plan_roi_align
 from opweld.kernels.sequential.scatter import plan_scatter
 from opweld.kernels.sequential.top_k import plan_top_k
-from opweld.kernels.views import plan_concat, plan_views
+from opweld.kernels.views import plan_bit_cast, plan_concat, plan_views
 from opweld.runtime.kernel import Kernel
 
 # The most specialised come first. Each returns None for ops that are not its business, and raises
@@ -20,6 +22,7 @@ from opweld.runtime.kernel import Kernel
 PLANNERS = (
     plan_views,
     plan_concat,
+    plan_bit_cast,
     plan_attention,
     plan_convolution,
     plan_transposed,
@@ -29,6 +32,8 @@ PLANNERS = (
     plan_cumulative,
     plan_rnn,
     plan_top_k,
+    plan_roi_align,
+    plan_determinant,
 )
 
 

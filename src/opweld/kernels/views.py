@@ -8,6 +8,7 @@ from opweld.kernels.context import LayoutHint, PlanContext
 from opweld.kernels.generic import plan_generic
 from opweld.kernels.loopnest.kernel import plan_fields
 from opweld.kernels.region import Region, compose
+from opweld.ops.cast import BitCast
 from opweld.ops.movement import Concat
 from opweld.runtime.kernel import Kernel
 from opweld.tensor.dims import Dim, Shape
@@ -44,6 +45,18 @@ def _in_hinted_buffer(op: View, shape: Shape, hint: LayoutHint | None) -> Tensor
     if hint and hint.buffer and (layout := op.inverse(hint.layout, shape)):
         return TensorView(hint.buffer, layout)
     return None
+
+
+def plan_bit_cast(region: Region, context: PlanContext) -> list[Kernel] | None:
+    """A copy that reads the source as the result's type, and so converts nothing."""
+    if not (casts := region.of_kind(BitCast)):
+        return None
+    if len(region.nodes) > 1:
+        raise Declined("a bit cast takes no post-ops")
+    (src,), (dst,) = casts[0].inputs, casts[0].outputs
+    view = context.strided(src)
+    layout = Layout.of_factors(dst.shape, dst.dtype, view.layout.factors, view.layout.offset)
+    return context.plan_copy(view.viewed(layout), context.allocate(dst, layout.order))
 
 
 def plan_concat(region: Region, context: PlanContext) -> list[Kernel] | None:

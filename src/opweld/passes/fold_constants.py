@@ -4,20 +4,23 @@ Before: any graph.
 After:  small results and views of constants are constants. Large ones are left to generated code,
         which is faster, needs no double-precision copy, and also runs them only once. Quantised
         and 16-bit weights stay narrow. Ops with windows are never folded, since their reference
-        takes memory for all the padding and time for every tap.
+        takes memory for all the padding and time for every tap. Nor is a bit cast, since
+        widening may change the bits of a NaN.
 """
 
 from opweld.ir.graph import IRGraph, Node, Value
 from opweld.ir.interpreter import evaluate_node
 from opweld.ir.op import View
-from opweld.ops.cast import Cast
+from opweld.ops.cast import BitCast, Cast
 from opweld.ops.quantization import DequantizeOp
+from opweld.ops.roi_align import RoiAlign
 from opweld.ops.window import Windowed
 from opweld.passes.support.sweep import sweep
 from opweld.tensor.dims import Sym
 from opweld.tensor.dtypes import FLOATS_16, Array, f32, s32
 
 MOST_ELEMENTS = 1 << 16
+_NEVER_FOLDED = (Windowed, RoiAlign, BitCast)
 
 
 def fold_constants(graph: IRGraph) -> IRGraph:
@@ -27,7 +30,7 @@ def fold_constants(graph: IRGraph) -> IRGraph:
 def folded(node: Node, inputs: list[Value]) -> list[Value] | None:
     """The node's outputs as constants, if it is worth computing them here."""
     arrays = [value.constant for value in inputs if value.constant is not None]
-    if len(arrays) < len(inputs) or _widens(node) or isinstance(node.op, Windowed):
+    if len(arrays) < len(inputs) or _widens(node) or isinstance(node.op, _NEVER_FOLDED):
         return None
     sizes = [value.type.size for value in (*inputs, *node.outputs)]
     if _is_symbolic((*sizes, *vars(node.op).values())):

@@ -11,7 +11,7 @@ from opweld.ir.graph import IRGraph, Node, TensorType, Value
 from opweld.ir.interpreter import evaluate_node
 from opweld.ir.op import View
 from opweld.ops.binary import Select
-from opweld.ops.cast import Cast, TypeCast
+from opweld.ops.cast import BitCast, Cast, TypeCast
 from opweld.ops.indexing import Gather, GatherElements, GatherND
 from opweld.ops.matmul import MatMul
 from opweld.ops.movement import Concat
@@ -69,6 +69,8 @@ def _widened(node: Node, inputs: list[Value], graph: IRGraph) -> Sequence[Value]
     if isinstance(node.op, Cast):
         rounds = isinstance(node.op, TypeCast)
         return [_cast(inputs[0], node.outputs[0].dtype if rounds else dtypes[0], node.name)]
+    if isinstance(node.op, BitCast):
+        return node.on(list(map(_cast, inputs, declared))).outputs
     if _only_moves(node):
         is_exact = [value.dtype for value in inputs] == declared
         # ONNX Runtime too rounds what it only moves into an output, such as a KV cache.
