@@ -14,9 +14,9 @@ from opweld.tensor.dtypes import FLOATS, boolean, f32
 from opweld.tensor.shapes import may_match, may_stretch, show
 
 
-def window(context: NodeContext) -> dict[str, Any]:
-    """The attributes that convolution and pooling share."""
-    space = context.at_least(0, 3).rank - 2
+def window(context: NodeContext, space: int | None = None) -> dict[str, Any]:
+    """The attributes that convolution and pooling share, for `space` axes or those of input 0."""
+    space = context.at_least(0, 3).rank - 2 if space is None else space
     pads, auto_pad = (
         context.attribute("pads", [0] * 2 * space),
         context.attribute("auto_pad", "NOTSET"),
@@ -36,14 +36,14 @@ def conv(context: NodeContext) -> Value:
     return convolution(context, context[1])(*context.values)
 
 
-def _check_kernel(context: NodeContext, weights: Value) -> None:
+def check_kernel(context: NodeContext, weights: Value) -> None:
     stated, kernel = tuple(context.attribute("kernel_shape", [])), weights.shape[2:]
     found = f"kernel_shape is {show(stated)}, but the weights' kernel is {show(kernel)}"
     require(not stated or may_match(stated, kernel), found)
 
 
 def convolution(context: NodeContext, weights: Value) -> Op:
-    _check_kernel(context, weights)
+    check_kernel(context, weights)
     return ops.Convolution(
         **window(context), groups=context.count("group", 1), weights_format="OIX"
     )
@@ -53,7 +53,7 @@ def convolution(context: NodeContext, weights: Value) -> Op:
 def conv_transpose(context: NodeContext) -> Value:
     """Where the output's size is stated, the pads follow from it. Negative ones add zeros."""
     x, weights, shared = context[0], context.ranked(1, context[0].rank), window(context)
-    _check_kernel(context, weights)
+    check_kernel(context, weights)
     extra = context.attribute("output_padding", [0] * (x.rank - 2))
     sizes, mode = x.shape[2:], shared["auto_pad"]
     strides, dilations = shared["strides"], shared["dilations"]
