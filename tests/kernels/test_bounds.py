@@ -29,8 +29,10 @@ from opweld.kernels.microkernel.dots import BF16_DOT, SATURATING_DOT, Int8Dot, I
 from opweld.kernels.reorder.int4 import Int4Repack
 from opweld.kernels.reorder.kernel import MoveBox, MoveBoxes
 from opweld.kernels.reorder.plan import plan_reorder
+from opweld.kernels.sequential.binary_search import BinarySearch
 from opweld.kernels.sequential.determinant import GaussianElimination
 from opweld.kernels.sequential.kernel import SequentialNest
+from opweld.kernels.sequential.nonzero import Compaction
 from opweld.kernels.sequential.rnn import RecurrentLayer
 from opweld.kernels.sequential.roi_align import BoxPooling
 from opweld.kernels.sequential.top_k import HeapTopK
@@ -484,6 +486,14 @@ CASES = {
         sizes={"c": (1, 43)},
     ),
     "determinants": Case(GaussianElimination, ops.Det(), [(2, "n", "n")], sizes={"n": (1, 11)}),
+    "nonzero": Case(Compaction, ops.NonZero(count=9), [(2, "n")], sizes={"n": (1, 32, 37)}),
+    "binary search": Case(
+        BinarySearch,
+        ops.SearchSorted(),
+        [(2, "n"), (2, "m")],
+        sizes={"n": (1, 4, 19), "m": (3, 257, 1)},
+        draws=(lambda *shape: np.sort(normal(*shape)),),
+    ),
 }
 
 

@@ -7,7 +7,7 @@ import numpy as np
 from opweld import ops
 from opweld.errors import InvalidError
 from opweld.ir.graph import KINDS, TensorType
-from opweld.tensor.dtypes import f32
+from opweld.tensor.dtypes import f32, f64
 
 SIZES = (1, 2, 3, 4, 5, 8, 17, 35)  # below, at and beyond a vector, with tails
 CASES = {}
@@ -256,3 +256,27 @@ def interpolate(kind, dice):
     src = dice.data(shape)
     diff = dice.data(result_shape(ops.Interpolate(**attributes), src))
     return Case(kind(**attributes), [src, diff][: len(kind.ports.inputs) - 1])
+
+
+@case("NonZero")
+def nonzero(kind, dice):
+    src = dice.data(dice.shape()).round()
+    return Case(kind(count=max(np.count_nonzero(src) + dice.pick(0, 0, -2, 3), 0)), [np.array(src)])
+
+
+@case("RandomUniform", "RandomNormal")
+def random(kind, dice):
+    dtype = dice.pick(f32, f64) if kind.__name__ == "RandomUniform" else f32
+    return Case(kind(shape=dice.shape()), [dice.rng.integers(-(2**63), 2**63, 3)], [dtype])
+
+
+@case("SearchSorted")
+def search_sorted(kind, dice):
+    rows, size, queries = dice.shape(3, 3)
+    return Case(kind(), [np.sort(dice.data((rows, size)).round()), dice.data((rows, queries))])
+
+
+@case("Checked")
+def checked(kind, dice):
+    shape = dice.shape()
+    return Case(kind(rule="it holds"), [dice.data(shape), np.ones(dice.shrunk(shape), bool)])

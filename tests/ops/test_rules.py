@@ -15,7 +15,7 @@ from tests.ops.manual import ONEDNN_KINDS, PAGE, page
 
 def test_every_kind_of_onednn_graph_exists():
     assert len(ONEDNN_KINDS) == 88
-    assert set(CASES) <= ONEDNN_KINDS <= set(KINDS)
+    assert set(CASES) | ONEDNN_KINDS <= set(KINDS)
 
 
 def test_the_manual_is_current():

@@ -1,9 +1,14 @@
 """Operations across the lanes of vectors."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 
+from llvmlite import ir
+
+from opweld.jit.control import Var, block, repeat, when
+from opweld.jit.trace import WORD, builder, call
 from opweld.jit.values import Int, Val, const, const_vector, gather_lanes, shuffle, smaller
-from opweld.tensor.dtypes import DType, s32
+from opweld.tensor.dtypes import DType, boolean, s32, s64
 
 
 def ramp(lanes: int, dtype: DType) -> Val:
@@ -17,6 +22,21 @@ def first_lanes(count: Int, lanes: int) -> Val:
         return ramp(lanes, s32) < const(min(count, lanes), s32)
     mask: Val = ramp(lanes, s32) < smaller(count, lanes).to(s32)
     return mask
+
+
+def bitmask(flags: Val) -> Val:
+    """A word with one bit for each of up to 64 lanes, the first lane lowest."""
+    return Val(builder().zext(builder().bitcast(flags.ir, ir.IntType(flags.lanes)), WORD), s64)
+
+
+@contextmanager
+def each_true_lane(flags: Val) -> Iterator[Val]:
+    """Run the block with the number of each lane whose flag is true, in rising order."""
+    with block():
+        bits = Var(bitmask(flags))
+        with when(bits.value.differs(0)), repeat(lambda: bits.value.differs(0)):
+            yield Val(call("llvm.cttz.i64", WORD, bits.value.ir, const(True, boolean).ir), s64)
+            bits.value &= bits.value - 1
 
 
 def part(vector: Val, start: int, count: int) -> Val:

@@ -8,8 +8,10 @@ from opweld.kernels.conv.transposed import plan_transposed
 from opweld.kernels.gemm.matmul import plan_matmul
 from opweld.kernels.generic import plan_generic
 from opweld.kernels.region import Region
+from opweld.kernels.sequential.binary_search import plan_binary_search
 from opweld.kernels.sequential.cumulative import plan_cumulative
 from opweld.kernels.sequential.determinant import plan_determinant
+from opweld.kernels.sequential.nonzero import plan_nonzero
 from opweld.kernels.sequential.rnn import plan_rnn
 from opweld.kernels.sequential.roi_align import plan_roi_align
 from opweld.kernels.sequential.scatter import plan_scatter
@@ -34,6 +36,8 @@ PLANNERS = (
     plan_top_k,
     plan_roi_align,
     plan_determinant,
+    plan_nonzero,
+    plan_binary_search,
 )
 
 

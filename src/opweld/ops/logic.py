@@ -4,10 +4,12 @@ import math
 from typing import Literal
 
 from opweld.formula import operators as f
+from opweld.formula.expr import Check
 from opweld.formula.field import Field
 from opweld.ir.op import Pointwise
 from opweld.ir.ports import Ports
 from opweld.tensor.dtypes import ALL, INTEGERS, boolean
+from opweld.tensor.memory import Buffer
 
 _BITS = (boolean, *INTEGERS)
 
@@ -46,6 +48,17 @@ class IsInf(Pointwise):
 
     def formula(self, x: Field) -> Field:
         return f.equal(abs(x), math.inf)
+
+
+class Checked(Pointwise):
+    """`src` as it is. Unless `holds` is true throughout, the run fails and reports the `rule`."""
+
+    ports = Ports("src: T, holds: boolean -> dst: T", T=ALL)
+    rule: str
+
+    def formula(self, src: Field, holds: Field) -> Field:
+        fault = Buffer.fault(self.rule)
+        return f.where(Field(holds.shape, lambda at: Check(boolean, (holds[at],), fault)), src, 0)
 
 
 class Bitwise(Pointwise, abstract=True):

@@ -11,7 +11,7 @@ from opweld.ir.op import Op
 from opweld.ir.ports import Ports
 from opweld.tensor.dims import Dim, Shape
 from opweld.tensor.dtypes import NUMBERS, Array
-from opweld.tensor.shapes import may_fit, show
+from opweld.tensor.shapes import may_equal, may_fit, show
 
 
 class ArgExtreme(Op, abstract=True):
@@ -75,3 +75,21 @@ class TopK(Op):
         order = src.shape[self.axis] - 1 - np.flip(rising, self.axis) if self.largest else rising
         indices = order.take(np.arange(self.k), self.axis)
         return [np.take_along_axis(src, indices, self.axis), indices]
+
+
+class SearchSorted(Op):
+    """For each of `queries` [rows, m], how many elements of that row of `src` [rows, n] are at most
+    the query. Each row of `src` must be in rising order.
+    """
+
+    ports = Ports("src: T, queries: T -> dst: s64", T=NUMBERS)
+
+    def output_shape(self, src: TensorType, queries: TensorType) -> Shape:
+        fits = src.rank == queries.rank == 2 and may_equal(src.shape[0], queries.shape[0])
+        shapes = f"src is {show(src.shape)} and queries are {show(queries.shape)}"
+        require(fits, f"{shapes}; they must be matrices with equally many rows")
+        return queries.shape
+
+    def reference(self, src: Array, queries: Array) -> Array:
+        found = [np.searchsorted(*pair, "right") for pair in zip(src, queries, strict=True)]
+        return np.where(np.isnan(queries), 0, np.array(found, np.int64).reshape(queries.shape))
