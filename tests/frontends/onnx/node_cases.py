@@ -6,6 +6,8 @@
 import re
 import warnings
 from collections import Counter, defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
@@ -40,6 +42,36 @@ def inverse_transform(model, feed):
     return [np.stack([signal.real, signal.imag], -1)]
 
 
+@dataclass(frozen=True)
+class Draws:
+    """The witness of a random op: `check` takes the inputs, and each output of many runs."""
+
+    check: Callable
+    runs: int = 400
+
+    def hold(self, prepared, case):
+        for inputs, stored in case.data_sets:
+            arrays = list(map(_array, inputs))
+            runs = [[x.copy() for x in prepared.run(arrays)] for _ in range(self.runs)]
+            outputs = [np.stack(output) for output in zip(*runs, strict=True)]
+            for ours, like in zip(outputs, map(_array, stored), strict=True):
+                assert (ours.dtype, ours.shape[1:]) == (like.dtype, like.shape), case.name
+            self.check(*arrays, *outputs)
+
+
+def assert_rate(hits, chance):
+    """Hoeffding's inequality lets an element's true rate fail this once in 10^12 times."""
+    assert np.isin(hits, (0, 1)).all()
+    assert (abs(hits.mean(0) - chance) < np.sqrt(np.log(2e12) / 2 / len(hits))).all()
+
+
+def dropped(x, ratio, _training, y, mask=None):
+    kept = y != 0 if mask is None else mask
+    assert_rate(kept, 1 - ratio)
+    assert_rate(kept.ravel(), 1 - ratio)
+    np.testing.assert_allclose(y, kept * x / (1 - ratio), 1e-6)
+
+
 # Cases whose stored results are not what the graph means. Each is held to another witness.
 DISPUTED = {
     r"attention_4d_causal_fp16_expanded": (
@@ -61,6 +93,18 @@ DISPUTED = {
     r"logsoftmax_small_log_probability_float(32|64)_axis_-?\d_expanded(_ver18)?": (
         "expects more digits than the spelled-out graph keeps; opweld agrees with ONNX's evaluator",
         by_onnx_evaluator,
+    ),
+    r"bernoulli(_double|_seed)?": (
+        "holds one draw of NumPy's generator; opweld gives 1 at the rate that the input states",
+        Draws(lambda chance, y: assert_rate(y, chance)),
+    ),
+    r"bernoulli(_double|_seed)?_expanded": (
+        "holds one draw of NumPy's generator; opweld gives 0 at that rate, as this graph says",
+        Draws(lambda chance, y: assert_rate(y, 1 - chance)),
+    ),
+    r"training_dropout(_default)?(_mask)?": (
+        "holds one draw of NumPy's generator; opweld drops at the stated rate and scales the rest",
+        Draws(dropped),
     ),
 }
 
@@ -87,6 +131,9 @@ def outcome(case):
         results = [prepared.run(list(map(_array, inputs))) for inputs, _ in case.data_sets]
     except (InvalidError, UnsupportedError):
         return "refused"
+    if isinstance(witness, Draws):
+        witness.hold(prepared, case)
+        return "disputed"
     for got, (inputs, stored) in zip(results, case.data_sets, strict=True):
         feed = dict(zip(prepared.program.inputs, map(_array, inputs), strict=True))
         expected = witness(case.model, feed) if witness else map(_array, stored)

@@ -107,14 +107,14 @@ def test_a_damaged_tensor_is_named():
 
 def test_every_unsupported_op_is_listed_at_once():
     source = model("""(float[4] x, bool c) => (float[4] y) {
-        a = NonZero (x)
-        b = NonZero (x)
+        a = StringSplit (x)
+        b = StringSplit (x)
         d = vendor.Magic (x)
         y = If (c) <
-            then_branch = yes () => (float[4] z) { z = Unique (x) },
+            then_branch = yes () => (float[4] z) { z = RegexFullMatch (x) },
             else_branch = no () => (float[4] z) { z = Relu (x) }>
     }""")
-    refused(source, r"NonZero \(2\), Unique \(1\), vendor.Magic \(1\)")
+    refused(source, r"RegexFullMatch \(1\), StringSplit \(2\), vendor.Magic \(1\)")
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,8 @@ from opweld.errors import require
 from opweld.frontends.decompositions.einsum import einsum
 from opweld.frontends.decompositions.tensors import cast, full, iota, number, pad, widened
 from opweld.frontends.onnx.context import NodeContext, converts
+from opweld.frontends.onnx.converters.random import uniform
+from opweld.frontends.onnx.converters.selection import one_number
 from opweld.ir.graph import Value
 from opweld.ir.op import Op
 from opweld.tensor.dims import Dim, product
@@ -167,6 +169,15 @@ def einstein(context: NodeContext) -> Value:
 @converts("Dropout")
 def dropout(context: NodeContext) -> list[Value]:
     x = context[0]
-    if context.has(2) and context.known(2).any() and (not context.has(1) or context.known(1).any()):
-        context.refuse("dropping at random is not supported; export the model in inference mode")
-    return [x, cast(full(x.shape, True, boolean), boolean if context.opset >= 10 else x.dtype)]
+    ratio = one_number(context, 1, number(0.5, f32))
+    training = one_number(context, 2, number(False, boolean))
+    if not context.has(2) or any(context.has(i) and context[i].scalar == 0 for i in (1, 2)):
+        return [x, cast(full(x.shape, True, boolean), boolean if context.opset >= 10 else x.dtype)]
+    ratio = ops.Select()(training, widened(ratio), 0)
+    valid = ops.And()(ops.LessEqual()(0, ratio), ops.Less()(ratio, 1))
+    ratio = ops.Checked(rule="the ratio of Dropout must be at least 0 and less than 1")(
+        ratio, valid
+    )
+    kept = ops.LessEqual()(cast(ratio, f32), uniform(context, x.shape, f32))
+    factor = ops.Select()(kept, 1 / cast(1 - ratio, x.dtype.wide), 0)
+    return [cast(widened(x) * factor, x.dtype), kept]
