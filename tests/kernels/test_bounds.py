@@ -32,9 +32,11 @@ from opweld.kernels.reorder.plan import plan_reorder
 from opweld.kernels.sequential.binary_search import BinarySearch
 from opweld.kernels.sequential.determinant import GaussianElimination
 from opweld.kernels.sequential.kernel import SequentialNest
+from opweld.kernels.sequential.merge_sort import MergeSort
 from opweld.kernels.sequential.nonzero import Compaction
 from opweld.kernels.sequential.rnn import RecurrentLayer
 from opweld.kernels.sequential.roi_align import BoxPooling
+from opweld.kernels.sequential.suppression import GreedySuppression
 from opweld.kernels.sequential.top_k import HeapTopK
 from opweld.runtime.kernel import Kernel
 from opweld.runtime.schedule import Schedule
@@ -487,6 +489,21 @@ CASES = {
     ),
     "determinants": Case(GaussianElimination, ops.Det(), [(2, "n", "n")], sizes={"n": (1, 11)}),
     "nonzero": Case(Compaction, ops.NonZero(count=9), [(2, "n")], sizes={"n": (1, 32, 37)}),
+    "merge sort": Case(
+        MergeSort,
+        lambda x: ops.SortRows().node([x]).outputs,
+        [("m", "n")],
+        sizes={"m": (1, 5, 8, 19), "n": (1, 0, 2, 3)},
+        draws=(lambda *shape: normal(*shape).round(),),
+    ),
+    "suppression": Case(
+        GreedySuppression,
+        lambda *x: (
+            ops.NonMaxSuppression(limit=11).node([*x, np.int64(99), np.float32(0.3)]).outputs
+        ),
+        [(2, "n", 4), (2, 3, "n")],
+        sizes={"n": (1, 2, 11, 67)},
+    ),
     "binary search": Case(
         BinarySearch,
         ops.SearchSorted(),

@@ -280,3 +280,17 @@ def search_sorted(kind, dice):
 def checked(kind, dice):
     shape = dice.shape()
     return Case(kind(rule="it holds"), [dice.data(shape), np.ones(dice.shrunk(shape), bool)])
+
+
+@case("SortRows")
+def sort_rows(kind, dice):
+    return Case(kind(), [dice.data(dice.shape(2, 2)).round()])
+
+
+@case("NonMaxSuppression")
+def suppression(kind, dice):
+    images, classes, size = dice.shape(3, 3)
+    tensors = [dice.data((images, size, 4)), dice.data((images, classes, size)).round()]
+    scalars = [np.array(dice.pick(2, 99)), *(np.array(x, np.float32) for x in (0.2, -1))]
+    op = kind(limit=dice.pick(3, size), centered=dice.flag())
+    return Case(op, [*tensors, *scalars[: dice.pick(2, 3)]])

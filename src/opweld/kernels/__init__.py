@@ -13,7 +13,7 @@
     gemm/          matrix products, and the weight formats
     conv/          convolution: implicit GEMM, Winograd, depthwise, transposed
     attention/     flash attention
-    sequential/    scatter, cumulative sums, RNNs, top-k
+    sequential/    scatter, cumulative sums, RNNs, top-k, sorting, searching and selection
     dispatch.py    tries the planners in order
 
 A planner (`plan_*`) returns kernels, or None for ops of another family, or raises `Declined` with a

@@ -11,10 +11,12 @@ from opweld.kernels.region import Region
 from opweld.kernels.sequential.binary_search import plan_binary_search
 from opweld.kernels.sequential.cumulative import plan_cumulative
 from opweld.kernels.sequential.determinant import plan_determinant
+from opweld.kernels.sequential.merge_sort import plan_merge_sort
 from opweld.kernels.sequential.nonzero import plan_nonzero
 from opweld.kernels.sequential.rnn import plan_rnn
 from opweld.kernels.sequential.roi_align import plan_roi_align
 from opweld.kernels.sequential.scatter import plan_scatter
+from opweld.kernels.sequential.suppression import plan_suppression
 from opweld.kernels.sequential.top_k import plan_top_k
 from opweld.kernels.views import plan_bit_cast, plan_concat, plan_views
 from opweld.runtime.kernel import Kernel
@@ -38,6 +40,8 @@ PLANNERS = (
     plan_determinant,
     plan_nonzero,
     plan_binary_search,
+    plan_merge_sort,
+    plan_suppression,
 )
 
 

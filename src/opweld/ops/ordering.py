@@ -10,7 +10,7 @@ from opweld.ir.graph import TensorType
 from opweld.ir.op import Op
 from opweld.ir.ports import Ports
 from opweld.tensor.dims import Dim, Shape
-from opweld.tensor.dtypes import NUMBERS, Array
+from opweld.tensor.dtypes import NUMBERS, Array, boolean
 from opweld.tensor.shapes import may_equal, may_fit, show
 
 
@@ -75,6 +75,24 @@ class TopK(Op):
         order = src.shape[self.axis] - 1 - np.flip(rising, self.axis) if self.largest else rising
         indices = order.take(np.arange(self.k), self.axis)
         return [np.take_along_axis(src, indices, self.axis), indices]
+
+
+class SortRows(Op):
+    """The numbers of a matrix's rows in lexicographic order, and whether each row in that order
+    differs from the one before. Equal rows keep their order, and NaN equals NaN.
+    """
+
+    ports = Ports("src: T -> order: s64, is_new: boolean", T=(*NUMBERS, boolean))
+
+    def output_shape(self, src: TensorType) -> list[Shape]:
+        require(src.rank == 2, f"src is {show(src.shape)}; it must be a matrix")
+        return [src.shape[:1]] * 2
+
+    def reference(self, src: Array) -> list[Array]:
+        order = np.lexsort([np.arange(len(src)), *src.T[::-1]])
+        before, after, is_new = src[order[:-1]], src[order[1:]], np.ones(len(src), bool)
+        is_new[1:] = ((before != after) & ~(np.isnan(before) & np.isnan(after))).any(1)
+        return [order, is_new]
 
 
 class SearchSorted(Op):

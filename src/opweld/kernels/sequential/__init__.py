@@ -1,1 +1,1 @@
-"""Kernels whose steps must run in order: scatter, cumulative sums, RNNs and top-k."""
+"""Kernels whose steps must run in order: scatter, cumulative sums, RNNs, sorting and selection."""
