@@ -30,7 +30,7 @@ from opweld.tensor.dtypes import s64
 from opweld.tensor.memory import Buffer
 
 
-class Entry(NamedTuple):
+class KeyedRow(NamedTuple):
     key: Val
     row: Val
 
@@ -73,7 +73,7 @@ class MergeSort(Kernel):
             key = Var(0)
             with when(frame.value(self.column.extent) > 0):
                 key.value = self._key(scope, row, 0)
-            Entry(key.value, row).store(lists, row)
+            KeyedRow(key.value, row).store(lists, row)
         run, current = Var(1), Var(0)  # `current` is where the list of sorted runs starts
         with repeat(lambda: run.value < size):
             other = 2 * size - current.value
@@ -82,7 +82,7 @@ class MergeSort(Kernel):
                 self._merge(scope, lists + current.value, lists + other, start, middle, stop)
             run.value, current.value = 2 * run.value, other
         with loop(0, size) as i:
-            before, entry = (Entry.load(lists + current.value, j) for j in (larger(i - 1, 0), i))
+            before, entry = (KeyedRow.load(lists + current.value, j) for j in (larger(i - 1, 0), i))
             result = scope.bind({self.row: i})
             result.pointer(self.order).store(entry.row)
             result.pointer(self.is_new).store(i.equals(0) | self._precedes(scope, before, entry))
@@ -93,21 +93,21 @@ class MergeSort(Kernel):
         """Merge the runs on either side of `middle`. On a tie the left one goes first."""
         left, right = Var(start), Var(middle)
         with when(middle < stop), repeat(lambda: (left.value < middle) & (right.value < stop)):
-            a, b = Entry.load(src, left.value), Entry.load(src, right.value)
+            a, b = KeyedRow.load(src, left.value), KeyedRow.load(src, right.value)
             takes_right = self._precedes(scope, b, a)
-            first = Entry(select(takes_right, b.key, a.key), select(takes_right, b.row, a.row))
+            first = KeyedRow(select(takes_right, b.key, a.key), select(takes_right, b.row, a.row))
             first.store(dst, left.value + right.value - middle)
             left.value += (~takes_right).to(s64)
             right.value += takes_right.to(s64)
         with loop(left.value, middle) as i:
-            Entry.load(src, i).store(dst, i + stop - middle)
+            KeyedRow.load(src, i).store(dst, i + stop - middle)
         with loop(right.value, stop) as i:
-            Entry.load(src, i).store(dst, i)
+            KeyedRow.load(src, i).store(dst, i)
 
     def _key(self, scope: Scope, row: Val, column: Int) -> Val:
         return sort_key(scope.bind({self.row: row, self.column: column})[self.element]).to(s64)
 
-    def _precedes(self, scope: Scope, a: Entry, b: Entry) -> Val:
+    def _precedes(self, scope: Scope, a: KeyedRow, b: KeyedRow) -> Val:
         if self.column.extent == 1:
             return a.key < b.key
         with block():

@@ -41,7 +41,7 @@ from opweld.tensor.memory import Buffer
 _NUMBER_BITS = 0xFFFFFFFF
 
 
-class Box(NamedTuple):
+class Rectangle(NamedTuple):
     """One box, or one in each lane."""
 
     left: Val
@@ -142,19 +142,19 @@ class GreedySuppression(Kernel):
                 _sift_down(heap, heap[parent], parent, size.value)
             return size.value
 
-    def _box(self, scope: Scope, number: Val) -> Box:
+    def _box(self, scope: Scope, number: Val) -> Rectangle:
         there = scope.bind({self.scan.index: number})
-        make = Box.from_center if self.centered else Box.from_corners
+        make = Rectangle.from_center if self.centered else Rectangle.from_corners
         return make(*(there[coordinate] for coordinate in self.coordinates))
 
-    def _is_suppressed(self, scope: Scope, box: Box, sides: list[Pointer], count: Val) -> Val:
+    def _is_suppressed(self, scope: Scope, box: Rectangle, sides: list[Pointer], count: Val) -> Val:
         """Lanes beyond the kept boxes load as empty boxes, which overlap nothing."""
         lanes = self.slots.width
         with block():
             i, found = Var(0), Var(const(False, boolean))
             with repeat(lambda: (i.value < count) & ~found.value):
                 mask = first_lanes(count - i.value, lanes)
-                kept = Box(*((side + i.value).load(lanes, mask) for side in sides))
+                kept = Rectangle(*((side + i.value).load(lanes, mask) for side in sides))
                 found.value = bitmask(box.overlaps(kept, scope[self.iou_threshold])).differs(0)
                 i.value += lanes
             return found.value
