@@ -4,16 +4,18 @@
     kc        the most steps of K in one segment; a K block is one or more segments
     a task    some row tiles times some panels of B, a panel being nr columns by all of K
 
-The kernel covers any extent with blocks of any size, so unknown sizes may be guessed here. Nor do
-the tiles or the tasks change a result: every sum is added up in the order of K.
+The kernel covers any extent with blocks of any size. The tile and the K block shape its code, so
+they are chosen with unknown sizes guessed. A task's size is a `Dim`, and follows the real sizes.
+Neither the tiles nor the tasks change a result: every sum is added up in the order of K.
 """
 
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from opweld.jit.target import Target
+from opweld.kernels.common import as_argument, if_at_most
 from opweld.kernels.microkernel.brgemm import UNROLL, cycles, tallest
-from opweld.tensor.dims import Dim, at_most
+from opweld.tensor.dims import Dim, at_most, ceil_div, maximum, minimum
 from opweld.tensor.estimates import estimate
 
 MANY_ROWS = 840  # stands for an unknown M: every mr divides it
@@ -67,8 +69,8 @@ class Blocking:
     kc: int
     segments_per_block: int
     sums_by_block: bool  # each K block is summed from zero, and then added to the earlier ones
-    tiles_per_task: int  # row tiles
-    panels_per_task: int
+    tiles_per_task: Dim  # row tiles
+    panels_per_task: Dim
     tasks_share_b: bool  # consecutive tasks share their panels of B, rather than their rows of A
     streams: int  # B is stored in this many distant parts, which hold the steps of K in turns
 
@@ -88,7 +90,9 @@ class Blocking:
         return isinstance(m, int) and -m % self.mr * OVERLAP <= m
 
     def __str__(self) -> str:
-        task = f"{self.tiles_per_task * self.mr}x{self.panels_per_task * self.nr}"
+        rows, columns = self.tiles_per_task * self.mr, self.panels_per_task * self.nr
+        is_known = isinstance(rows, int) and isinstance(columns, int)
+        task = f"{rows}x{columns}" if is_known else "sized at run time"
         return f"tile {self.mr}x{self.nr}, task {task}, K block {self.kc * self.segments_per_block}"
 
 
@@ -117,7 +121,7 @@ def plan_blocking(
     is_one_tile = guess.is_m_known and guess.m <= mr
     may_be_long = not at_most(shape.taps * shape.run, LONG_K)
     kc, segments = _k_blocks(shape, weights, is_one_tile and not may_be_long)
-    tiles, panels = _task_size(guess, mr, nr, kc * segments, weights, target, threads)
+    tiles, panels = _task_size(shape, mr, nr, kc * segments, weights, target, threads)
 
     # Each thread reads its own part of one operand, and all of the other. So share out a large B.
     is_b_large = guess.batch * guess.n * guess.k * weights.step_bytes > target.l2_bytes / 2
@@ -133,8 +137,8 @@ def plan_blocking(
         kc=kc,
         segments_per_block=segments,
         sums_by_block=may_be_long,
-        tiles_per_task=tiles,
-        panels_per_task=panels,
+        tiles_per_task=as_argument(tiles),
+        panels_per_task=as_argument(panels),
         tasks_share_b=tasks_share_b,
         streams=STREAMS if has_streams else 1,
     )
@@ -177,38 +181,42 @@ def _k_blocks(shape: GemmShape, weights: WeightTraits, is_b_read_once: bool) -> 
 
 
 def _task_size(
-    guess: _Guess,
+    shape: GemmShape,
     mr: int,
     nr: int,
-    k_block: int,
+    most_steps: int,
     weights: WeightTraits,
     target: Target,
     threads: int,
-) -> tuple[int, int]:
-    """The row tiles and the panels in a task."""
-    k_block = min(guess.k, k_block)
-    has_few_rows = guess.is_m_known and guess.m <= FEW_TILES * mr
-    dequantized_bytes = None if has_few_rows else weights.dequantized_step_bytes
+) -> tuple[Dim, Dim]:
+    """The row tiles and the panels in a task. A K block has at most `most_steps`."""
+    sizes = shape.batch, shape.m, shape.n, shape.taps * shape.run
+    batch, m, n, k = (maximum(size, 1) for size in sizes)
+    k_block, tile_size = minimum(k, most_steps), minimum(m, mr) * nr
 
-    # What the cache allows: a block of B stays in L2, and a task is `TASK_PRODUCTS` of work.
-    panel_bytes = (dequantized_bytes or weights.step_bytes) * k_block * nr
-    panels = _clamp(int(target.l2_bytes / L2_SHARE / panel_bytes), -(-guess.n // nr))
-    tile_products = mr * nr * guess.k
-    if guess.is_m_known and guess.m <= mr:
-        panels = _clamp(TASK_PRODUCTS // tile_products, panels)
-    tiles = max(TASK_PRODUCTS // (mr * nr * panels * k_block), 1)
-    if guess.k > k_block:
-        tiles = max(tiles, TILES_PER_K_BLOCK)
+    def for_cache(step_bytes: float) -> tuple[Dim, Dim]:
+        """A block of B stays in L2, and a task is `TASK_PRODUCTS` of work."""
+        steps_in_l2 = int(target.l2_bytes / L2_SHARE / (step_bytes * nr))
+        panels = _clamp(steps_in_l2 // k_block, ceil_div(n, nr))
+        panels = if_at_most(m, mr, _clamp(TASK_PRODUCTS // (tile_size * k), panels), panels)
+        tiles = TASK_PRODUCTS // (mr * nr) // k_block // panels
+        return maximum(tiles, if_at_most(k, most_steps, 1, TILES_PER_K_BLOCK)), panels
 
     # What the threads allow: `most` register tiles in a task leave each thread a few tasks.
-    products = guess.batch * guess.m * guess.n * guess.k
     tasks = threads * TASKS_PER_THREAD if threads > 1 else 1
-    most = max(products // tasks, FEWEST_PRODUCTS) // tile_products
-    if dequantized_bytes:  # Fix M for each task first, so that dequantising a block is amortised.
-        tiles = max(tiles, TILES_PER_DEQUANTIZING)
-        return tiles, _clamp(most // min(tiles, -(-guess.m // mr)), panels)
+    most = maximum(batch * m * n * k // tasks, FEWEST_PRODUCTS) // (tile_size * k)
+    tiles, panels = for_cache(weights.step_bytes)
     panels = _clamp(most, panels)
-    return _clamp(most // panels, tiles), panels
+    tiles = _clamp(most // panels, tiles)
+    if weights.dequantized_step_bytes is None:
+        return tiles, panels
+
+    # Many rows share a dequantised block. Fix M for each task first, so that it is amortised.
+    sharing, shared = for_cache(weights.dequantized_step_bytes)
+    sharing = maximum(sharing, TILES_PER_DEQUANTIZING)
+    shared = _clamp(most // minimum(sharing, ceil_div(m, mr)), shared)
+    few_rows = FEW_TILES * mr
+    return if_at_most(m, few_rows, tiles, sharing), if_at_most(m, few_rows, panels, shared)
 
 
 def _can_use_streams(shape: GemmShape, kc: int) -> bool:
@@ -222,5 +230,5 @@ def _about(size: Dim) -> int:
     return max(round(estimate(size)), 1)
 
 
-def _clamp(value: int, most: int) -> int:
-    return max(1, min(value, most))
+def _clamp(value: Dim, most: Dim) -> Dim:
+    return maximum(minimum(value, most), 1)

@@ -143,7 +143,8 @@ class _MacroKernel:
         if self.space.k_blocks == 1:
             self.format.accumulate(task, tile, sums)
             return self._epilogue(tile, sums, columns)
-        number = (tile.row_tile - task.tiles[0]) * b.panels_per_task + (tile.panel - task.panels[0])
+        down, across = tile.row_tile - task.tiles[0], tile.panel - task.panels[0]
+        number = down * self.size(b.panels_per_task) + across
         partial = task.scratch.cast(self.format.dot.sum_type) + number * (b.mr * b.nr)
         if b.sums_by_block:
             self.format.accumulate(task, tile, sums)

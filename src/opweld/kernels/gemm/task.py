@@ -11,6 +11,7 @@ from opweld.jit.memory import LINE_BYTES
 from opweld.jit.values import Int, Val, smaller
 from opweld.kernels.codegen.emitter import Emitter
 from opweld.kernels.codegen.scope import Scope
+from opweld.kernels.common import if_at_most
 from opweld.kernels.gemm.blocking import Blocking
 from opweld.kernels.gemm.pack_b import PackedB
 from opweld.kernels.microkernel.brgemm import Prefetcher, Strip
@@ -69,7 +70,8 @@ class GemmSpace:
     def partial_sum_bytes(self) -> Dim:
         """Between K blocks, a task keeps the accumulators of all its tiles, 4 bytes each."""
         b = self.blocking
-        return 0 if self.k_blocks == 1 else 4 * b.tiles_per_task * b.panels_per_task * b.mr * b.nr
+        accumulators = b.tiles_per_task * b.panels_per_task * b.mr * b.nr
+        return if_at_most(self.k_blocks, 1, 0, 4 * accumulators)
 
     @cached_property
     def grid(self) -> list[Dim]:
@@ -110,9 +112,9 @@ class GemmTask:
         self.tiles = self.even_share(down, space.tiles, self.blocking.tiles_per_task)
         self.panels = self.even_share(across, space.panels, self.blocking.panels_per_task)
 
-    def even_share(self, number: Val, count: Dim, most: int) -> tuple[Val, Val]:
+    def even_share(self, number: Val, count: Dim, most: Dim) -> tuple[Val, Val]:
         """The bounds of one part, when `count` is cut into near-equal parts of at most `most`."""
-        if count % most == 0:
+        if isinstance(most, int) and count % most == 0:
             return number * most, number * most + most
         parts, total = self.size(ceil_div(count, most)), self.size(count)
         return number * total // parts, (number + 1) * total // parts

@@ -21,6 +21,7 @@ from opweld.jit.memory import Pointer
 from opweld.jit.target import Target
 from opweld.jit.values import Int, Val
 from opweld.kernels.codegen.scope import Scope
+from opweld.kernels.common import if_at_most
 from opweld.kernels.context import PlanContext
 from opweld.kernels.gemm.blocking import FEW_TILES, MAX_KC, WeightTraits
 from opweld.kernels.gemm.formats.dequantize import NIBBLES, Dequantizer
@@ -32,17 +33,7 @@ from opweld.kernels.gemm.task import GemmSpace, GemmTask, KSegment, TileAt
 from opweld.kernels.gemm.weight_format import PreparedGemm, WeightFormat
 from opweld.kernels.loopnest.kernel import plan_fields
 from opweld.kernels.microkernel.brgemm import Dot, Strip, Tile, trips
-from opweld.tensor.dims import (
-    Argument,
-    Call,
-    Dim,
-    Index,
-    at_most,
-    atoms_of,
-    ceil_div,
-    minimum,
-    product,
-)
+from opweld.tensor.dims import Argument, Call, Dim, Index, atoms_of, ceil_div, minimum, product
 from opweld.tensor.dtypes import FLOATS, DType, f32, u8, u16
 from opweld.tensor.layout import Layout
 from opweld.tensor.memory import TensorView
@@ -97,11 +88,8 @@ class WeightOnlyFormat(WeightFormat):
 
     def scratch_bytes(self, space: GemmSpace) -> Dim:
         b = space.blocking
-        return (
-            0
-            if at_most(space.m, FEW_TILES * b.mr)
-            else 4 * b.panels_per_task * b.segments_per_block * b.kc * b.nr
-        )
+        block_bytes = 4 * b.panels_per_task * b.segments_per_block * b.kc * b.nr
+        return if_at_most(space.m, FEW_TILES * b.mr, 0, block_bytes)
 
     def paths(self, task: GemmTask) -> Iterator[WeightFormat]:
         assert self.dequantizer
