@@ -13,7 +13,7 @@ norm becomes:
 A nest with padding has two versions of its inner loops: one for the interior, and one with guards.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from opweld.formula.expr import Load
@@ -27,7 +27,7 @@ from opweld.kernels.codegen.scope import Scope
 from opweld.kernels.loopnest.boundary import Interior, find_interior
 from opweld.kernels.loopnest.prefetch import next_row_loads
 from opweld.kernels.loopnest.row_cache import with_row_cache
-from opweld.kernels.loopnest.schedule import arrange_indices, choose_loops, choose_tasks
+from opweld.kernels.loopnest.schedule import arrange_indices, choose_chunks, choose_loops
 from opweld.kernels.loopnest.space import IterationSpace
 from opweld.runtime.frame import Frame
 from opweld.runtime.kernel import Kernel
@@ -35,7 +35,7 @@ from opweld.tensor import dims
 from opweld.tensor.dims import Dim, Index, ceil_div, product, unflatten
 from opweld.tensor.memory import Buffer, TensorView
 
-Bounds = tuple[Int, Int | None]  # of a loop; None is the end of its index
+Bounds = Mapping[int, tuple[Int, Int]]  # a task's part of each loop that is cut, by depth
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,18 +47,15 @@ class LoopNest(Kernel):
     depths: tuple[int, ...]
     interior: Interior | None
     row_cache_bytes: Dim
-    # A task is one value of each loop before `cut`, and `chunk` values of that loop.
-    cut: int | None
-    chunk: Dim
+    chunks: tuple[Dim, ...]  # a task is this many values of each outer loop, and all of the others
     prefetches: tuple[Load, ...]  # what the innermost loop prefetches for the next row
 
     @property
     def _grid(self) -> list[Dim]:
+        """The pieces of each loop that is cut. There are none if any loop is empty."""
         extents = [loop.index.extent for loop in self.loops[: min(self.depths)]]
-        if self.cut is None:
-            return [dims.minimum(product(extents), 1)]
-        pieces = ceil_div(extents[self.cut], self.chunk)
-        return [*extents[: self.cut], pieces * dims.minimum(product(extents[self.cut + 1 :]), 1)]
+        *outer, inner = list(map(ceil_div, extents, self.chunks)) or [1]
+        return [*outer, inner * dims.minimum(product(extents[len(self.chunks) :]), 1)]
 
     @property
     def tasks(self) -> Dim:
@@ -84,16 +81,19 @@ class LoopNest(Kernel):
 
     def emit(self, frame: Frame, task: Val) -> None:
         scope = Emitter(frame, self.reductions)
-        if self.cut is None:
-            return self._branch(scope, 0)
-        *outer, piece = unflatten(task, [frame.value(size) for size in self._grid])
-        at = {loop.index: i for loop, i in zip(self.loops, outer, strict=False)}
-        chunk, extent = frame.value(self.chunk), frame.value(self.loops[self.cut].index.extent)
-        self._branch(
-            scope.bind(at), self.cut, (piece * chunk, smaller((piece + 1) * chunk, extent))
-        )
+        pieces = unflatten(task, [frame.value(size) for size in self._grid])
+        at: dict[Index, Int] = {}
+        bounds: dict[int, tuple[Int, Int]] = {}
+        for depth, (loop, chunk) in enumerate(zip(self.loops, self.chunks, strict=False)):
+            piece, size = pieces[depth], frame.value(chunk)
+            if chunk == 1 and not bounds and depth + 1 < len(self.chunks):  # it needs no loop
+                at[loop.index] = piece
+            else:
+                extent = frame.value(loop.index.extent)
+                bounds[depth] = piece * size, smaller((piece + 1) * size, extent)
+        self._branch(scope.bind(at), len(at), bounds)
 
-    def _branch(self, scope: Scope, depth: int, bounds: Bounds = (0, None)) -> None:
+    def _branch(self, scope: Scope, depth: int, bounds: Bounds) -> None:
         """Go on to the loop at this depth, choosing the interior's stores as soon as possible."""
         if self.interior is None or depth < self.interior.depth:
             return self._descend(scope, depth, None, bounds)
@@ -105,7 +105,7 @@ class LoopNest(Kernel):
                     self._descend(scope.bind({}), depth, stores, bounds)
 
     def _descend(
-        self, scope: Scope, depth: int, chosen: tuple[Store, ...] | None, bounds: Bounds = (0, None)
+        self, scope: Scope, depth: int, chosen: tuple[Store, ...] | None, bounds: Bounds
     ) -> None:
         """The stores at this depth, and the loops further in. `chosen` is what `_branch` chose."""
         stores = chosen or self.stores
@@ -117,11 +117,11 @@ class LoopNest(Kernel):
             for load in self.prefetches:
                 scope.prefetch(load)
             return
-        for inner in scope.steps(self.loops[depth], *bounds):
+        for inner in scope.steps(self.loops[depth], *bounds.get(depth, ())):
             if chosen:
-                self._descend(inner, depth + 1, chosen)
+                self._descend(inner, depth + 1, chosen, bounds)
             else:
-                self._branch(inner, depth + 1)
+                self._branch(inner, depth + 1, bounds)
 
 
 def store_at(view: TensorView, field: Field, at: At) -> Store:
@@ -150,7 +150,6 @@ def plan_arranged(
     depths = [len(order)] * count + [len(store.to.indices) for store in space.stores[count:]]
     interior = None if statistics else find_interior(loops, space)
     stores, row_cache_bytes = (space.stores, 0) if interior else with_row_cache(loops, space.stores)
-    cut, chunk = choose_tasks(loops, space, min(depths))
     return LoopNest(
         loops=loops,
         reductions=reductions,
@@ -158,7 +157,6 @@ def plan_arranged(
         depths=tuple(depths),
         interior=interior,
         row_cache_bytes=row_cache_bytes,
-        cut=cut,
-        chunk=chunk,
+        chunks=choose_chunks(loops, space, min(depths)),
         prefetches=next_row_loads(loops, space, target),
     )

@@ -1,6 +1,7 @@
 """Schedule a loop nest: the order of its loops, the one that is vectorised, and its tasks."""
 
 from collections.abc import Collection, Iterable, Sequence
+from functools import reduce
 from math import prod
 
 from opweld.formula.expr import TRUE, Expr, Load, Reduce, walk
@@ -8,7 +9,7 @@ from opweld.formula.field import Field
 from opweld.jit.target import Target
 from opweld.kernels.codegen.plan import Loop, ReductionLoops
 from opweld.kernels.codegen.shuffles import is_near, lane_offsets, run_length
-from opweld.kernels.common import TASK_WORK
+from opweld.kernels.common import TASK_WORK, as_argument
 from opweld.kernels.loopnest.space import IterationSpace
 from opweld.tensor import dims
 from opweld.tensor.dims import Dim, Index, product, stride_of
@@ -174,22 +175,22 @@ def _vectorised(index: Index, loads: Sequence[Load], vectors: int, target: Targe
     )
 
 
-def choose_tasks(
-    loops: Sequence[Loop], space: IterationSpace, deepest: int
-) -> tuple[int | None, Dim]:
-    """The outermost loop whose one step is less than a task's worth of work, and how much of it
-    makes a task. It is one of the first `deepest`."""
+def choose_chunks(loops: Sequence[Loop], space: IterationSpace, deepest: int) -> tuple[Dim, ...]:
+    """How much of each outer loop makes a task: as many steps as are a task's worth of work, but at
+    least one. Loops are cut, `deepest` of them at most, until one step is proved to be that small.
+    """
     indices = [loop.index for loop in loops]
     # No cut may lie inside a reduction's loops, nor inside the vector loop.
     limits = [len(r.indices.intersection(indices)) for r in space.reductions]
     limits += [at + 1 for at, loop in enumerate(loops) if loop.width > 1]
     innermost = (r for r in space.reductions if r.indices.issuperset(indices))
-    terms = (product(index.extent for index in r.over) for r in innermost)
-    each = max(terms, key=estimate, default=1 + len(space.reductions))
-    cut: tuple[int | None, Dim] = None, 1
+    terms = [product(index.extent for index in r.over) for r in innermost]
+    each = reduce(dims.maximum, terms or [1 + len(space.reductions)])
+    chunks = []
     for at in range(min([deepest, *limits])):
         work = product(index.extent for index in indices[at + 1 :]) * loops[at].width * each
-        cut = at, dims.maximum(TASK_WORK // dims.maximum(work, 1), 1) * loops[at].width
-        if estimate(work) <= TASK_WORK:
+        steps = dims.maximum(TASK_WORK // dims.maximum(work, 1), 1)
+        chunks.append(as_argument(steps * loops[at].width))
+        if dims.at_most(work, TASK_WORK):
             break
-    return cut
+    return tuple(chunks)

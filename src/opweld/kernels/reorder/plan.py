@@ -13,7 +13,7 @@ from opweld.formula.field import stored
 from opweld.jit.memory import LINE_BYTES
 from opweld.jit.target import Target
 from opweld.kernels.codegen.plan import Store
-from opweld.kernels.common import Declined
+from opweld.kernels.common import Declined, if_at_most
 from opweld.kernels.loopnest.kernel import plan_loop_nest
 from opweld.kernels.reorder.boxes import Box, Dimension, element_boxes, padding_boxes
 from opweld.kernels.reorder.convert import Conversion
@@ -89,8 +89,7 @@ class ReorderPlanner:
         dims, steps = box.dims, tile.steps(len(box.dims))
         nontemporal = self.may_bypass_cache and self._allows_nontemporal(box, tile)
         traffic = box.volume * sum(self.sizes)
-        budget = min(max(estimate(traffic) // FEWEST_BLOCKS, TASK_BYTES), self.target.l2_bytes // 2)
-        block = choose_block(dims, steps, self.sizes, budget, nontemporal)
+        block = self._block(box, steps, nontemporal)
         counts = [ceil_div(dim.extent, size) for dim, size in zip(dims, block, strict=True)]
         blocks = product(counts)
         share = maximum(blocks * TASK_BYTES // traffic, 1)  # unknown sizes may turn out small
@@ -118,6 +117,18 @@ class ReorderPlanner:
             nontemporal=nontemporal,
             prefetch=PREFETCH_BYTES if along_rows and tile.shape[0] > FOLLOWED_ROWS else 0,
         )
+
+    def _block(self, box: Box, steps: Sequence[int], nontemporal: bool) -> list[Dim]:
+        """The block that suits the guessed size, or one of a single task if the box turns out too
+        small to have `FEWEST_BLOCKS` of those."""
+        traffic, most = box.volume * sum(self.sizes), self.target.l2_bytes // 2
+        least = min(TASK_BYTES, most)
+        budget = min(max(round(estimate(traffic)) // FEWEST_BLOCKS, least), most)
+        small, large = (
+            choose_block(box.dims, steps, self.sizes, size, nontemporal) for size in (least, budget)
+        )
+        pairs = zip(large, small, strict=True)
+        return [if_at_most(FEWEST_BLOCKS * budget, traffic, *pair) for pair in pairs]
 
     def _allows_nontemporal(self, box: Box, tile: ReorderTile) -> bool:
         """Whether every store is of whole, aligned lines, and few of them are written twice."""
