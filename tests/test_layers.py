@@ -16,8 +16,8 @@ LAYERS = {
         runtime kernels lowering control compiler frontends * cli __init__ __main__""",
     "runtime": """limits arrays output_pool size_program executable timeline scheduler thread_pool
         executor frame fingerprint kernel arena link schedule""",
-    "kernels": """common codegen loopnest reorder context region generic views epilogue microkernel
-        gemm conv attention sequential dispatch""",
+    "kernels": """common codegen loopnest reorder weight_layouts context region generic views
+        epilogue microkernel gemm conv attention sequential dispatch""",
     "kernels.codegen": "plan shuffles primitives scope memory reductions emitter",
     "kernels.loopnest": "space schedule boundary prefetch row_cache kernel split_reductions *",
     "kernels.reorder": "boxes tiling shuffles convert kernel plan int4 standalone",

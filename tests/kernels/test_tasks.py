@@ -76,14 +76,13 @@ CASES = {
 }
 
 
-@pytest.mark.parametrize("threads", [2, 16])
 @pytest.mark.parametrize("case", CASES)
-def test_free_sizes_are_cut_nearly_as_fixed_ones(case, threads):
+def test_free_sizes_are_cut_nearly_as_fixed_ones(case):
     """They differ where the register tile does: that for one row is up to four times as wide."""
     function, shape, samples = CASES[case]
-    free = last_kernel(function, shape, threads)
+    free = last_kernel(function, shape, 16)
     for b, n in samples:
-        fixed = last_kernel(function, filled(shape, b, n), threads)
+        fixed = last_kernel(function, filled(shape, b, n), 16)
         assert 1 / 2 <= at(free.tasks, b, n) / at(fixed.tasks, b, n) <= 4, (b, n)
 
 

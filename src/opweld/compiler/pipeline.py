@@ -10,6 +10,7 @@ from opweld.compiler.compiled_program import CompiledProgram
 from opweld.compiler.constants import precompute, split_constant
 from opweld.compiler.passes import run_passes
 from opweld.compiler.report.explain import explain
+from opweld.compiler.weight_pool import WeightPool
 from opweld.errors import require
 from opweld.ir.graph import IRGraph, Key, Value
 from opweld.ir.signature import Signature, as_array, check_names
@@ -32,13 +33,14 @@ def compile_graph(
     progress: Progress | None = None,
     fusions: Iterable[Fusion] | None = None,
     weights: str | None = None,
+    pool: WeightPool | None = None,
 ) -> CompiledProgram:
     target, threads = target or host(), thread_count(threads)
     require(progress is None or callable(progress), f"progress is {progress!r}, not a function")
     start, fusions = time.perf_counter(), chosen(fusions)
     graph = bind_constants(graph, constants or {})
     with guessing(size for value in graph.readers for size in value.shape):
-        program = _compile(graph, threads, target, progress, fusions, weights)
+        program = _compile(graph, threads, target, progress, fusions, weights, pool or WeightPool())
     log.info("compiled %s, in %.2f s", program.explanation.heading, time.perf_counter() - start)
     return program
 
@@ -50,9 +52,11 @@ def _compile(
     progress: Progress | None,
     fusions: list[Fusion],
     weights: str | None,
+    pool: WeightPool,
 ) -> CompiledProgram:
     graph, rewrites = run_passes(graph, fusions, weights)
-    lowered = lower(graph, target, threads, fusions)
+    with pool.planning() as layouts:
+        lowered = lower(graph, target, threads, fusions, layouts)
     kernels = lowered.kernels
     if log.isEnabledFor(logging.DEBUG):
         for kernel in kernels:
@@ -63,7 +67,8 @@ def _compile(
     )
     once, always = split_constant(kernels)
     externals = [view.buffer for view in (*lowered.inputs.values(), *lowered.outputs.values())]
-    executable = linker.link(always, externals, precompute(once, always, linker))
+    executor = Executor(linker.link(always, externals, precompute(once, always, linker, pool)))
+    pool.keep(layouts, executor)
     interface = Interface(
         signature=Signature(graph),
         output_types={key: value.type for key, value in graph.outputs.items()},
@@ -71,7 +76,7 @@ def _compile(
         output_layouts={key: view.layout for key, view in lowered.outputs.items()},
     )
     explanation = explain(lowered, once, target, threads, rewrites)
-    return CompiledProgram(interface, Executor(executable), explanation)
+    return CompiledProgram(interface, executor, explanation)
 
 
 def bind_constants(graph: IRGraph, constants: Mapping[Key, object]) -> IRGraph:

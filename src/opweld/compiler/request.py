@@ -18,6 +18,7 @@ from opweld.compiler.compile_kernels import Progress
 from opweld.compiler.pipeline import bind_constants, compile_graph
 from opweld.compiler.program import Program
 from opweld.compiler.specialize import Template, compile_template, frozen_constants, picklable
+from opweld.compiler.weight_pool import WeightPool
 from opweld.errors import UnsupportedError, require
 from opweld.ir.flat import Flat
 from opweld.ir.graph import IRGraph, Key
@@ -60,7 +61,12 @@ class CompileRequest:
     def compile(self, progress: Progress | None = None) -> Program:
         threads, fusions, weights, seed = self.options
         build = partial(
-            compile_graph, threads=threads, progress=progress, fusions=fusions, weights=weights
+            compile_graph,
+            threads=threads,
+            progress=progress,
+            fusions=fusions,
+            weights=weights,
+            pool=WeightPool(),
         )
         program: Program
         if isinstance(self.source, Flat):

@@ -16,6 +16,7 @@ from opweld.formula.field import Field, stored, table
 from opweld.ir.graph import Node, Value
 from opweld.jit.target import Target
 from opweld.kernels.reorder.plan import plan_reorder
+from opweld.kernels.weight_layouts import WeightLayouts
 from opweld.runtime.kernel import Kernel
 from opweld.tensor.layout import Layout
 from opweld.tensor.memory import Buffer, TensorView
@@ -30,8 +31,15 @@ class LayoutHint:
 
 
 class PlanContext:
-    def __init__(self, target: Target, threads: int, hints: Mapping[Value, LayoutHint]) -> None:
+    def __init__(
+        self,
+        target: Target,
+        threads: int,
+        hints: Mapping[Value, LayoutHint],
+        weight_layouts: WeightLayouts | None = None,
+    ) -> None:
         self.target, self.threads, self.hints = target, threads, hints
+        self.weight_layouts = weight_layouts or WeightLayouts()
         self.views = ChainMap[Value, TensorView]()
         self.fault_origins = ChainMap[Buffer, Node]()  # the op whose input check sets each flag
         self._shared = ChainMap[Hashable, TensorView]()

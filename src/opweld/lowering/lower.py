@@ -16,6 +16,7 @@ from opweld.kernels.common import Declined
 from opweld.kernels.context import PlanContext
 from opweld.kernels.dispatch import plan_region
 from opweld.kernels.region import Region
+from opweld.kernels.weight_layouts import WeightLayouts
 from opweld.lowering.fault_messages import fault_messages
 from opweld.lowering.layout_propagation import propagate_layouts
 from opweld.partition.driver import OpGroup, partition
@@ -53,7 +54,11 @@ class Lowered:
 
 
 def lower(
-    graph: IRGraph, target: Target, threads: int, fusions: Iterable[Fusion] | None = None
+    graph: IRGraph,
+    target: Target,
+    threads: int,
+    fusions: Iterable[Fusion] | None = None,
+    weight_layouts: WeightLayouts | None = None,
 ) -> Lowered:
     def external(key: Key, value: Value) -> TensorView:
         return TensorView.external(graph.layouts.get(key) or Layout(value.shape, value.dtype))
@@ -61,7 +66,7 @@ def lower(
     inputs = {key: external(key, value) for key, value in graph.inputs.items()}
     outputs = {key: external(key, value) for key, value in graph.outputs.items()}
     hints = propagate_layouts(graph, {graph.outputs[key]: view for key, view in outputs.items()})
-    context = PlanContext(target, threads, hints)
+    context = PlanContext(target, threads, hints, weight_layouts)
     context.views.update((graph.inputs[key], view) for key, view in inputs.items())
     fusions = [f for f in chosen(fusions) if f.patterns and not (f.grouping or f.replacement)]
     stages = [s for part in partition(graph, fusions) for s in _lower(part, fusions, context)]

@@ -17,6 +17,6 @@ def plan_algorithm(
     if spec.is_depthwise:  # as a GEMM, each group would have one column
         return [plan_depthwise(spec, a, b, epilogue, context)]
     format = choose_format(spec, a, b, context.target)
-    if m := winograd.tile_size(spec, a, b, format, context.target):
+    if m := winograd.tile_size(spec, a, b, format, context):
         return winograd.plan_winograd(m, spec, a, b, epilogue, context)
     return [plan_contraction(spec, a, b, format, epilogue, context)]

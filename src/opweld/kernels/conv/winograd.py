@@ -14,6 +14,7 @@ m = 4. The price is weights that are (n / 3)^2 as large, and rounding errors a f
 
 from collections.abc import Sequence
 from fractions import Fraction
+from functools import partial
 from math import prod
 from typing import Any
 
@@ -22,7 +23,7 @@ import numpy as np
 from opweld.analysis.constants import is_constant
 from opweld.formula.expr import TRUE, Expr, Load, as_expr, substitute
 from opweld.formula.field import At, Field, guarded, stored
-from opweld.jit.target import Target
+from opweld.ir.graph import Value
 from opweld.kernels.codegen.plan import Store
 from opweld.kernels.context import PlanContext
 from opweld.kernels.conv.spec import ConvolutionSpec
@@ -60,32 +61,32 @@ def tile_size(
     a: GemmOperand,
     b: GemmOperand,
     direct: WeightFormat | None,
-    target: Target,
+    context: PlanContext,
 ) -> int | None:
-    """The fastest m, if Winograd applies and beats an implicit GEMM in the format `direct`."""
+    """The m to use, or None for an implicit GEMM in the format `direct`."""
     if not _is_wide_3x3(spec):
         return None
+    if isinstance(direct, Int8Format):
+        sizes, bar = [2] if _is_exact_in_integers(spec, a, b) else [], 1 / direct.speed_over_int16
+    else:
+        sizes, bar = list(POINTS) if a.value.dtype is f32 and not b.quantized else [], WORTHWHILE
+    cost = partial(_cost, spec, b, context.target.lanes)
+    fastest = min((m for m in sizes if cost(m) < bar * cost(1)), key=cost, default=None)
+    return context.weight_layouts.choose(b.value, "winograd", fastest, allowed=[*sizes, None])
+
+
+def _cost(spec: ConvolutionSpec, b: GemmOperand, lanes: int, m: int) -> float:
+    """With m = 1 it is the cost of the direct sum."""
     (_, image, *pixels), inputs, outputs = spec.outer, spec.summed[-1].extent, spec.column.extent
     channel_pairs, channels = estimate(inputs * outputs), estimate(inputs + outputs)
     batch = image.extent if isinstance(image.extent, int) else 1
-    weight_cost = WEIGHT_COST * target.lanes / 8
+    weight_cost = WEIGHT_COST * lanes / 8
     if not is_constant(b.value):  # then every run transforms the filters
         weight_cost += 2 * TRANSFORM_COST
-
-    def cost(m: int) -> float:
-        """With m = 1 it is the cost of the direct sum."""
-        tiles = batch * prod(-(-estimate(index.extent) // m) for index in pixels)
-        products = channel_pairs * (max(tiles, weight_cost) + weight_cost / 4)
-        transforms = TRANSFORM_COST * channels / 2 * tiles if m > 1 else 0
-        return (m + 2) ** 2 * (products + transforms)
-
-    if isinstance(direct, Int8Format):
-        is_faster = cost(2) < cost(1) / direct.speed_over_int16
-        return 2 if is_faster and _is_exact_in_integers(spec, a, b) else None
-    if a.value.dtype is not f32 or b.quantized:
-        return None
-    best = min(POINTS, key=cost)
-    return best if cost(best) < WORTHWHILE * cost(1) else None
+    tiles = batch * prod(-(-estimate(index.extent) // m) for index in pixels)
+    products = channel_pairs * (max(tiles, weight_cost) + weight_cost / 4)
+    transforms = TRANSFORM_COST * channels / 2 * tiles if m > 1 else 0
+    return (m + 2) ** 2 * (products + transforms)
 
 
 def _is_wide_3x3(spec: ConvolutionSpec) -> bool:
@@ -136,7 +137,7 @@ def plan_winograd(
     return [
         tiling.filter_transform(filters),
         tiling.input_transform(image),
-        tiling.products(context),
+        tiling.products(b.value, context),
         tiling.output_transform(stores),
     ]
 
@@ -194,7 +195,7 @@ class _WinogradTiling:
             lanes=self.lanes,
         )
 
-    def products(self, context: PlanContext) -> Kernel:
+    def products(self, filters: Value, context: PlanContext) -> Kernel:
         outer, format = (self.point, *self.tiles), WeightFormat(dot=self.dot)
         spec = ContractionSpec(
             outer=outer,
@@ -205,9 +206,8 @@ class _WinogradTiling:
             a_order=range(len(outer) + 1),
         )
         store = Store.at(stored(self.sums)[(*outer, self.column)], format.accumulator)
-        return plan_gemm(
-            PreparedGemm.of(spec, self.v, self.u, store.value), format, [store], context
-        )
+        prepared = PreparedGemm.of(spec, self.v, self.u, store.value)
+        return plan_gemm(prepared, filters, format, [store], context)
 
     def output_transform(self, stores: Sequence[Store]) -> WinogradTransform:
         inside = TRUE

@@ -57,8 +57,16 @@ class WeightTraits:
     max_vectors: int = 8  # in a row of the tile
     k_granule: int = 2 * UNROLL  # a run is cut only at multiples of this; `STREAMS` divides it
     allows_streams: bool = True
+    allows_wide_panels: bool = False  # B may be stored in panels that are several tiles wide
     # For a format that many rows read from a block dequantised into scratch: its `step_bytes`.
     dequantized_step_bytes: float | None = None
+
+
+class Packing(NamedTuple):
+    """What the layout of packed B depends on."""
+
+    width: int  # columns in a stored panel
+    streams: int
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -73,6 +81,11 @@ class Blocking:
     panels_per_task: Dim
     tasks_share_b: bool  # consecutive tasks share their panels of B, rather than their rows of A
     streams: int  # B is stored in this many distant parts, which hold the steps of K in turns
+    abreast: int  # panels stored side by side: 1, unless B was packed for a wider tile
+
+    @property
+    def packing(self) -> Packing:
+        return Packing(self.abreast * self.nr, self.streams)
 
     def heights(self, m: Dim) -> list[int]:
         """The tile heights to generate code for. Rows are spread evenly over the tiles, so 49
@@ -107,9 +120,16 @@ class _Guess(NamedTuple):
 
 
 def plan_blocking(
-    shape: GemmShape, weights: WeightTraits, target: Target, threads: int
+    shape: GemmShape,
+    weights: WeightTraits,
+    target: Target,
+    threads: int,
+    given: Packing | None = None,
 ) -> Blocking:
-    """Choose the register tile, then the K blocks, then the tasks, and last their order."""
+    """Choose the register tile, then the K blocks, then the tasks, and last their order.
+
+    A packing is `given` if another program holds B that way.
+    """
     guess = _Guess(
         batch=_about(shape.batch),
         m=_about(shape.m),
@@ -117,19 +137,20 @@ def plan_blocking(
         k=_about(shape.taps * shape.run),
         is_m_known=isinstance(shape.m, int),
     )
-    mr, nr = _register_tile(guess, weights, target)
+    mr, nr = _register_tile(guess, weights, target, given)
     is_one_tile = guess.is_m_known and guess.m <= mr
     may_be_long = not at_most(shape.taps * shape.run, LONG_K)
     kc, segments = _k_blocks(shape, weights, is_one_tile and not may_be_long)
+    if given and given.streams > 1 and not _can_use_streams(shape, kc):
+        kc, segments = _k_blocks(shape, weights, is_b_read_once=True)  # which leaves runs whole
     tiles, panels = _task_size(shape, mr, nr, kc * segments, weights, target, threads)
 
     # Each thread reads its own part of one operand, and all of the other. So share out a large B.
     is_b_large = guess.batch * guess.n * guess.k * weights.step_bytes > target.l2_bytes / 2
     tasks_share_b = is_b_large and (guess.n > guess.m / 4 or not guess.is_m_known)
     is_b_read_once = is_one_tile or not guess.is_m_known
-    has_streams = (
-        tasks_share_b and is_b_read_once and weights.allows_streams and _can_use_streams(shape, kc)
-    )
+    wants_streams = given.streams > 1 if given else tasks_share_b and is_b_read_once
+    has_streams = wants_streams and weights.allows_streams and _can_use_streams(shape, kc)
     return Blocking(
         mr=mr,
         nr=nr,
@@ -141,10 +162,13 @@ def plan_blocking(
         panels_per_task=as_argument(panels),
         tasks_share_b=tasks_share_b,
         streams=STREAMS if has_streams else 1,
+        abreast=given.width // nr if given else 1,
     )
 
 
-def _register_tile(guess: _Guess, weights: WeightTraits, target: Target) -> tuple[int, int]:
+def _register_tile(
+    guess: _Guess, weights: WeightTraits, target: Target, given: Packing | None
+) -> tuple[int, int]:
     """The mr and nr that cover the result in the fewest cycles."""
     rows = guess.m if guess.is_m_known else MANY_ROWS
 
@@ -161,7 +185,12 @@ def _register_tile(guess: _Guess, weights: WeightTraits, target: Target) -> tupl
         loads = (height(vectors) + B_LOAD_COST * vectors) / (height(vectors) * vectors)
         return round(tiles * time / rows, 1), loads
 
-    vectors = min((v for v in range(1, weights.max_vectors + 1) if height(v) > 0), key=cost)
+    def fits(vectors: int) -> bool:
+        """The tile fits the registers, and a given panel is a whole number of tiles wide."""
+        abreast, rest = divmod(given.width, vectors * target.lanes) if given else (1, 0)
+        return height(vectors) > 0 and rest == 0 and (abreast == 1 or weights.allows_wide_panels)
+
+    vectors = min(filter(fits, range(1, weights.max_vectors + 1)), key=cost)
     return height(vectors), vectors * target.lanes
 
 

@@ -3,6 +3,7 @@
     [batch][stream][panel][step of K][nr columns][the elements of K in one step]
 
 A panel is padded with zeros to nr columns and to whole steps, so the micro-kernel needs no mask.
+If B is shared with a program whose tile is wider, several panels lie abreast in each step.
 Packing is an ordinary reorder kernel. If B is constant, `compiler/constants.py` runs it once.
 """
 
@@ -13,7 +14,7 @@ from opweld.formula.expr import Constant, Expr, Load
 from opweld.formula.field import stored
 from opweld.kernels.codegen.plan import Store
 from opweld.kernels.context import PlanContext
-from opweld.kernels.gemm.blocking import Blocking
+from opweld.kernels.gemm.blocking import Packing
 from opweld.kernels.loopnest.kernel import plan_loop_nest
 from opweld.tensor.dims import Dim, Index, Shape, ceil_div, product
 from opweld.tensor.dtypes import DType
@@ -26,20 +27,20 @@ class PackedB:
     """Sizes count the elements of `start.stored`."""
 
     start: Load  # the first panel of one batch
-    step: int  # of one panel, for one step of K
-    panel_size: Dim  # in each stream
+    step: int  # of the panels that lie abreast, for one step of K
+    panel_size: Dim  # of those panels, in each stream
     dtype: DType  # of the weights, which `start` may hold two to a byte
 
 
 def pack_panels(
-    b: TensorView, batch_axes: int, depth: int, blocking: Blocking, context: PlanContext
+    b: TensorView, batch_axes: int, depth: int, packing: Packing, context: PlanContext
 ) -> TensorView:
     """B, whose axes are (*batch, *summed, column), with `depth` elements of K in each step."""
-    column = b.layout.rank - 1
-    if blocking.streams > 1:
-        return context.reordered(b, _in_streams(b.shape, b.dtype, blocking, depth))
+    column, width = b.layout.rank - 1, packing.width
+    if packing.streams > 1:
+        return context.reordered(b, _in_streams(b.shape, b.dtype, packing, depth))
     order = [*range(batch_axes), column, *range(batch_axes, column)]
-    blocks = [(blocking.nr, column), (depth, column - 1)] if depth > 1 else [(blocking.nr, column)]
+    blocks = [(width, column), (depth, column - 1)] if depth > 1 else [(width, column)]
     return context.reordered(b, Layout.dense(b.shape, b.dtype, order, blocks))
 
 
@@ -48,11 +49,11 @@ def batch_start(panels: TensorView, batch: Sequence[Index]) -> Dim:
     return panels.layout.locate((*batch, *[0] * (panels.layout.rank - len(batch))))
 
 
-def _in_streams(shape: Shape, dtype: DType, blocking: Blocking, depth: int) -> Layout:
+def _in_streams(shape: Shape, dtype: DType, packing: Packing, depth: int) -> Layout:
     """Each stream is laid out as the whole would be, but holds only every n-th step of K."""
     *batch, k, n = shape
-    steps, panels = ceil_div(k, blocking.streams * depth), ceil_div(n, blocking.nr)
-    extents = (*batch, blocking.streams, panels, steps, blocking.nr, depth)
+    steps, panels = ceil_div(k, packing.streams * depth), ceil_div(n, packing.width)
+    extents = (*batch, packing.streams, panels, steps, packing.width, depth)
     strides = [product(extents[axis + 1 :]) for axis in range(len(extents))]
     *outer, stream, panel, step, lane, member = map(Factor, extents, strides)
     axes = [*([factor] for factor in outer), [step, stream, member], [panel, lane]]

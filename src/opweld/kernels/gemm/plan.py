@@ -3,11 +3,12 @@
 from collections.abc import Sequence
 
 from opweld.formula.expr import Load, as_load
+from opweld.ir.graph import Value
 from opweld.jit.target import Target
 from opweld.kernels.codegen.plan import Store
 from opweld.kernels.context import PlanContext
 from opweld.kernels.epilogue import Epilogue
-from opweld.kernels.gemm.blocking import GemmShape, plan_blocking
+from opweld.kernels.gemm.blocking import Blocking, GemmShape, WeightTraits, plan_blocking
 from opweld.kernels.gemm.formats.floats import Bf16Format, FloatFormat
 from opweld.kernels.gemm.formats.int8 import Int8Format
 from opweld.kernels.gemm.formats.int8_saturating import SaturatingInt8Format
@@ -52,13 +53,20 @@ def plan_contraction(
     if format is None:
         return plan_naive(spec, a, b, epilogue, context)
     prepared = format.prepare(spec, a, b, context)
-    return plan_gemm(prepared, format, epilogue(prepared.result), context)
+    return plan_gemm(prepared, b.value, format, epilogue(prepared.result), context)
 
 
 def plan_gemm(
-    gemm: PreparedGemm, format: WeightFormat, stores: Sequence[Store], context: PlanContext
+    gemm: PreparedGemm,
+    weights: Value,
+    format: WeightFormat,
+    stores: Sequence[Store],
+    context: PlanContext,
 ) -> Gemm:
-    """Sort the indices into batch, M, N and K, choose the blocking, and pack B."""
+    """Sort the indices into batch, M, N and K, choose the blocking, and pack B.
+
+    `weights` is the value that B was made from.
+    """
     # An outer index that B varies with is a batch. The others share one B, and so are rows.
     batch = _batch_indices(gemm)
     rows = [index for index in gemm.outer if index not in batch]
@@ -86,17 +94,28 @@ def plan_gemm(
         run=run.extent,
         is_k_one_axis=len(gemm.summed) == 1,
     )
-    blocking = plan_blocking(shape, format.traits(gemm.b.dtype), context.target, context.threads)
     space = GemmSpace(
         batch=batch,
         rows=tuple(rows),
         column=gemm.column,
         taps=tuple(taps),
         run=run,
-        blocking=blocking,
+        blocking=_blocking(shape, weights, format.traits(gemm.b.dtype), context),
     )
     b, format = format.pack(_without_rows(gemm, batch), b_parameters, space, context)
     return Gemm(space=space, a=as_load(merged_a), b=b, format=format, stores=addresses.stores)
+
+
+def _blocking(
+    shape: GemmShape, weights: Value, traits: WeightTraits, context: PlanContext
+) -> Blocking:
+    """The best blocking, or the best for the panels in which an earlier program has the weights."""
+    best = plan_blocking(shape, traits, context.target, context.threads)
+    question = shape.n, shape.taps * shape.run, traits, context.target
+    packing = context.weight_layouts.choose(weights, question, best.packing)
+    if packing == best.packing:
+        return best
+    return plan_blocking(shape, traits, context.target, context.threads, packing)
 
 
 def _batch_indices(gemm: PreparedGemm) -> tuple[Index, ...]:

@@ -147,24 +147,28 @@ class GemmTask:
 
     def b_panel(self, panel: Int, segment: KSegment) -> Strip:
         """One segment of a packed panel."""
-        b, streams = self._b, self.blocking.streams
-        start = self.scope.pointer(b.start) + panel * self.size(b.panel_size)
-        start += segment.first // streams * b.step
+        b, streams, abreast = self._b, self.blocking.streams, self.blocking.abreast
+        stored, beside = unflatten(panel, [None, abreast])
+        start = self.scope.pointer(b.start) + stored * self.size(b.panel_size)
+        start += segment.first // streams * b.step + beside * (b.step // abreast)
         return Strip([start + self.size(self._stream_size * i) for i in range(streams)], b.step)
 
-    def prefetcher(self, b: Strip, steps: Int, row_tile: Val) -> Prefetcher | None:
+    def prefetcher(self, b: Strip, steps: Int, tile: TileAt) -> Prefetcher | None:
         """Each row tile prefetches its share of the panel that the next task will need here.
 
         A lone row tile reads B too fast for that, and is better left to the CPU's own prefetcher.
         """
-        tiles, streams = self.space.tiles, self.blocking.streams
+        tiles, streams, abreast = self.space.tiles, self.blocking.streams, self.blocking.abreast
         if not self.blocking.tasks_share_b or tiles == 1:
             return None
         step_bytes = self._b.step * self._b.start.stored.bits // 8
-        sharers = maximum(tiles // streams, 1)  # of each stream
+        sharers = maximum(tiles // streams, 1) * abreast  # of each stream
         pace = ceil_div(step_bytes, sharers * streams) * minimum(tiles - 1, 1)  # bytes a step
-        ahead = b.starts[0] + (self.panels[1] - self.panels[0]) * self.size(self._b.panel_size)
-        part, stream = unflatten(row_tile, [None, streams])
+        stored = (self.panels[1] - self.panels[0] + (abreast - 1)) // abreast
+        ahead = b.starts[0] + stored * self.size(self._b.panel_size)
+        part, stream = unflatten(tile.row_tile, [None, streams])
+        if abreast > 1:
+            part = part * abreast + tile.panel % abreast
         if streams > 1:
             ahead += stream * self.size(self._stream_size)
         share = ahead.cast(u8) + part * steps * self.size(pace)
@@ -178,4 +182,4 @@ class GemmTask:
 
     @cached_property
     def _stream_size(self) -> Dim:
-        return self.space.panels * self._b.panel_size
+        return ceil_div(self.space.panels, self.blocking.abreast) * self._b.panel_size

@@ -12,7 +12,8 @@ A new format is one such file, and its name in `plan.FORMATS`.
 - The tile that `accumulate` is given has the type `dot.sum_type`, which must be 32 bits wide. A
   format may sum each segment in a `Tile` of its own, with another `Dot`, and add that in scaled.
 - Weights that are not whole elements in memory are read through a subclass of `Strip`.
-- If `pack` ignores `blocking.streams`, `traits` must forbid streams.
+- If `pack` ignores `blocking.streams`, `traits` must forbid streams, and likewise wide panels if it
+  ignores `blocking.abreast`.
 """
 
 from __future__ import annotations
@@ -92,7 +93,9 @@ class WeightFormat:
 
     def traits(self, b_type: DType) -> WeightTraits:
         step_bytes = self.dot.depth * b_type.bits / 8
-        return WeightTraits(step_bytes=step_bytes, spare_registers=self.dot.spare)
+        return WeightTraits(
+            step_bytes=step_bytes, spare_registers=self.dot.spare, allows_wide_panels=True
+        )
 
     def pack(
         self, b: TensorView, parameters: Sequence[Expr], space: GemmSpace, context: PlanContext
@@ -101,10 +104,11 @@ class WeightFormat:
 
         The format comes back too, holding any tables of its own that `accumulate` will read.
         """
-        panels = pack_panels(b, len(space.batch), self.dot.depth, space.blocking, context)
+        packing = space.blocking.packing
+        panels = pack_panels(b, len(space.batch), self.dot.depth, packing, context)
         start = Load.plain(panels.buffer, panels.dtype, batch_start(panels, space.batch))
-        step = space.blocking.nr * self.dot.depth
-        panel_size = ceil_div(space.k_steps, space.blocking.streams) * step
+        step = packing.width * self.dot.depth
+        panel_size = ceil_div(space.k_steps, packing.streams) * step
         return PackedB(start=start, step=step, panel_size=panel_size, dtype=b.dtype), self
 
     def scratch_bytes(self, space: GemmSpace) -> Dim:
@@ -134,4 +138,4 @@ class WeightFormat:
         self, task: GemmTask, tile: TileAt, sums: Tile, a: Strip, segment: KSegment
     ) -> None:
         b = task.b_panel(tile.panel, segment)
-        sums.add_products(a, b, segment.steps, task.prefetcher(b, segment.steps, tile.row_tile))
+        sums.add_products(a, b, segment.steps, task.prefetcher(b, segment.steps, tile))

@@ -143,7 +143,7 @@ def pack_int4(b: TensorView, space: GemmSpace, context: PlanContext) -> PackedB:
     """Each column has `NIBBLES` consecutive elements of K in a 32-bit word. The codes are first
     laid out as bytes, and then joined two to a byte."""
     as_bytes = b.viewed(Layout(b.shape, u8, strides=b.layout.strides, offset=b.layout.offset))
-    panels = pack_panels(as_bytes, len(space.batch), NIBBLES, space.blocking, context)
+    panels = pack_panels(as_bytes, len(space.batch), NIBBLES, space.blocking.packing, context)
     count = Argument(product(panels.layout.padded_shape) // 2)
     pairs = stored(panels.viewed(Layout([count], u16)))
     joined = TensorView.temporary(Layout([count.value], u8)).viewed(Layout([count], u8))
@@ -231,7 +231,7 @@ class _LargeM(_Path):
     def accumulate_segment(
         self, task: GemmTask, tile: TileAt, sums: Tile, a: Strip, segment: KSegment
     ) -> None:
-        prefetch = task.prefetcher(task.b_panel(tile.panel, segment), segment.steps, tile.row_tile)
+        prefetch = task.prefetcher(task.b_panel(tile.panel, segment), segment.steps, tile)
         b = Strip([self._block(task, tile.panel, segment)], task.blocking.nr)
         sums.add_products(a, b, segment.steps, prefetch)
 
