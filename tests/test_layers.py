@@ -17,7 +17,7 @@ LAYERS = {
     "runtime": """limits arrays output_pool size_program executable timeline scheduler thread_pool
         executor frame fingerprint kernel arena link schedule""",
     "kernels": """common codegen loopnest reorder weight_layouts context region generic views
-        epilogue microkernel gemm conv attention sequential dispatch""",
+        epilogue microkernel gemm conv attention sequential fft dispatch""",
     "kernels.codegen": "plan shuffles primitives scope memory reductions emitter",
     "kernels.loopnest": "space schedule boundary prefetch row_cache kernel split_reductions *",
     "kernels.reorder": "boxes tiling shuffles convert kernel plan int4 standalone",
@@ -26,6 +26,7 @@ LAYERS = {
     "kernels.conv": "spec depthwise winograd_transform winograd plan *",
     "kernels.attention": "masks kv_operand flash analysis plan",
     "kernels.sequential": "kernel *",
+    "kernels.fft": "roots stockham factors plan",
     "passes": "support *",
 }
 FORBIDDEN = [("match", "ops"), ("runtime", "ir"), ("runtime", "ops")]

@@ -5,6 +5,7 @@ from opweld.kernels.context import PlanContext
 from opweld.kernels.conv.backward_weights import plan_backward_weights
 from opweld.kernels.conv.forward import plan_convolution
 from opweld.kernels.conv.transposed import plan_transposed
+from opweld.kernels.fft.plan import plan_fft
 from opweld.kernels.gemm.matmul import plan_matmul
 from opweld.kernels.generic import plan_generic
 from opweld.kernels.region import Region
@@ -42,6 +43,7 @@ PLANNERS = (
     plan_binary_search,
     plan_merge_sort,
     plan_suppression,
+    plan_fft,
 )
 
 

@@ -25,6 +25,7 @@ from opweld.ops.binary import Add, Binary, Maximum, Minimum, Multiply, Select, S
 from opweld.ops.cast import Cast, Reorder
 from opweld.ops.channels import BiasAdd
 from opweld.ops.convolution import Convolution
+from opweld.ops.fourier import DFT, SlidingFrames
 from opweld.ops.indexing import Gather
 from opweld.ops.interpolation import Interpolate
 from opweld.ops.matmul import MatMul
@@ -157,6 +158,12 @@ def reduction() -> list[Pattern]:
         having(Reduction).where(c.reduces_rows) >> rows >> producers(Pointwise, Gather),
         having(Reduction) >> post_ops >> producers(Pointwise, Gather),
     ]
+
+
+@define(Tier.ANCHORED)
+def short_time_fourier() -> Pattern:
+    """The frames overlap, so they are read from the signal and never stored."""
+    return having(SlidingFrames) >> having(DFT)
 
 
 @define(Tier.ANCHORED)

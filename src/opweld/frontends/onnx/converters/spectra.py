@@ -1,15 +1,19 @@
-"""ONNX's Fourier transforms, as matrix products. That suits the short frames of speech models."""
+"""ONNX's Fourier transforms."""
 
 import numpy as np
 
 from opweld import ops
 from opweld.errors import require
-from opweld.frontends.decompositions.tensors import axis_of, iota, narrow, unsqueeze
+from opweld.frontends.decompositions.tensors import axis_of, cast, narrow, unsqueeze, widened
 from opweld.frontends.onnx.context import NodeContext, converts
 from opweld.ir.graph import Value
-from opweld.tensor.shapes import may_fit
+from opweld.ops.fourier import DFT
+from opweld.tensor.dims import minimum, static
+from opweld.tensor.dtypes import f32
 
-LONGEST = 4096  # the matrix grows with the square of the length, and is 256 MB by here
+# Up to this length a product with a matrix is faster than an FFT. It does more arithmetic, but all
+# of it in fused multiply-adds, and it does not have to transpose the rows into lanes and back.
+LONGEST_PRODUCT = 64
 
 
 @converts("DFT")
@@ -19,44 +23,33 @@ def dft(context: NodeContext) -> Value:
         context.number(2, context.attribute("axis", -2 if context.opset >= 20 else 1)), x.rank
     )
     require(axis < x.rank - 1, "its axis cannot be the last, which holds each number's parts")
+    context.fixed(x.shape[-1])
     order = [*(a for a in range(x.rank - 1) if a != axis), axis, x.rank - 1]
-    given = context.fixed(x.shape[axis])
-    length = context.number(1, 2 * (given - 1) if inverse and onesided else given)
-    result = _transformed(context, x.transpose(*order), length, inverse, onesided)
-    return result.transpose(*map(order.index, range(x.rank)))
+    length = context.size(1, 2 * (x.shape[axis] - 1) if inverse and onesided else x.shape[axis])
+    op = DFT(length=length, inverse=inverse, onesided=onesided)
+    return _transformed(op, x.transpose(*order)).transpose(*map(order.index, range(x.rank)))
 
 
 @converts("STFT")
 def stft(context: NodeContext) -> Value:
     x = context[0] if context.ranked(0, 2, 3).rank == 3 else unsqueeze(context[0], 2)
-    step = context.number(1)
-    length = context.number(3) if context.has(3) else context.fixed(context.ranked(2, 1).shape[0])
-    require(step > 0 and may_fit(length, x.shape[1]), f"no frame of {length} fits {x.type}")
-    starts = iota((x.shape[1] - length) // step + 1, 1) * step
-    frames = ops.Gather(axis=1)(x, starts + iota(length))
-    frames = frames * unsqueeze(context[2], 1) if context.has(2) else frames
-    return _transformed(context, frames, length, False, context.flag("onesided", True))
+    context.fixed(x.shape[-1])
+    window = [widened(context.ranked(2, 1))] if context.has(2) else []
+    length = context.size(3, window[0].shape[0] if window else x.shape[1])
+    frames = ops.SlidingFrames(length=length, step=context.size(1))(widened(x), *window)
+    op = DFT(length=length, onesided=context.flag("onesided", True))
+    return cast(_transformed(op, frames), x.dtype)
 
 
-def _transformed(
-    context: NodeContext, x: Value, length: int, inverse: bool, onesided: bool
-) -> Value:
-    """Of [..., samples, parts], where the parts are real and, if there are two, imaginary."""
-    if not 0 < length <= LONGEST:
-        context.refuse(
-            f"its length is {length}; only transforms up to {LONGEST} long are supported"
-        )
-    half, parts = length // 2 + 1, context.fixed(x.shape[-1])
-    require(parts in (1, 2), f"the last axis is {parts} long; a number has 1 or 2 parts")
-    samples = min(context.fixed(x.shape[-2]), half if inverse and onesided else length)
-    bins = half if onesided and not inverse else length
-    turns = np.outer(np.arange(samples), np.arange(bins)) % length / length
-    roots = np.exp(2j * np.pi * turns) / length if inverse else np.exp(-2j * np.pi * turns)
-    if inverse and onesided:  # the bins that are left out mirror these
-        roots[1 : (length + 1) // 2] *= 2
-    rows = np.stack([roots, 1j * roots][:parts], 1)
-    matrix = np.stack([rows.real, rows.imag][: 1 if inverse and onesided else 2], -1)
-    flat = narrow(x, -2, 0, samples).reshape(*x.shape[:-2], samples * parts)
-    columns = matrix.reshape(samples * parts, bins * matrix.shape[-1])
-    product = flat @ columns.astype(x.dtype.numpy)
-    return product.reshape(*x.shape[:-2], *matrix.shape[2:])
+def _transformed(op: DFT, x: Value) -> Value:
+    """Of [..., samples, parts]. The matrix of a short transform is that of the unit impulses."""
+    op.infer([x.type])
+    *rows, given, parts = x.shape
+    samples = minimum(given, op.length)
+    is_short = isinstance(op.length, int) and op.length <= LONGEST_PRODUCT
+    if not (is_short and isinstance(samples, int) and samples and x.dtype.wide is f32):
+        return op(x)
+    depth = static(samples * parts)
+    matrix = op.reference(np.eye(depth).reshape(depth, samples, -1)).reshape(depth, -1)
+    flat = widened(narrow(x, -2, 0, samples).reshape(*rows, depth))
+    return cast(flat @ matrix.astype(np.float32), x.dtype).reshape(*rows, *op.result_shape)

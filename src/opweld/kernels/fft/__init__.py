@@ -1,0 +1,1 @@
+"""Fast Fourier transforms of any length."""
