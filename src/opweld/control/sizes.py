@@ -142,7 +142,7 @@ def _moved(node: Node, items_of: Callable[[Value], Array]) -> Array:
 
 
 def _read(builder: BlockBuilder, value: Value) -> Array:
-    items = _constant_parts(value, {}).flatten()
+    items = constant_parts(value).flatten()
     unknown = [at for at, item in enumerate(items) if item is None]
     nonnegative = value.dtype.limits[0] == 0 or ("nonnegative", value) in builder.memo
     if unknown:
@@ -151,8 +151,12 @@ def _read(builder: BlockBuilder, value: Value) -> Array:
     return items.reshape(tuple(map(static, value.shape)))
 
 
-def _constant_parts(value: Value, seen: dict[Value, Array]) -> Array:
+def constant_parts(value: Value) -> Array:
     """The elements that are the same in every run, of any number type, and None for the others."""
+    return _constant_parts(value, {})
+
+
+def _constant_parts(value: Value, seen: dict[Value, Array]) -> Array:
     if value.constant is not None:
         return _objects(value.constant.astype(value.dtype.wide.numpy))
     if value not in seen:

@@ -20,12 +20,16 @@ Rounding: TypeAlias = Literal["floor", "ceil", "round_prefer_floor", "round_pref
 _TIE = 1e-6
 
 
+def as_f32(scalar: float | Value) -> Value:
+    return cast(scalar, f32) if isinstance(scalar, Value) else number(scalar, f32)
+
+
 def source_positions(
     transform: str,
     size: Dim,
     count: Dim,
-    scale: float | None = None,
-    region: tuple[float, float] = (0.0, 1.0),
+    scale: float | Value | None = None,
+    region: tuple[float | Value, float | Value] = (0.0, 1.0),
 ) -> Value:
     """Where each of `count` outputs lies among `size` inputs, under ONNX's names for the rules.
 
@@ -33,7 +37,7 @@ def source_positions(
     rounded, so exact arithmetic would put a position just short of the element that is meant.
     """
     x, old, new = iota(count, dtype=f32), number(size, f32), number(count, f32)
-    factor = new / old if scale is None else number(scale, f32)
+    factor = new / old if scale is None else as_f32(scale)
     several = ops.Less()(1, new)
     match transform:
         case "asymmetric":
@@ -50,7 +54,7 @@ def source_positions(
         case "align_corners":
             positions = ops.Select()(several, x * (old - 1) / (new - 1), number(0, f32))
         case "tf_crop_and_resize":
-            start, end = (number(bound, f32) for bound in region)
+            start, end = map(as_f32, region)
             spread = start * (old - 1) + x * (end - start) * (old - 1) / (new - 1)
             positions = ops.Select()(several, spread, 0.5 * (start + end) * (old - 1))
         case _:

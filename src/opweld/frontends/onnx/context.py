@@ -9,9 +9,10 @@ from typing import Any, NoReturn, Protocol, TypeAlias, TypeVar
 import numpy as np
 
 from opweld.control.builder import BlockBuilder
-from opweld.control.sizes import one_size, sizes_in
+from opweld.control.sizes import constant_parts, is_short, one_size, sizes_in
 from opweld.control.statements import DrawKey
 from opweld.errors import InvalidError, UnsupportedError, require
+from opweld.frontends.decompositions.tensors import pick
 from opweld.frontends.onnx.symbolic import Symbolic, Tensor, Undecided, are_sizes, as_value
 from opweld.ir.containers import Container
 from opweld.ir.graph import TensorType, Value
@@ -158,6 +159,18 @@ class NodeContext:
             computed = self[index] if any(map(is_computed, found)) else None
             raise Undecided(f"input {index} must be known while compiling", computed)
         return found
+
+    def floats(self, index: int) -> list[float | Value]:
+        """A short list, each entry a number if it is the same in every run, and else a scalar."""
+        flat = self[index].reshape(self.fixed(self[index].type.size))
+        require(is_short(flat.type), f"input {index} is {flat.type}, far too long")
+        parts = enumerate(constant_parts(flat))
+        return [pick(flat, 0, at) if part is None else float(part) for at, part in parts]
+
+    def float_of(self, scalar: Value) -> float | Value:
+        """The number, if it is the same in every run."""
+        part = constant_parts(scalar).item()
+        return scalar if part is None else float(part)
 
     def size(self, index: int, default: Any = _ABSENT) -> Dim:
         """An input that holds one number."""

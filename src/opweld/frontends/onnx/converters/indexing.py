@@ -1,6 +1,7 @@
 """ONNX's gathers, scatters and other ops that go by position."""
 
 from opweld import ops
+from opweld.control.sizes import one_size
 from opweld.errors import require
 from opweld.frontends.decompositions.scatter_mean import scatter_mean
 from opweld.frontends.decompositions.tensors import (
@@ -93,10 +94,13 @@ def reverse_sequence(context: NodeContext) -> Value:
 
 @converts("OneHot")
 def one_hot(context: NodeContext) -> Value:
-    indices, depth = cast(context[0], s64), context.size(1)
+    is_computed = context[1].dtype.is_float and context[1].constant is None
+    depth = one_size(context.builder, cast(context[1], s64)) if is_computed else context.size(1)
     if isinstance(depth, float):
         require(0 < depth < 2**63, f"depth is {depth}; it must be a count")
         depth = int(depth)
+    require(may_fit(0, depth), f"depth is {depth}; it must be a count")
+    indices = cast(context[0], s64)
     axis = axis_of(context.attribute("axis", -1), indices.rank + 1)
     if context.opset >= 11:
         indices = ops.Select()(ops.Less()(indices, 0), indices + number(depth), indices)

@@ -4,7 +4,7 @@ import itertools
 import math
 from fractions import Fraction
 from functools import reduce
-from typing import get_args
+from typing import TypeAlias, get_args
 
 import numpy as np
 
@@ -13,17 +13,22 @@ from opweld.errors import require
 from opweld.frontends.decompositions import resize
 from opweld.frontends.decompositions.tensors import axis_of, cast, iota, number, pick
 from opweld.frontends.onnx.context import NodeContext, converts
+from opweld.frontends.onnx.symbolic import Undecided
 from opweld.ir.graph import Value
 from opweld.tensor.dims import Dim, product
 from opweld.tensor.dtypes import f32, f64, s64
-from opweld.tensor.shapes import show
+from opweld.tensor.shapes import MOST_BYTES, may_fit, show
 
-# A scale such as 2 or 0.25 multiplies a symbolic size exactly. Others round, so need the number.
+# A scale such as 2 or 0.25 multiplies a symbolic size exactly. Others round, in a kernel.
 _SIMPLE_DENOMINATOR = 64
-_POLICIES = {"stretch": None, "not_larger": min, "not_smaller": max}
+_POLICIES = {"not_larger": ops.Minimum, "not_smaller": ops.Maximum}
 _TAPS = {"nearest": [0], "linear": [0, 1], "cubic": [-1, 0, 1, 2]}
 _MODES = {mode: mode for mode in _TAPS} | {"bilinear": "linear", "bicubic": "cubic"}
 _MOST_TAPS = 64  # cubic in three dimensions; each is a gather of its own
+
+
+# An axis's scale: a number, an f32 that the program computes, or None for the ratio of the sizes.
+Scale: TypeAlias = float | Value | None
 
 
 @converts("Resize", "Upsample")
@@ -33,8 +38,8 @@ def resize_(context: NodeContext) -> Value:
     usual = "asymmetric" if context.opset < 11 else "half_pixel"
     transform = context.attribute("coordinate_transformation_mode", usual)
     crops = transform == "tf_crop_and_resize"
-    roi = context.sizes(1) if crops else [0.0] * len(axes) + [1.0] * len(axes)
-    require(len(roi) == 2 * len(axes), f"roi is {show(roi)}; it needs two numbers for each axis")
+    roi = context.floats(1) if crops else [0.0] * len(axes) + [1.0] * len(axes)
+    require(len(roi) == 2 * len(axes), f"roi has {len(roi)} numbers; it needs two for each axis")
     sizes = [x.shape[axis] for axis in axes]
     targets = _targets(context, sizes)
     # As in ONNX Runtime, scales that change no size leave the input as it is. With
@@ -44,7 +49,7 @@ def resize_(context: NodeContext) -> Value:
         size, region = x.shape[axis], (roi[i], roi[i + len(axes)])
         if count == size and scale in (None, 1) and region == (0, 1):
             continue
-        positions = resize.source_positions(transform, size, count, scale, region)  # type: ignore[arg-type]
+        positions = resize.source_positions(transform, size, count, scale, region)
         conditions = [kept[i]] if scale is None or context.flag("antialias") else kept
         if not crops and all(conditions):
             copies = reduce(ops.And(), filter(None, conditions))
@@ -58,60 +63,70 @@ def resize_(context: NodeContext) -> Value:
     return x
 
 
-def _keeps_size(size: Dim, count: Dim, scale: float | None) -> Value | None:
+def _keeps_size(size: Dim, count: Dim, scale: Scale) -> Value | None:
     """Whether an axis keeps its size, or None if it cannot."""
     differs = isinstance(gap := count - size, int) and gap != 0
-    if differs or (scale is not None and not 1 <= scale < 2 and gap != 0):
+    if differs or (isinstance(scale, float) and not 1 <= scale < 2 and gap != 0):
         return None
     return ops.Equal()(number(count), number(size))
 
 
-def _targets(context: NodeContext, sizes: list[Dim]) -> list[tuple[Dim, float | None]]:
-    """Each axis's new size, and its scale unless that is the ratio of the sizes."""
+def _targets(context: NodeContext, sizes: list[Dim]) -> list[tuple[Dim, Scale]]:
+    """Each axis's new size, and its scale."""
     if context.has(3) and context.tensor(3).type.size != 0:
         counts = context.sizes(3)
-        policy = context.choice("keep_aspect_ratio_policy", _POLICIES, "stretch")
+        policy = context.word("keep_aspect_ratio_policy", ("stretch", *_POLICIES), "stretch")
         require(len(counts) == len(sizes), f"sizes {show(counts)} do not suit {show(sizes)}")
-        if policy is None:
+        if policy == "stretch":
             return [(count, None) for count in counts]
-        require(sizes and 0 not in sizes, f"{show(sizes)} has no aspect ratio to keep")
-        ratios = [
-            context.fixed(new) / context.fixed(old) for new, old in zip(counts, sizes, strict=True)
-        ]
-        ratio = float(np.float32(policy(ratios)))
-        return [(int(_product(context.fixed(size), ratio) + 0.5), ratio) for size in sizes]
-    scales = [float(s) for s in context.ints(1 if context.opset < 11 else 2, "scales")]
-    valid = len(scales) == len(sizes) and all(0 < scale < math.inf for scale in scales)
-    require(valid, f"scales are {show(scales)}; {show(sizes)} needs a positive one for each axis")
-    return [
-        (_scaled(context, size, scale), scale) for size, scale in zip(sizes, scales, strict=True)
-    ]
+        has_ratio = sizes and all(may_fit(1, size) for size in sizes)
+        require(has_ratio, f"{show(sizes)} has no aspect ratio to keep")
+        pairs = zip(counts, sizes, strict=True)
+        ratios = (number(new, f32) / number(old, f32) for new, old in pairs)
+        ratio = context.float_of(reduce(_POLICIES[policy](), ratios))
+        return [(_scaled(context, size, ratio, rounds=True), ratio) for size in sizes]
+    index = 1 if context.opset < 11 else 2
+    scales = context.floats(index) if context.has(index) else context.attribute("scales")
+    rule = f"{show(sizes)} needs a positive scale for each axis"
+    require(len(scales) == len(sizes), f"it has {len(scales)} scales; {rule}")
+    scales = [_positive(scale, rule) for scale in scales]
+    return [(_scaled(context, n, scale), scale) for n, scale in zip(sizes, scales, strict=True)]
 
 
-def _scaled(context: NodeContext, size: Dim, scale: float) -> Dim:
-    ratio = Fraction(scale)
-    if ratio.denominator <= _SIMPLE_DENOMINATOR:
-        return size * ratio.numerator // ratio.denominator
-    return int(_product(context.fixed(size), scale))
+def _positive(scale: float | Value, rule: str) -> float | Value:
+    if not isinstance(scale, Value):
+        require(0 < scale < math.inf, f"a scale is {scale}; {rule}")
+        return float(scale)
+    valid = ops.And()(ops.Less()(0, scale), ops.Less()(scale, math.inf))
+    return ops.Checked(rule="each scale of Resize must be positive and finite")(scale, valid)
 
 
-def _product(size: int, scale: float) -> float:
+def _scaled(context: NodeContext, size: Dim, scale: float | Value, rounds: bool = False) -> Dim:
     """ONNX Runtime scales a size in f32."""
-    return float(np.float32(scale) * np.float32(size))
+    if not isinstance(scale, Value):
+        ratio = Fraction(scale)
+        if ratio.denominator <= _SIMPLE_DENOMINATOR and not rounds:
+            return size * ratio.numerator // ratio.denominator
+        if isinstance(size, int):
+            return int(float(np.float32(scale) * np.float32(size)) + rounds / 2)
+    scaled = cast(number(size, f32) * scale, f64) + rounds / 2
+    return context.extent(cast(ops.Minimum()(ops.Maximum()(scaled, 0), MOST_BYTES), s64))
 
 
-def _resampled(
-    context: NodeContext, x: Value, axis: int, positions: Value, scale: float | None
-) -> Value:
+def _resampled(context: NodeContext, x: Value, axis: int, positions: Value, scale: Scale) -> Value:
     mode = context.choice("mode", _MODES, "nearest")
     if mode == "nearest":
-        older = "ceil" if scale is not None and scale < 1 else "floor"
-        usual = older if context.opset < 11 else "round_prefer_floor"
+        usual = "floor" if context.opset < 11 else "round_prefer_floor"
         rounding = context.word("nearest_mode", get_args(resize.Rounding), usual)
+        if context.opset < 11 and scale is not None:  # those round up when they shrink
+            shrinks = ops.Less()(resize.as_f32(scale), 1)
+            positions = ops.Select()(shrinks, ops.Ceil()(positions), positions)
         return resize.nearest(x, axis, positions, rounding)
     cubic = context.attribute("cubic_coeff_a", -0.75) if mode == "cubic" else None
     stretch = 1.0
     if context.flag("antialias") and 0 not in (positions.shape[0], x.shape[axis]):
+        if isinstance(scale, Value):
+            raise Undecided("with antialias, its scales must be known while compiling", scale)
         scale = scale or context.fixed(positions.shape[0]) / context.fixed(x.shape[axis])
         stretch = max(1 / scale, 1.0)
     return resize.interpolate(x, axis, positions, cubic, stretch, context.flag("exclude_outside"))
