@@ -3,6 +3,7 @@
 A model may be followed by the arguments of its inputs: `minilm:8,512` is 8 sentences of 512 tokens.
 """
 
+from benchmarks.applications import APPLICATIONS
 from benchmarks.engines import relative_error, runners, take_turns
 from benchmarks.models import MODELS
 from benchmarks.tables import parse_spec, tabulate
@@ -19,7 +20,8 @@ Peak memory is in the same order."""
 
 def race(spec, threads, turns):
     name, arguments = parse_spec(spec)
-    with runners(MODELS[name].path(), MODELS[name].inputs(*arguments), threads) as start:
+    model = (MODELS | APPLICATIONS)[name]
+    with runners(model.path(), model.inputs(*arguments), threads) as start:
         ours, warm = start("opweld"), start("opweld")
         sides = [ours, *map(start, PEERS)]
         take_turns(sides, turns)
@@ -33,4 +35,4 @@ def race(spec, threads, turns):
 
 
 if __name__ == "__main__":
-    tabulate(race, MODELS, __doc__, HEADING, LEGEND)
+    tabulate(race, MODELS, __doc__, HEADING, LEGEND, others=APPLICATIONS)

@@ -13,16 +13,18 @@ def parse_spec(spec):
     return name, [int(number) for number in arguments.split(",") if number]
 
 
-def tabulate(race, models, description, heading, legend):
-    """`race(spec, threads, turns)` gives a speed-up and the cells of a row."""
+def tabulate(race, models, description, heading, legend, others=()):
+    """`race(spec, threads, turns)` gives a speed-up and the cells of a row. `others` are raced
+    only if they are asked for."""
+    known = [*models, *others]
     parser = argparse.ArgumentParser(description=description)
-    parser.add_argument("models", nargs="*", default=list(models), help=", ".join(models))
+    parser.add_argument("models", nargs="*", default=list(models), help=", ".join(known))
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--turns", type=int, default=8)
     args = parser.parse_args()
     for name, _ in map(parse_spec, args.models):
-        if name not in models:
-            parser.error(f"there is no model {name!r}; choose from {', '.join(models)}")
+        if name not in known:
+            parser.error(f"there is no model {name!r}; choose from {', '.join(known)}")
     peak = f"FMA peak {fma_peak(1) / 1e9:.0f} GFLOP/s a core"
     print(f"{host().cpu} ({host().isa}), {args.threads} threads, {peak}\n\n{heading}")
     ratios = []

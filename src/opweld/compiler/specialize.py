@@ -99,7 +99,9 @@ class Specialization:
             symbols = [a for a in atoms_of(rule.left - rule.right) if isinstance(a, Symbol)]
             pins = {s.name: failure.sizes[s] for s in symbols if isinstance(s, Computed)}
             if rule.pin:
-                pins = {rule.pin: resolve(rule.left, failure.sizes.__getitem__)}
+                pins = {
+                    rule.pin: resolve(rule.left, failure.sizes.__getitem__) if rule.exact else 0
+                }
             elif len(pins) < len(symbols):
                 more = replace(more, shapes=shapes)
             if pins.keys() & self.pins.keys():

@@ -12,8 +12,10 @@ from opweld.control.sequences import KnownSequence, OnContainers, make_sequence
 from opweld.control.statements import BindShapes, ReadSizes
 from opweld.ir.containers import VARIES, Container
 from opweld.ir.graph import Key, TensorType, Value, next_serial
-from opweld.tensor.dims import Atom, Computed, Dim, Sym, atoms_of
+from opweld.tensor.dims import Atom, Computed, Dim, Sym, at_most, atoms_of
 from opweld.tensor.shapes import Assumption, assuming
+
+_HOPELESS = "hopeless"  # the pin that a broken hope sets
 
 
 @dataclass
@@ -80,6 +82,15 @@ class BlockBuilder:
         number = self.state.pins.get(name, likely)
         self.assumptions.append(Assumption(size, number, True, self.origin, pin=name))
         return number
+
+    def hopes(self, a: Dim, b: Dim) -> bool:
+        """Go on as if `a <= b`. A run that finds otherwise gets a program that hopes nothing."""
+        if at_most(a, b):
+            return True
+        if _HOPELESS in self.state.pins or isinstance(a - b, int):
+            return False
+        self.assumptions.append(Assumption(a, b, False, self.origin, pin=_HOPELESS))
+        return True
 
     def _pinned(self, symbol: Computed) -> Dim:
         return self.guess(symbol.name, symbol, 0) if symbol.name in self.state.pins else symbol

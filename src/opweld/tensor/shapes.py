@@ -37,7 +37,7 @@ class Assumption:
     right: Dim
     exact: bool
     origin: str = field(default="", compare=False)
-    pin: str = ""  # if `right` is a guess: the name by which another import can be told better
+    pin: str = ""  # if it is a guess or a hope: the name by which an import is told better
 
     def holds(self, sizes: Mapping[Atom, int]) -> bool:
         left, right = (resolve(side, sizes.__getitem__) for side in (self.left, self.right))
@@ -132,7 +132,7 @@ def solved(assumptions: Iterable[Assumption]) -> dict[Atom, Dim]:
     replaces the total. What follows a guess may hold only if that does, and is left alone.
     """
     found: dict[Atom, Dim] = {}
-    for rule in takewhile(lambda rule: not rule.pin, assumptions):
+    for rule in takewhile(lambda rule: not (rule.pin and rule.exact), assumptions):
         if not rule.exact or is_computed(rule.left - rule.right):
             continue
         gap = substitute(rule.left - rule.right, found)

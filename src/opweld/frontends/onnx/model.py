@@ -182,7 +182,7 @@ class Model:
             importer.run(self._nodes)
             outputs = [as_value(importer.find(name)) for name in self.output_names]
         except InvalidError as error:
-            if not any(rule.pin and rule.pin not in pins for rule in builder.assumptions):
+            if not any(a.exact and a.pin and a.pin not in pins for a in builder.assumptions):
                 raise
             outputs = fail(builder, error, [*self.outputs.values()])  # the guess may be at fault
         block = builder.finish(inputs, dict(zip(self.output_names, outputs, strict=False)))

@@ -284,7 +284,7 @@ def _position(
 ) -> Dim:
     """A slice's bound, counted from the start and clamped to the limits.
 
-    A clamp makes later shapes longer, so three kinds of bound are assumed to need none: an endless
+    A clamp makes later shapes longer, so three kinds of bound are hoped to need none: an endless
     one lies beyond the axis, one of 1 or -1 lies inside it, and so does a length that cuts a table.
     """
     low, high = limits
@@ -298,5 +298,6 @@ def _position(
     position = bound + backward * size
     is_usual = is_table if isinstance(bound, Sym) else abs(bound) <= 1
     if is_usual and not is_computed(bound + size):
-        return low if not may_fit(low, position) else position if may_fit(position, high) else high
+        if context.builder.hopes(low, position) and context.builder.hopes(position, high):
+            return position
     return maximum(position, low) if backward else minimum(position, high)
