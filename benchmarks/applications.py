@@ -14,7 +14,8 @@ import numpy as np
 
 from benchmarks.models import Model, download, export
 
-OCR, PIPER = "rapidocr==3.10.0", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
+OCR, VAD = "rapidocr==3.10.0", "silero-vad==6.2.3"
+PIPER = "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
 SMOL_LAYERS, SMOL_KV_HEADS, SMOL_HEAD_SIZE = 30, 3, 64
 # "The quick brown fox jumps over the lazy dog.", in Kokoro's phonemes.
 SENTENCE = [
@@ -118,7 +119,7 @@ APPLICATIONS = {
         _ocr("ocr-det", "PP-OCRv6_det_small.onnx", 1, 640, 480),
         _ocr("ocr-rec", "PP-OCRv6_rec_small.onnx", 6, 48, 320),
         _ocr("ocr-cls", "ch_ppocr_mobile_v2.0_cls_mobile.onnx", 6, 48, 192),
-        Model("vad", partial(from_wheel, "silero-vad==6.2.3", "/silero_vad.onnx"), sound),
+        Model("vad", partial(from_wheel, VAD, "/silero_vad.onnx"), sound, ("onnxruntime",)),
         Model("magika", partial(from_wheel, "magika==1.0.3", "/model.onnx"), file_bytes),
         Model("piper", partial(download, "rhasspy/piper-voices", PIPER), piper_phonemes),
         Model(

@@ -149,6 +149,7 @@ class Model:
     name: str
     make: Callable[[Path], None]
     inputs: Callable[..., dict[str, np.ndarray]]
+    peers: tuple[str, ...] = ("onnxruntime", "openvino")  # those that can load it
 
     def path(self):
         """The model's file, made first if need be."""

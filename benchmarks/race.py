@@ -8,7 +8,6 @@ from benchmarks.engines import relative_error, runners, take_turns
 from benchmarks.models import MODELS
 from benchmarks.tables import parse_spec, tabulate
 
-PEERS = ("onnxruntime", "openvino")
 HEADING = """\
 | Model | opweld, ms | ONNX Runtime | OpenVINO | Speed-up | Error | First result, s | Peak MB |
 |---|--:|--:|--:|--:|--:|--:|--:|"""
@@ -23,10 +22,11 @@ def race(spec, threads, turns):
     model = (MODELS | APPLICATIONS)[name]
     with runners(model.path(), model.inputs(*arguments), threads) as start:
         ours, warm = start("opweld"), start("opweld")
-        sides = [ours, *map(start, PEERS)]
+        sides = [ours, *map(start, model.peers)]
         take_turns(sides, turns)
     ratio = min(peer.latency for peer in sides[1:]) / ours.latency
-    cells = [spec, *(f"{side.latency * 1e3:.1f}" for side in sides), f"{ratio:.2f}x"]
+    times = [f"{side.latency * 1e3:.{1 if side.latency > 1e-3 else 3}f}" for side in sides]
+    cells = [spec, *times, *["refused"] * (3 - len(sides)), f"{ratio:.2f}x"]
     cells.append(f"{relative_error(ours.output, sides[1].output):.0e}")
     firsts = [f"{side.first:.2f}" for side in sides]
     cells.append(" / ".join([f"{firsts[0]} ({warm.first:.2f})", *firsts[1:]]))

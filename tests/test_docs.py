@@ -1,6 +1,7 @@
 """The manual's examples work."""
 
 import re
+import sys
 from pathlib import Path
 from unittest.mock import patch
 
@@ -21,6 +22,8 @@ EXAMPLES = {
 @pytest.mark.parametrize("page", EXAMPLES)
 def test_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    if torch := sys.modules.get("torch"):
+        torch.compiler.reset()  # forgets the graphs of other tests
     names = {"__name__": "example"}
     with patch.dict(KINDS):  # forgets the ops that a page defines
         for block in EXAMPLES[page]:

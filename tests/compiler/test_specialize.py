@@ -1,5 +1,6 @@
 """Valid input always runs, and as few programs as possible serve it."""
 
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -14,6 +15,7 @@ from tests.frontends.onnx.writing import agree, model
 from tests.helpers import normal
 
 ADD = "(float[a, 3] x, float[b, 3] z) => (float[c, 3] y) { y = Add (x, z) }"
+SUM = "(float[a, b, c] x, int64[1] axes) => (y) { y = ReduceSum <keepdims = 0> (x, axes) }"
 RESHAPE = "(float[n] x, int64[2] s) => (float[a, b] y) { r = Reshape (x, s) \n y = Neg (r) }"
 
 
@@ -80,18 +82,60 @@ def test_a_branch_on_a_size():
         }""",
         one=1,
     )
-    assert "nothing is compiled until the first run" in opweld.compile(source).explain()
-    assert "Exp" in agree(source, {"x": normal(1)}, {"x": normal(5)}).explain()
+    text = agree(source, {"x": normal(1)}, {"x": normal(5)}, frozen=True).explain()
+    assert "Branch" in text and "Negate" in text and "Exp" in text
+
+
+def test_an_axis_as_an_input_gets_a_program_of_its_own_and_a_warning(caplog):
+    assert "nothing is compiled until the first run" in opweld.compile(model(SUM)).explain()
+    feeds = [{"x": normal(n, 3, 4), "axes": np.array([axis])} for n in (2, 5) for axis in (0, 2)]
+    agree(model(SUM), *feeds)
+    assert [record.levelname for record in caplog.records] == ["WARNING"] * 2
+    assert "since ReduceSum 'y': input 1 must be known" in caplog.text
+
+
+def test_a_frozen_program_runs_what_it_has_and_compiles_no_more():
+    program, x = opweld.compile(model(SUM)), np.ones((2, 3, 4), np.float32)
+    program.run({"x": x, "axes": [0]})
+    program.freeze()
+    assert program.run({"x": x[:1, :2], "axes": [0]})["y"].shape == (2, 4)
+    with pytest.raises(opweld.OpweldError, match=r"`freeze` has forbidden compiling.*ReduceSum"):
+        program.run({"x": x, "axes": [1]})
+
+
+def test_a_compile_blocks_no_caller_of_another_program():
+    compiling, finished = threading.Event(), threading.Event()
+
+    def progress(done, total):
+        if threading.current_thread() is not threading.main_thread():
+            compiling.set()
+            assert finished.wait(30)
+
+    program, x = opweld.compile(model(SUM), progress=progress), normal(2, 3, 4)
+    program.run({"x": x, "axes": [0]})
+    with ThreadPoolExecutor(1) as pool:
+        other = pool.submit(program.run, {"x": x, "axes": [1]})
+        assert compiling.wait(30)
+        assert program.run({"x": x, "axes": [0]})["y"].shape == (3, 4)
+        assert program.run({"x": x, "axes": [2]})["y"].shape == (2, 3)
+        finished.set()
+        assert other.result()["y"].shape == (2, 4)
+
+
+def test_a_broken_hope_costs_one_program_for_all_sizes(caplog):
+    text = "(float[n] x) => (y) { n = Shape (x)  y = Slice (table, zero, n) }"
+    agree(model(text, table=normal(5), zero=[0]), *({"x": normal(n)} for n in (3, 6, 9, 5, 70)))
+    assert len(caplog.records) == 1
 
 
 def test_threads_specialise_at_once_and_few_programs_are_kept():
-    program, x = opweld.compile(model(RESHAPE), threads=1), normal(720)
+    program, z = opweld.compile(model(ADD), threads=1), normal(1, 3)
 
     def is_right(rows):
-        return np.array_equal(program.run({"x": x, "s": [rows, -1]})["y"], -x.reshape(rows, -1))
+        return np.array_equal(program.run({"x": (x := normal(rows, 3)), "z": z})["y"], x + z)
 
     with ThreadPoolExecutor(4) as pool:
-        assert all(pool.map(is_right, [n for n in range(1, 21) if 720 % n == 0] * 2))
+        assert all(pool.map(is_right, [*range(2, 14)] * 2))
     assert program._programs.size == KEPT_PROGRAMS
 
 
@@ -105,11 +149,12 @@ def test_a_file_that_has_changed_is_not_mixed_in(tmp_path):
         program.run({"x": normal(1, 3), "z": normal(7, 3)})
 
 
-def test_the_kept_programs_are_bounded_in_bytes(monkeypatch):
+@pytest.mark.parametrize(("rows", "kept"), [(2, 6), (80, 3)])
+def test_the_kept_programs_are_bounded_in_bytes_that_are_their_own(rows, kept, monkeypatch):
+    """All share 160,000 bytes of weights. Each has a temporary of 400 bytes a row."""
     monkeypatch.setattr(specialize, "KEPT_BYTES", 100_000)
-    text = "(float[n] x, int64[2] s) => (float[a, b] y) { r = Reshape (x, s) \n y = MatMul (r, w) }"
-    program = opweld.compile(model(text, w=normal(100, 96)))  # 38,400 bytes in each program
-    for rows in range(1, 7):
-        assert program.run({"x": normal(100 * rows), "s": [rows, 100]})["y"].shape == (rows, 96)
-    kept = [entry.value for entry in program._programs._entries.values()]
-    assert sum(isinstance(value, opweld.Program) for value in kept) == 3
+    text = "(float[a, 100] x, float[b, 100] z) => (y) { r = Add (x, z) \n y = MatMul (r, w) }"
+    program = opweld.compile(model(text, w=normal(100, 400)), threads=1)
+    for n in range(rows, rows + 6):
+        assert program.run({"x": normal(n, 100), "z": normal(1, 100)})["y"].shape == (n, 400)
+    assert program._programs.size == kept

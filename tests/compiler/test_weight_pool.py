@@ -22,6 +22,7 @@ from tests.kernels.gemm.test_int8_saturating import trained
 from tests.kernels.test_tasks import convolution, dense
 
 AVX2 = TARGETS["avx2"].hosted()
+WIDE = 56  # columns: one row takes them as one tile, and many rows as several
 
 
 def compiled(function, shape, pool, free=None):
@@ -67,9 +68,9 @@ def test_products_share_their_weights_at_any_number_of_rows(function, depth, ord
 
 
 def test_many_rows_keep_their_tile_on_weights_that_were_packed_for_one():
-    pool, function = WeightPool(), dense(600, 48)
+    pool, function = WeightPool(), dense(600, WIDE)
     one, many = (compiled(function, (rows, 600), pool) for rows in (1, 60))
-    assert "tile 1x48" in one.explain() and "tile 6x16" in many.explain()
+    assert "tile 1x56" in one.explain() and "x8," in many.explain()
     assert addresses(many) == addresses(one)
 
 
@@ -83,12 +84,12 @@ def test_a_convolution_follows_the_algorithm_of_the_first_program(sides):
 
 def test_a_first_program_is_planned_as_if_alone():
     def twice(x):
-        weights = normal(600, 48)
+        weights = normal(600, WIDE)
         return x @ weights + ops.ReduceMax(axes=[0], keep_dims=True)(x) @ weights
 
     pool = WeightPool()
     first, second = (compiled(twice, (60, 600), pool) for _ in range(2))
-    assert "tile 1x48" in first.explain() and "tile 6x16" in first.explain()
+    assert "tile 1x56" in first.explain() and "tile 6x16" in first.explain()
     assert addresses(second) == addresses(first)
 
 
@@ -147,15 +148,15 @@ def test_duplicates_are_freed_a_batch_at_a_time(monkeypatch):
 
 
 def test_the_programs_of_one_model_share_a_pool(tmp_path):
-    """The contents of `shape` decide each program, for which the file is read again."""
+    """The contents of `axes` decide each program, for which the file is read again."""
     table, weights = normal(300, 64), normal(64, 200)
-    text = """(int64[12] ids, int64[2] shape) => (float[m, n] y) {
-        x = Gather (table, ids) p = MatMul (x, weights) y = Reshape (p, shape) }"""
+    text = """(int64[12] ids, int64[1] axes) => (y) {
+        x = Gather (table, ids) p = MatMul (x, weights) y = ReduceMax (p, axes) }"""
     onnx.save(model(text, table=table, weights=weights), tmp_path / "model.onnx")
     program, ids, found = opweld.compile(tmp_path / "model.onnx"), np.arange(12), []
-    for shape in (12, 200), (24, 100):
-        got = program.run({"ids": ids, "shape": np.array(shape)})["y"]
-        assert_close(got, (table[ids] @ weights).reshape(shape))
+    for axis in 0, 1:
+        got = program.run({"ids": ids, "axes": np.array([axis])})["y"]
+        assert_close(got, (table[ids] @ weights).max(axis, keepdims=True))
         found.append(program._last_used)
     owned = [{address_of(x) for x in arrays(each) if file_of(x) is None} for each in found]
     assert found[0] is not found[1] and owned[0] and owned[0] == owned[1]

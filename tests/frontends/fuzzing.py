@@ -10,6 +10,8 @@ import random
 import numpy as np
 
 from opweld.compiler.pipeline import compile_graph
+from opweld.control.blocks import Block
+from opweld.control.segments import Compute
 from opweld.errors import InvalidError, UnsupportedError
 from opweld.ir.interpreter import run_reference
 from opweld.jit.target import host
@@ -51,14 +53,21 @@ def damaged(data, rng):
     return bytes(data[: rng.randrange(len(data) + 1)] if rng.random() < 0.05 else data)
 
 
-def plan(graph):
+def plan(code):
     """All of compiling but LLVM."""
-    for transform in PASSES:
-        graph = transform(graph)
-    lower(graph, host(), 1, chosen(None))
+    is_block = isinstance(code, Block)
+    for graph in (
+        [s.op.graph for s in code.walk() if isinstance(s.op, Compute)] if is_block else [code]
+    ):
+        for transform in PASSES:
+            graph = transform(graph)
+        lower(graph, host(), 1, chosen(None))
 
 
 def is_small(graph):
+    """A block is not, since it may loop for ever."""
+    if isinstance(graph, Block):
+        return False
     values = [*graph.inputs.values(), *graph.outputs.values()]
     values += [value for node in graph.nodes for value in (*node.inputs, *node.outputs)]
     extents = (np.prod([float(estimate(n) or 1) for n in value.shape]) for value in values)

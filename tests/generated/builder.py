@@ -215,7 +215,9 @@ class Builder:
             for value, declared in self.inputs
         ]
         outputs = [helper.make_empty_tensor_value_info(value.name) for value in self.outputs]
-        graph = helper.make_graph(self.nodes, "generated", inputs, outputs, self.constants)
+        graph = helper.make_graph(
+            list(filter(None, self.nodes)), "generated", inputs, outputs, self.constants
+        )
         return helper.make_model(
             graph, ir_version=10, opset_imports=[helper.make_opsetid("", OPSET)]
         )

@@ -7,10 +7,10 @@ from typing import NamedTuple
 import numpy as np
 import onnx
 
-from tests.generated import arithmetic, moves, products, windows
+from tests.generated import arithmetic, control, moves, products, windows
 from tests.generated.builder import CANDIDATES, Builder, Value, exact_data, fixed
 
-STEPS = windows.STEPS | moves.STEPS | arithmetic.STEPS | products.STEPS
+STEPS = windows.STEPS | moves.STEPS | arithmetic.STEPS | products.STEPS | control.STEPS
 
 
 class Point(NamedTuple):
@@ -82,7 +82,7 @@ def _grow(b):
 
 def _choose_outputs(b):
     """The last value, most of those that nothing reads, and a few of the others."""
-    read = {name for node in b.nodes for name in node.input}
+    read = {name for node in filter(None, b.nodes) for name in node.input}
     *inner, last = b.values[1:]
     b.outputs += [value for value in inner if b.chance(0.12 if value.name in read else 0.85)]
     b.outputs.append(last)

@@ -13,8 +13,10 @@ import numpy as np
 import onnxruntime
 from onnxruntime.capi.onnxruntime_pybind11_state import Fail
 
+from opweld.compiler.block_program import BlockProgram
 from opweld.compiler.pipeline import compile_graph
 from opweld.compiler.specialize import compile_template
+from opweld.control.blocks import Block
 from opweld.errors import InvalidError, UnsupportedError
 from opweld.frontends.onnx.model import Model
 from opweld.ir.interpreter import run_reference
@@ -79,6 +81,11 @@ def difference(value, got, expected, tolerance=TOLERANCE):
     return f"{value.name} of shape {got.shape} has {wrong.sum()} wrong values; {first}"
 
 
+def _accepts(program, shapes):
+    """A block finds out only as it runs."""
+    return isinstance(program, BlockProgram) or program.accepts(shapes)
+
+
 class Trial:
     """One case. `announce` is told what is about to happen, in case the process dies of it."""
 
@@ -124,7 +131,12 @@ class Trial:
         feed = self.feeds[point]
         try:
             graph = Model(self.case.model).graph({k: array.shape for k, array in feed.items()}, {})
-            return list(run_reference(graph, {key: feed[key] for key in graph.inputs}).values())
+            run = (
+                BlockProgram(graph).run
+                if isinstance(graph, Block)
+                else partial(run_reference, graph)
+            )
+            return list(run({key: feed[key] for key in graph.inputs}).values())
         except REFUSALS:
             return None
 
@@ -140,7 +152,7 @@ class Trial:
             return self._refused("compiling", error, len(case.points))
         general = program.general
         counts["no general program"] += general is None
-        special = [p for p in case.points if not (general and general.accepts(p.shapes))]
+        special = [p for p in case.points if not (general and _accepts(general, p.shapes))]
         valid = [point for point in special if point.kind != "invalid"]
         skipped = set(valid if may_specialise else special)
         if valid and may_specialise:

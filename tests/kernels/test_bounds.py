@@ -21,6 +21,7 @@ from opweld.kernels.attention.flash import FlashAttention
 from opweld.kernels.conv import winograd
 from opweld.kernels.conv.depthwise import Depthwise
 from opweld.kernels.conv.winograd_transform import WinogradTransform
+from opweld.kernels.fft.stockham import StockhamFFT
 from opweld.kernels.gemm.formats.weight_only import WeightOnlyFormat
 from opweld.kernels.gemm.kernel import Gemm
 from opweld.kernels.loopnest.interleave import InterleavedNests
@@ -488,6 +489,9 @@ CASES = {
         sizes={"c": (1, 43)},
     ),
     "determinants": Case(GaussianElimination, ops.Det(), [(2, "n", "n")], sizes={"n": (1, 11)}),
+    "fft of rows": Case(StockhamFFT, ops.DFT(length=30), [("m", 29, 2)], sizes={"m": (1, 19)}),
+    "fft in four steps": Case(StockhamFFT, ops.DFT(length=1500, onesided=True), [(1, 1500, 1)]),
+    "fft of a prime length": Case(StockhamFFT, ops.DFT(length=67, inverse=True), [(3, 67, 2)]),
     "nonzero": Case(Compaction, ops.NonZero(count=9), [(2, "n")], sizes={"n": (1, 32, 37)}),
     "merge sort": Case(
         MergeSort,

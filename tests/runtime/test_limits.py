@@ -66,5 +66,5 @@ def test_a_bad_thread_count_is_refused(threads):
 @pytest.mark.parametrize("side", [2**21, 2**40])
 def test_a_shape_too_large_for_memory_is_refused_with_its_size(side):
     graph, feed = build(lambda x: ops.Expand(shape=(side, side))(x) + 1, normal(1))
-    with pytest.raises(OpweldError, match=r"needs [\d,]{18,} bytes"):
+    with pytest.raises(OpweldError, match=r"needs (over )?[\d,]{18,} bytes"):
         opweld.compile(graph, threads=1).run(feed)

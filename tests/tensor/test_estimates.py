@@ -55,7 +55,7 @@ def test_the_checking_mode_catches_a_buffer_sized_by_a_guess(monkeypatch):
 
 
 def test_the_checking_mode_catches_a_tile_that_steps_back_too_far(monkeypatch):
-    monkeypatch.setattr(plan, "at_most", lambda step, extent: isinstance(extent % step, int))
+    monkeypatch.setattr(plan, "at_most", lambda step, extent: True)
     with pytest.raises(InternalError, match="was about to"):
         agree(*cropped_tiles())
 

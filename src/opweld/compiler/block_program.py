@@ -82,6 +82,10 @@ class BlockProgram(Program):
     def nbytes(self) -> int:
         return sum(segment.nbytes for segment in self.segments)
 
+    @cached_property
+    def constants(self) -> dict[int, int]:
+        return {at: size for segment in self.segments for at, size in segment.constants.items()}
+
     def run(
         self,
         inputs: Mapping[Any, object],

@@ -67,6 +67,11 @@ class CompiledProgram(Program):
     def nbytes(self) -> int:
         return self.executor.nbytes
 
+    @cached_property
+    def constants(self) -> dict[int, int]:
+        """The bytes of each, by its address. Other programs of the model may share them."""
+        return {address_of(x): x.nbytes for x in self.executor.executable.constants.values()}
+
     def run(
         self, inputs: Mapping[Any, object], out: Mapping[Any, Array] | None = None
     ) -> dict[Any, Array]:

@@ -178,6 +178,7 @@ class Specializing(Program):
         self._signature, self._random = Signature.of(self._declared), RandomStream(seed)
         self._importing = new_lock()  # a template is imported by one thread at a time
         self._compiling: dict[Hashable, Any] = {}  # a lock for each program that is on its way
+        self._latest: Runnable | None = None  # to be compiled
         self._is_frozen = False
 
         self._first = self._last_used = first = self._compiled(Specialization())
@@ -267,7 +268,8 @@ class Specializing(Program):
                 )
             if known.reason:
                 log.warning("compiling a program for this run, since %s", known.reason)
-            return self._built(code)
+            self._latest = program = self._built(code)
+            return program
         except Underspecified as lack:
             return copy(lack)  # without its frames, which hold weights
         finally:
@@ -287,7 +289,11 @@ class Specializing(Program):
 
     def _freed_bytes(self, cached: Runnable | Underspecified) -> int:
         """What evicting this entry would free. A frozen program could not make it again."""
-        return 0 if isinstance(cached, Underspecified) or self._is_frozen else cached.nbytes
+        if isinstance(cached, Underspecified) or self._is_frozen:
+            return 0
+        staying = self.general or self._latest
+        shared = staying.constants.keys() & cached.constants.keys() if staying else ()
+        return cached.nbytes - sum(cached.constants[key] for key in shared)
 
 
 def _run(

@@ -48,7 +48,7 @@ _OVERFLOWED = 0  # the register that reports it
 
 class SizeOverflow(UnsupportedError):
     def __init__(self, *_: object) -> None:
-        super().__init__("its sizes overflow 64 bits, so they need more than there is memory")
+        super().__init__(f"a size overflows 64 bits: this needs over {s64.limits[1]:,} bytes")
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)

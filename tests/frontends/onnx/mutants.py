@@ -85,6 +85,8 @@ def _with_weights(case):
         for at, (info, given) in enumerate(
             zip(made.graph.input, case.data_sets[0][0], strict=True)
         ):
+            if not info.type.HasField("tensor_type"):
+                continue
             is_tensor = isinstance(given, onnx.TensorProto)
             array = numpy_helper.to_array(given) if is_tensor else np.asarray(given)
             if array.size <= 8 and (at or array.ndim == 0 or array.dtype == np.int64):

@@ -127,7 +127,7 @@ def test_every_unsupported_op_is_listed_at_once():
         ('y = Gelu <approximate = "fast"> (x)', 20, "Gelu 'y': .* one of 'none', 'tanh'"),
         ("y = Relu (x)", 6, "its opset is 6"),
         ("y = Relu (x)", 999, "its opset is 999"),
-        ("s = ArgMax <axis = 1, keepdims = 0> (x) \n y = Reshape (x, s)", 18, "the data in 'x'"),
+        ("s = ArgMax <axis = 1, keepdims = 0> (x) \n y = Squeeze (x, s)", 18, "the data in 'x'"),
     ],
 )
 def test_a_bad_node_is_named(nodes, opset, message):

@@ -152,10 +152,12 @@ def test_functions_that_recur_or_multiply():
     refused(written("y = local.F0 (x)", many), "come to 3,221,225,471 nodes")
 
 
-def test_nested_scans_count_together():
+def test_nested_scans_are_not_unrolled():
     inner = "b = Scan <num_scan_inputs = 1, body = h (c) => (d) { d = Relu (c) }> (a)"
     outer = f"y = Scan <num_scan_inputs = 1, body = g (a) => (b) {{ {inner} }}> (x)"
-    refused(model(f"(float[200, 200] x) => (y) {{ {outer} }}"), "it has 40000 steps")
+    program = opweld.compile(model(f"(float[16, 16] x) => (y) {{ {outer} }}"))
+    assert program.explain().count("ReLU") <= 16
+    np.testing.assert_array_equal(program.run({"x": normal(16, 16)})["y"], normal(16, 16).clip(0))
 
 
 def test_sizes_that_grow_too_involved_are_compiled_as_numbers():

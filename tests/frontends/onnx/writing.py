@@ -45,10 +45,17 @@ def peer(source):
     return onnxruntime.InferenceSession(source.SerializeToString() if is_proto else source, options)
 
 
-def agree(source, *feeds, tolerance=1e-5):
-    """Compile once, and compare each feed's outputs with ONNX Runtime's."""
+def agree(source, *feeds, tolerance=1e-5, frozen=False):
+    """Compile once, and compare each feed's outputs with ONNX Runtime's.
+
+    If `frozen`, one program must serve them all.
+    """
     program, session = opweld.compile(source), peer(source)
+    if frozen:
+        program.freeze()
     for feed in feeds:
         for got, expected in zip(program.run(feed).values(), session.run(None, feed), strict=True):
-            assert_close(got, expected, tolerance)
+            is_sequence = isinstance(expected, list)
+            for pair in zip(got, expected, strict=True) if is_sequence else [(got, expected)]:
+                assert_close(*pair, tolerance)
     return program

@@ -273,8 +273,9 @@ def slice_(context: NodeContext) -> Tensor:
 def _steps(context: NodeContext, start: Dim, stop: Dim, step: Dim) -> Dim:
     """The length of a range."""
     span, stride = choose(is_negative(step), start - stop, stop - start), maximum(step, -step)
-    if isinstance(span, Sym) and at_most(ENDLESS, stride) and may_fit(span, stride):
-        return clamped(span, 0, 1)  # rounding up by such a stride could overflow
+    if isinstance(span, Sym) and at_most(ENDLESS, stride):  # rounding up by it could overflow
+        may_fit(span, minimum(stride, s64.limits[1]))
+        return clamped(span, 0, 1)
     count = ceil_div(span, stride)
     return count if _is_extent(context, count) else maximum(count, 0)
 
@@ -300,4 +301,4 @@ def _position(
     if is_usual and not is_computed(bound + size):
         if context.builder.hopes(low, position) and context.builder.hopes(position, high):
             return position
-    return maximum(position, low) if backward else minimum(position, high)
+    return minimum(maximum(position, low) if backward else position, high)
