@@ -1,11 +1,13 @@
 """The examples, and published models. Each is fetched or exported once, and skipped if offline."""
 
+import wave
+
 import numpy as np
 import pytest
 
 import opweld
 from benchmarks.models import Model, sentences
-from examples import image_classification, sentence_embeddings, text_generation
+from examples import image_classification, sentence_embeddings, text_generation, text_to_speech
 from opweld.jit import cache
 from tests.frontends.onnx.writing import agree
 
@@ -69,3 +71,13 @@ def test_text_generation_yields_the_tokens_of_transformers():
     model = AutoModelForCausalLM.from_pretrained(text_generation.REPOSITORY)
     theirs = model.generate(torch.tensor([prompt]), max_new_tokens=12, do_sample=False)
     assert prompt + ours == theirs[0].tolist()
+
+
+def test_text_to_speech_writes_a_voice_of_the_right_length(tmp_path):
+    fetched(text_to_speech.REPOSITORY, text_to_speech.VOICE)
+    text_to_speech.speak("həlˈəʊ wˈɜːld.", tmp_path / "speech.wav")  # noqa: RUF001
+    with wave.open(str(tmp_path / "speech.wav")) as file:
+        samples = np.frombuffer(file.readframes(file.getnframes()), "<i2") / 32768
+        assert 0.4 < len(samples) / file.getframerate() < 2
+    spectrum = np.abs(np.fft.rfft(samples)) ** 2
+    assert samples.std() > 0.02 and spectrum[: len(spectrum) // 4].sum() > 0.8 * spectrum.sum()

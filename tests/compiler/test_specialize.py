@@ -122,6 +122,12 @@ def test_a_compile_blocks_no_caller_of_another_program():
         assert other.result()["y"].shape == (2, 4)
 
 
+def test_a_name_that_stands_for_two_sizes_costs_one_program_for_all(caplog):
+    text = "(float[n] x, float[n] z) => (y) { y = Concat <axis = 0> (x, z) }"
+    agree(model(text), *({"x": normal(a), "z": normal(b)} for a, b in [(2, 2), (2, 1), (9, 0)]))
+    assert len(caplog.records) == 1
+
+
 def test_a_broken_hope_costs_one_program_for_all_sizes(caplog):
     text = "(float[n] x) => (y) { n = Shape (x)  y = Slice (table, zero, n) }"
     agree(model(text, table=normal(5), zero=[0]), *({"x": normal(n)} for n in (3, 6, 9, 5, 70)))

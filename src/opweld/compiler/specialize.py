@@ -7,6 +7,7 @@ most recently used of those are kept.
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from copy import copy
 from dataclasses import dataclass, field, replace
@@ -25,7 +26,7 @@ from opweld.ir.signature import ShapeError, Signature, as_array, check_names
 from opweld.runtime.executable import Step
 from opweld.support.locks import new_lock
 from opweld.support.log import log
-from opweld.tensor.dims import Computed, Shape, Symbol, atoms_of, resolve
+from opweld.tensor.dims import Computed, Dim, Shape, Symbol, atoms_of, resolve
 from opweld.tensor.dtypes import Array
 from opweld.tensor.owners import frozen
 from opweld.tensor.shapes import show
@@ -89,12 +90,17 @@ class Specialization:
         contents = [(key, array.shape, array.tobytes()) for key, array in self.values.items()]
         return tuple(self.shapes.values()), tuple(sorted(self.pins.items())), *contents
 
-    def after(self, failure: OpweldError, arrays: Mapping[Key, Array]) -> Specialization:
+    def after(
+        self, failure: OpweldError, arrays: Mapping[Key, Array], declared: Mapping[Key, TensorType]
+    ) -> Specialization:
         """As little more as may overcome the failure. `arrays` are the run's tensors."""
         more = replace(self, reason=str(failure))
         shapes: dict[Key, Shape] = {key: array.shape for key, array in arrays.items()}
         if isinstance(failure, Underspecified) and set(failure.inputs) - self.values.keys():
             return replace(more, values=self.values | _contents(failure.inputs, arrays))
+        if isinstance(failure, ShapeError) and not failure.rule and not self.shapes:
+            if renamed := _renamed_apart(declared, arrays):
+                return replace(more, shapes=renamed)
         if isinstance(failure, ShapeError) and (rule := failure.rule):
             symbols = [a for a in atoms_of(rule.left - rule.right) if isinstance(a, Symbol)]
             pins = {s.name: failure.sizes[s] for s in symbols if isinstance(s, Computed)}
@@ -109,9 +115,23 @@ class Specialization:
                 raise UnsupportedError(f"{failure}; {changes}")
             if pins:
                 return replace(more, pins=self.pins | pins)
-        if shapes and not self.shapes:
+        if shapes != self.shapes:
             return replace(more, shapes=shapes)
         raise (InvalidError if isinstance(failure, ShapeError) else UnsupportedError)(str(failure))
+
+
+def _renamed_apart(
+    declared: Mapping[Key, TensorType], arrays: Mapping[Key, Array]
+) -> dict[Key, Shape] | None:
+    """Files often give one name to sizes that differ. Those get a name each, if there are any."""
+    met = defaultdict[Dim, dict[int, int]](dict)
+
+    def renamed(dim: Dim, size: int) -> Dim:
+        number = met[dim].setdefault(size, len(met[dim]))
+        return Symbol(f"{dim}#{number + 1}") if number else dim
+
+    shapes = {k: tuple(map(renamed, declared[k].shape, x.shape)) for k, x in arrays.items()}
+    return shapes if any(len(sizes) > 1 for sizes in met.values()) else None
 
 
 def _contents(keys: Sequence[Key], arrays: Mapping[Key, Array]) -> dict[Key, Array]:
@@ -124,13 +144,14 @@ def _contents(keys: Sequence[Key], arrays: Mapping[Key, Array]) -> dict[Key, Arr
 def most_general(
     attempt: Callable[[Specialization], T],
     arrays: Mapping[Key, Array],
+    declared: Mapping[Key, TensorType],
     failure: OpweldError | None = None,
 ) -> T:
     """Tell `attempt` more about a run until it succeeds. With nothing, it met that `failure`."""
     known = Specialization()
     while True:
         if failure:
-            known = known.after(failure, arrays)
+            known = known.after(failure, arrays, declared)
         try:
             return attempt(known)
         except (Underspecified, ShapeError) as error:
@@ -237,7 +258,7 @@ class Specializing(Program):
             return _run(program, {key: given[key] for key in program.inputs}, out, stream)
 
         try:
-            return most_general(attempt, arrays, failure)
+            return most_general(attempt, arrays, self._declared, failure)
         except InvalidError as error:
             shapes = ", ".join(f"{key!r} {show(array.shape)}" for key, array in arrays.items())
             lead = f"{failure}; " if isinstance(failure, ShapeError) else f"for inputs {shapes}: "

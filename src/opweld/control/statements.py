@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from copy import copy
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,8 @@ from opweld.errors import InvalidError, OpweldError, UnsupportedError, require
 from opweld.ir.containers import ANY_RANK, VARIES
 from opweld.ir.graph import TensorType
 from opweld.runtime.limits import memory_limit
-from opweld.tensor.dims import Atom, Shape, resolve
+from opweld.support.recent import ByShape
+from opweld.tensor.dims import Atom, Shape, Sym, resolve
 from opweld.tensor.dtypes import Array
 from opweld.tensor.shapes import show
 
@@ -39,18 +40,23 @@ class BindShapes(HostOp):
 
     shapes: tuple[Shape, ...]
     symbols: frozenset[Atom]
+    _known: ByShape[dict[Atom, int]] = field(default_factory=ByShape)
 
     def run(self, environment: Environment, operands: list[Any]) -> Sequence[Any]:
-        for array, shape in zip(operands, self.shapes, strict=True):
-            fits = array.ndim == len(shape)
-            for size, dim in zip(array.shape, shape, strict=False):
-                if isinstance(dim, int):
-                    fits &= size == dim
-                elif isinstance(dim, Atom) and dim in self.symbols:
-                    environment.sizes[dim] = size
-            if not fits:
-                raise InvalidError(f"it gives a tensor of {show(array.shape)}, not {show(shape)}")
+        found = tuple([array.shape for array in operands])
+        if (sizes := self._known.get(found)) is None:
+            sizes = self._known.keep(found, self._sizes(found))
+        environment.sizes.update(sizes)
         return ()
+
+    def _sizes(self, found: Sequence[tuple[int, ...]]) -> dict[Atom, int]:
+        sizes: dict[Atom, int] = {}
+        for given, shape in zip(found, self.shapes, strict=True):
+            pairs = list(zip(shape, given, strict=False))
+            fits = len(given) == len(shape) and all(isinstance(a, Sym) or a == b for a, b in pairs)
+            require(fits, f"it gives a tensor of {show(given)}, not {show(shape)}")
+            sizes |= {dim: n for dim, n in pairs if isinstance(dim, Atom) and dim in self.symbols}
+        return sizes
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)

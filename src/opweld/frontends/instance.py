@@ -64,7 +64,7 @@ def instance(source: object, inputs: Mapping[Key, object], seed: int = 0) -> Ins
         return _of_block(code, read, seed) if isinstance(code, Block) else _of_graph(code, read)
 
     arrays = {k: x for k, x in given.items() if not isinstance(model.inputs[k], Container)}
-    return most_general(attempt, arrays)
+    return most_general(attempt, arrays, model.inputs)
 
 
 def _of_graph(graph: IRGraph, inputs: Mapping[Key, object]) -> Instance:

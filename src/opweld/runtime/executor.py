@@ -100,9 +100,9 @@ class Workspace:
         for slot, array in executable.constants.items():
             self.values[slot] = address_of(array)
         self._faults = list(executable.faults.values())
-        self._fault_flags = np.zeros(len(self._faults), np.uint8)
+        self._fault_flags = (ctypes.c_char * len(self._faults))()
         for number, slot in enumerate(executable.faults):
-            self.values[slot] = address_of(self._fault_flags) + number
+            self.values[slot] = ctypes.addressof(self._fault_flags) + number
         self.violation = None
         if executable.violation_report is not None:
             self.violation = _words([0] * Violation.WORDS)
@@ -137,7 +137,7 @@ class Workspace:
 
     def run(self, parallel: ParallelRegion | None = None) -> None:
         if self._faults:
-            self._fault_flags.fill(0)
+            self._fault_flags.raw = bytes(len(self._faults))
         if self.violation:
             self.violation[Violation.CALLER] = 0
             self._memory.fill(POISON)
@@ -152,8 +152,8 @@ class Workspace:
 
     def raise_fault(self) -> None:
         """Raise the error for any bad input that the last run met."""
-        if self._faults and self._fault_flags.any():
-            raise InvalidError(self._faults[int(self._fault_flags.argmax())])
+        if self._faults and (from_first := self._fault_flags.raw.lstrip(b"\0")):
+            raise InvalidError(self._faults[-len(from_first)])
 
     def run_timed(self, parallel: ParallelRegion | None) -> Array:
         """Run, and give the seconds at which each thread began, finished and left each step.

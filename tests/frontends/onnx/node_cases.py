@@ -184,7 +184,7 @@ The test suite runs the {total.total():,} node tests of onnx {onnx.__version__}:
 and {total["disputed"]} are disputed. It also holds this page to that result.
 `python -m tests.frontends.onnx.node_cases` rewrites the page.
 
-Where an op both passes and refuses, the refusals are mostly strings, sequences, and the
+Where an op both passes and refuses, the refusals are mostly strings, and the
 2-bit, 4-bit float and `fnuz` types. [Models](models.md) lists the `com.microsoft` ops.
 
 A disputed test runs, but its stored result is not exactly what the graph means:
