@@ -1,5 +1,6 @@
 """Compile a case under each guessed size, run it at each of its points, and judge the answers."""
 
+import logging
 import re
 import sys
 import traceback
@@ -24,6 +25,8 @@ from opweld.jit.target import TARGETS, host
 from opweld.tensor import estimates
 from tests.generated.builder import Grade
 from tests.helpers import fenced
+
+logging.getLogger("opweld").addHandler(logging.NullHandler())  # second programs are expected
 
 GUESSES = (1, 64, 4096)
 TOLERANCE = 1e-4
