@@ -9,7 +9,7 @@ from opweld.version import VERSION as __version__
 
 if TYPE_CHECKING:
     from opweld import fusion, onednn, ops
-    from opweld.api import compile
+    from opweld.api import compile, load
     from opweld.compiler.program import Program
     from opweld.frontends.builder import Graph
     from opweld.reorder import Reorder, transpose
@@ -26,6 +26,7 @@ __all__ = [
     "__version__",
     "compile",
     "fusion",
+    "load",
     "onednn",
     "ops",
     "transpose",
@@ -40,6 +41,7 @@ _HOMES = {
     "Program": "compiler.program",
     "Reorder": "reorder",
     "compile": "api",
+    "load": "api",
     "transpose": "reorder",
 }
 

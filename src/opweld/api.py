@@ -1,15 +1,17 @@
 """The front door."""
 
-from collections.abc import Iterable, Mapping
-from numbers import Integral
-from typing import Any, Literal
+from __future__ import annotations
 
-from opweld.compiler.compile_kernels import Progress
+import os
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING, Any, Literal
+
+from opweld.compiler.options import Options, Progress
 from opweld.compiler.program import Program
-from opweld.compiler.request import CompileRequest, Options
-from opweld.errors import require
-from opweld.frontends.sources import as_model
-from opweld.partition.registry import Fusion, chosen
+from opweld.frontends.sources import program_for, saved_request
+
+if TYPE_CHECKING:
+    from opweld.partition.registry import Fusion
 
 
 def compile(
@@ -31,8 +33,14 @@ def compile(
     `progress` is called with the number of kernels compiled, and the number in all. `seed` makes
     random ops repeatable: each run draws new numbers, and the series of runs is always the same.
     """
-    valid = seed is None or (isinstance(seed, Integral) and 0 <= seed < 2**63)
-    require(valid, f"seed is {seed!r}; it must be a whole number from 0 to 2**63 - 1")
-    options = Options(threads, chosen(fusions), weights, None if seed is None else int(seed))
-    constants = {} if constants is None else constants
-    return CompileRequest.of(as_model(source, constants), constants, options).compile(progress)
+    options = Options.of(fusions, threads=threads, weights=weights, seed=seed)
+    return program_for(source, {} if constants is None else constants, options, progress)
+
+
+def load(path: str | os.PathLike[str], threads: int | None = None) -> Program:
+    """Open a file that `Program.save` wrote. It holds machine code, so it must be trusted.
+
+    If another CPU or release wrote it, the model inside is compiled again, with a warning.
+    """
+    request, loaded = saved_request(path, {}, Options(threads))
+    return request.compile(loaded=loaded)

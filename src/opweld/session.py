@@ -4,11 +4,12 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from opweld.compiler.request import CompileRequest, Options
-from opweld.frontends.sources import onnx_model
+from opweld.compiler.options import Options
+from opweld.errors import require
+from opweld.frontends.declaration import Declaration
+from opweld.frontends.sources import request_for
 from opweld.ir.graph import Key, TensorType
 from opweld.ir.signature import check_names
-from opweld.partition.registry import chosen
 from opweld.tensor.dtypes import Array
 
 __all__ = ["InferenceSession"]
@@ -34,9 +35,12 @@ class InferenceSession:
         providers: object = None,
         provider_options: object = None,
     ) -> None:
-        self._model = onnx_model(path_or_bytes)
         threads = getattr(sess_options, "intra_op_num_threads", 0) or None
-        self.program = CompileRequest.of(self._model, {}, Options(threads, chosen(None))).compile()
+        request, loaded = request_for(path_or_bytes, {}, Options.of(threads=threads))
+        declaration = request.source.declaration
+        require(declaration, "a session takes an ONNX model; use opweld.compile for a graph")
+        assert isinstance(declaration, Declaration)
+        self._model, self.program = declaration, request.compile(loaded=loaded)
 
     def run(
         self,

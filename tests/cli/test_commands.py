@@ -8,6 +8,7 @@ import pytest
 from onnx import TensorProto, helper
 
 from opweld import fusion, ops
+from opweld.jit.target import TARGETS
 from opweld.partition import registry
 from tests.cli.models import WEIGHTS, save_model
 from tests.compiler.report.pages import parsed, rows
@@ -153,3 +154,19 @@ def test_names_cannot_steer_the_terminal(opweld):
     node = helper.make_node("Relu", ["x"], ["y"], "\x1b[2Jname\r")
     save_model("escape.onnx", [node], [("x", TensorProto.FLOAT, [3, 64])])
     assert r"\x1b[2Jname" in opweld("explain escape.onnx").out
+
+
+@pytest.mark.parametrize("command", ["run --check", "bench --runs 1", "explain", "verify"])
+def test_every_command_takes_a_saved_program(opweld, command):
+    assert opweld("compile model.onnx -o m.opweld --json").json["saved"] == "m.opweld"
+    Path("model.onnx").unlink()
+    status, printed, _ = opweld(f"{command} m.opweld")
+    assert status == 0 and printed
+
+
+def test_compile_keeps_its_options_and_its_instruction_set(opweld):
+    opweld("compile model.onnx -o m.opweld --isa baseline --weights int8")
+    printed = opweld("explain m.opweld").out
+    assert "Dequantize + MatMul" in printed
+    assert ("for baseline" in printed) == TARGETS["baseline"].runs_here
+    assert "name one with -o" in opweld("compile model.onnx --isa avx2").err

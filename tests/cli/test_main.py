@@ -55,7 +55,7 @@ def test_bad_input_is_one_line_on_standard_error_and_status_1(opweld, line, mess
     ("line", "message"),
     [
         ("", "Commands:"),
-        ("compile", "No such command"),
+        ("transpile", "No such command"),
         ("run model.onnx --fast", "--fast"),
         ("run model.onnx --threads 0", "--threads"),
         ("run model.onnx --shape x=big", "write it as name=1x128"),

@@ -15,7 +15,7 @@ from opweld.compiler.compiled_program import CompiledProgram
 from opweld.runtime.executor import Executor
 
 interface, executable, feed = pickle.load(sys.stdin.buffer)
-results = CompiledProgram(interface, Executor(executable), explanation=None).run(feed)
+results = CompiledProgram(interface, Executor(executable), notes=None).run(feed)
 pickle.dump((results, list(sys.modules)), sys.stdout.buffer)
 """
 
@@ -29,7 +29,7 @@ def test_an_executable_runs_in_a_process_that_has_no_compiler():
     results, modules = pickle.loads(answer)
     assert_close(results["y0"], graph.reference(feed)["y0"])
     parts = ("kernels", "lowering", "passes", "ops", "frontends")
-    assert not {"onnx", *(f"opweld.{part}" for part in parts)} & set(modules)
+    assert not {"onnx", "llvmlite", *(f"opweld.{part}" for part in parts)} & set(modules)
 
 
 def test_outputs_may_interleave_but_not_overlap():

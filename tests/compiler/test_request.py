@@ -139,7 +139,7 @@ def test_dropping_a_program_frees_its_code_and_weights(kind):
     graph = build(lambda x: x @ W.copy() * 1234.5, X)[0]
     program = opweld.compile(graph if kind == "graph" else model(2345))
     executable = program.executor.executable
-    codes, packed = [step.code for step in executable.steps], list(executable.constants.values())
+    codes, packed = [step.code for step in executable.launches], list(executable.constants.values())
     held = [weakref.ref(x) for x in (*codes, *packed, *(array.base for array in packed))]
     del program, graph, executable, codes, packed
     gc.collect()

@@ -12,10 +12,10 @@ import opweld
 from opweld import ops
 from opweld.compiler import constants
 from opweld.compiler.pipeline import compile_graph
+from opweld.compiler.store import wait_for_writers
 from opweld.compiler.weight_pool import WeightPool
 from opweld.jit.target import TARGETS
 from opweld.runtime.arrays import address_of
-from opweld.tensor.owners import file_of
 from tests.frontends.onnx.writing import model
 from tests.helpers import assert_close, build, fenced, normal
 from tests.kernels.gemm.test_int8_saturating import trained
@@ -147,8 +147,10 @@ def test_duplicates_are_freed_a_batch_at_a_time(monkeypatch):
         assert_close(got, x @ weights)
 
 
-def test_the_programs_of_one_model_share_a_pool(tmp_path):
+@pytest.mark.parametrize("cache", ["0", "1G"])
+def test_the_programs_of_one_model_share_a_pool(tmp_path, monkeypatch, cache):
     """The contents of `axes` decide each program, for which the file is read again."""
+    monkeypatch.setenv("OPWELD_CACHE_SIZE", cache)
     table, weights = normal(300, 64), normal(64, 200)
     text = """(int64[12] ids, int64[1] axes) => (y) {
         x = Gather (table, ids) p = MatMul (x, weights) y = ReduceMax (p, axes) }"""
@@ -158,5 +160,5 @@ def test_the_programs_of_one_model_share_a_pool(tmp_path):
         got = program.run({"ids": ids, "axes": np.array([axis])})["y"]
         assert_close(got, (table[ids] @ weights).max(axis, keepdims=True))
         found.append(program._last_used)
-    owned = [{address_of(x) for x in arrays(each) if file_of(x) is None} for each in found]
-    assert found[0] is not found[1] and owned[0] and owned[0] == owned[1]
+    wait_for_writers()
+    assert found[0] is not found[1] and addresses(found[0]) == addresses(found[1]) != set()

@@ -15,11 +15,12 @@ import onnxruntime
 from onnxruntime.capi.onnxruntime_pybind11_state import Fail
 
 from opweld.compiler.block_program import BlockProgram
-from opweld.compiler.pipeline import compile_graph
-from opweld.compiler.specialize import compile_template
+from opweld.compiler.options import Options
+from opweld.compiler.request import CompileRequest
 from opweld.control.blocks import Block
 from opweld.errors import InvalidError, UnsupportedError
 from opweld.frontends.onnx.model import Model
+from opweld.frontends.onnx_source import OnnxSource
 from opweld.ir.interpreter import run_reference
 from opweld.jit.target import TARGETS, host
 from opweld.tensor import estimates
@@ -148,9 +149,9 @@ class Trial:
         case, counts = self.case, self.report.counts
         self._enter(f"guess {guess}, compiling")
         target = TARGETS[case.isa].hosted() if case.isa else host()
-        build = partial(compile_graph, threads=case.threads, target=target)
+        request = CompileRequest.of(OnnxSource(case.model), {}, Options(case.threads))
         try:
-            program = compile_template(Model(case.model), {}, build)
+            program = request.compile(target=target)
         except REFUSALS as error:
             return self._refused("compiling", error, len(case.points))
         general = program.general

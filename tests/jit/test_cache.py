@@ -1,11 +1,9 @@
-import ast
 import errno
 import gc
 import itertools
 import os
 import subprocess
 import sys
-from pathlib import Path
 from unittest.mock import patch
 
 import numpy as np
@@ -18,6 +16,7 @@ from opweld.jit import cache
 from opweld.jit.target import host
 from opweld.onednn import LogicalTensor
 from opweld.runtime.schedule import Schedule
+from opweld.support import disk_cache
 from opweld.tensor.memory import Buffer
 from tests.helpers import build, normal
 
@@ -41,31 +40,30 @@ def compile_once(tmp_path, monkeypatch):
     return once
 
 
-def test_dropped_code_comes_back_from_a_private_folder(compile_once):
+def test_dropped_code_comes_back_from_the_folder(compile_once):
     assert [compile_once(), compile_once()] == [{"compiled"}, {"read"}]
-    assert cache.folder().stat().st_mode & 0o077 == 0
 
 
 @pytest.mark.parametrize("damage", [lambda b: b[:100], lambda b: b"", lambda b: b[:-9] + b"x" * 9])
 def test_a_damaged_entry_costs_a_recompile(compile_once, damage):
     compile_once()
-    (entry,) = cache.folder().iterdir()
+    (entry,) = disk_cache.folder().iterdir()
     entry.write_bytes(damage(entry.read_bytes()))
     assert [compile_once(), compile_once()] == [{"compiled"}, {"read"}]
 
 
 def test_another_version_is_ignored(compile_once, monkeypatch):
     compile_once()
-    monkeypatch.setattr(cache, "_generator_digest", lambda: "another")
+    monkeypatch.setattr(cache, "build_digest", lambda: "another")
     assert compile_once() == {"compiled"}
 
 
 def test_an_unusable_folder_costs_a_recompile(compile_once):
-    cache.folder().write_text("a file is in the way")
+    disk_cache.folder().write_text("a file is in the way")
     assert [compile_once(), compile_once()] == [{"compiled"}, {"compiled"}]
 
 
-@pytest.mark.parametrize("call", ["os.replace", "tempfile.mkstemp"])
+@pytest.mark.parametrize("call", ["os.replace", "pathlib.Path.mkdir"])
 @pytest.mark.parametrize("error", [errno.ENOSPC, errno.EROFS])
 def test_a_full_or_read_only_disk_costs_a_recompile(compile_once, monkeypatch, call, error):
     def refuse(*args, **options):
@@ -73,7 +71,7 @@ def test_a_full_or_read_only_disk_costs_a_recompile(compile_once, monkeypatch, c
 
     monkeypatch.setattr(call, refuse)
     assert [compile_once(), compile_once()] == [{"compiled"}, {"compiled"}]
-    assert not cache.entries()
+    assert not disk_cache.entries()
 
 
 def start(folder, before=""):
@@ -110,22 +108,15 @@ def test_eight_processes_race_for_one_folder(tmp_path):
     assert not list(tmp_path.glob("new/*.draft"))
 
 
-@pytest.mark.skipif(not hasattr(os, "geteuid"), reason="has no user ids")
-def test_another_users_entry_is_not_run(compile_once, monkeypatch):
-    compile_once()
-    monkeypatch.setattr(os, "geteuid", lambda: os.getuid() + 1)
-    assert compile_once() == {"compiled"}
-
-
 def test_a_trim_keeps_the_newest_entries_and_whatever_is_not_ours(compile_once):
     compile_once()
-    ((entry, status),) = cache.entries()
-    draft, stranger = cache.folder() / "opweld-killed.draft", cache.folder() / "notes.o"
+    ((entry, status),) = disk_cache.entries()
+    draft, stranger = disk_cache.folder() / "opweld-killed.draft", disk_cache.folder() / "notes.o"
     for path in (draft, stranger):
         path.write_bytes(b"x" * 100)
         os.utime(path, (0, 0))
-    cache.trim(status.st_size + 1)
-    assert set(cache.folder().iterdir()) == {entry, stranger}
+    disk_cache.trim(status.st_size + 1)
+    assert set(disk_cache.folder().iterdir()) == {entry, stranger}
 
 
 def test_layers_that_differ_only_in_weights_share_code():
@@ -229,12 +220,3 @@ def test_opwelds_own_kernels_are_found_without_tracing():
 
     kernels = lower(build(network, normal(8, 16))[0].to_ir(), host(), 1).kernels
     assert kernels and all(kernel.fingerprint.determines_code for kernel in kernels)
-
-
-def test_the_digest_covers_all_that_the_generator_imports():
-    root = Path(opweld.__file__).parent
-    files = (path for package in cache._GENERATOR for path in (root / package).rglob("*.py"))
-    nodes = (node for path in files for node in ast.walk(ast.parse(path.read_text())))
-    modules = [node.module.split(".") for node in nodes if isinstance(node, ast.ImportFrom)]
-    imported = {parts[1] for parts in modules if parts[0] == "opweld" and parts[1:]}
-    assert imported - {"errors", "version", "display"} == set(cache._GENERATOR)

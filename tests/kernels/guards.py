@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 
 from opweld.errors import InvalidError
-from opweld.jit.bounds import Violation
+from opweld.jit.code import Violation
 from opweld.runtime.arrays import address_of
 from opweld.runtime.executor import Executor
 from opweld.runtime.kernel import VIOLATION_REPORT
@@ -87,7 +87,7 @@ class Guards:
             return resolve(dim, sizes.__getitem__)
 
         kernels, target = next(rest for own, *rest in self._linked if own is executable)
-        steps = list(zip(kernels, executable.steps, strict=True))
+        steps = list(zip(kernels, executable.launches, strict=True))
         slots = {
             buffer: slot
             for kernel, step in steps

@@ -13,7 +13,7 @@ def test_memory_follows_the_shapes_and_does_not_pile_up(monkeypatch):
         for rows in counts:
             feed = {"x0": normal(rows, 8)}
             assert_close(program.run(feed)["y0"], graph.reference(feed)["y0"])
-        return program.executor.nbytes
+        return program.executor.workspace_bytes
 
     usual = bytes_after(300)
     assert bytes_after(*range(1, 300)) == usual

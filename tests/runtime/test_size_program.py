@@ -2,7 +2,9 @@ import random
 
 import pytest
 
-from opweld.runtime.size_program import SizeAssembler, SizeOverflow
+from opweld.jit.target import host
+from opweld.runtime.size_assembler import SizeAssembler
+from opweld.runtime.size_program import SizeOverflow
 from opweld.tensor.dims import Computed, Symbol, at_most, maximum, minimum, resolve
 
 N, M, SIGNED = Symbol("n"), Symbol("m"), Computed("k", nonnegative=False)
@@ -15,7 +17,7 @@ OPERATIONS = [
 
 def evaluated(dims, sizes):
     code = SizeAssembler()
-    return code.program(list(map(code.of, dims))).evaluate(sizes).tolist()
+    return code.program(list(map(code.of, dims)), host()).evaluate(sizes).tolist()
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -43,7 +45,7 @@ def test_the_code_is_linear_in_the_depth_of_a_chain():
     for _ in range(40):
         size, expected = (maximum(x // 2, x - x // 3 - 1) for x in (size, expected))
     code = SizeAssembler()
-    program = code.program([code.of(size)])
+    program = code.program([code.of(size)], host())
     assert len(program.instructions) < 1000 and program.evaluate({N: 10**9})[0] == expected
 
 

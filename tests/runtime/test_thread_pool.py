@@ -12,6 +12,8 @@ import pytest
 
 import opweld
 from opweld import ops
+from opweld.jit.target import host
+from opweld.runtime.scheduler import scheduler_code
 from opweld.runtime.thread_pool import thread_pool
 from tests.frontends.onnx.writing import model
 from tests.helpers import build, compile_for, normal
@@ -67,8 +69,10 @@ def test_more_threads_than_cores_and_workers_that_sleep():
 
 
 def test_a_run_is_one_foreign_call_that_releases_the_gil(monkeypatch):
-    program, calls, real = network(), [], thread_pool().run_job
-    monkeypatch.setattr(thread_pool(), "run_job", lambda *args: calls.append(real(*args)))
+    program, calls, real = network(), [], thread_pool(scheduler_code(host())).run_job
+    monkeypatch.setattr(
+        thread_pool(scheduler_code(host())), "run_job", lambda *args: calls.append(real(*args))
+    )
     program.run({"x0": normal(100, 64)})
     assert len(calls) == 1
     assert not real._flags_ & ctypes._FUNCFLAG_PYTHONAPI
@@ -154,31 +158,31 @@ def test_a_second_thread_may_fork_while_another_holds_a_lock():
 )
 def test_callers_share_one_pool_that_never_outgrows_the_cores(cores, threads, workers):
     started = script(f"""
-        from opweld.runtime.thread_pool import ThreadPool, _pools, thread_pool
-        from opweld.runtime.scheduler import PoolState
-        _pools[0] = ThreadPool()
-        state = thread_pool()._shared
+        from opweld.runtime.thread_pool import ThreadPool, _pools
+        from opweld.runtime.structures import PoolState
+        _pools[0] = ThreadPool(_pools[0].code)
+        state = _pools[0]._shared
         state[PoolState.CORES], state[PoolState.CALLERS] = {cores}, 3
         program = opweld.compile(graph, threads={threads})
-        print(works(), thread_pool()._shared[PoolState.STARTED])
+        print(works(), _pools[0]._shared[PoolState.STARTED])
     """)
     assert started == f"True {workers}"
 
 
 def test_workers_leave_the_cores_to_callers_and_come_back():
     printed = script("""
-        from opweld.runtime.thread_pool import thread_pool
-        from opweld.runtime.scheduler import PoolState
+        from opweld.runtime.thread_pool import _pools
+        from opweld.runtime.structures import PoolState
         from opweld.runtime.timeline import recording
         def threads_at_work(other_callers, enough):
-            thread_pool()._shared[PoolState.CALLERS], most = other_callers, 0
+            _pools[0]._shared[PoolState.CALLERS], most = other_callers, 0
             for turn in range(10**9):
                 with recording() as runs:
                     assert works()
                 most = max(most, np.isfinite(runs[0].times).any((0, 2)).sum())
                 if most >= enough and turn >= 10:
                     return most
-        thread_pool()._shared[PoolState.CORES], x = 3, np.ones((30000, 256), np.float32)
+        _pools[0]._shared[PoolState.CORES], x = 3, np.ones((30000, 256), np.float32)
         print(threads_at_work(2, 1), threads_at_work(1, 2), threads_at_work(0, 3))
     """)
     assert printed == "1 2 3"
@@ -291,7 +295,7 @@ def test_ctrl_c_at_any_line_of_the_pool_or_of_llvms_lock_does_no_harm():
                 pass
             sys.settrace(None)
         for lines in range(0, 60, 2):
-            _pools[0], program = ThreadPool(), None
+            _pools[0], program = ThreadPool(_pools[0].code), None
             program = opweld.compile(graph, threads=3)
             interrupted(lines, "pool.py", works)
             assert works()

@@ -61,7 +61,7 @@ def profile(request: Request, trace: Path | None, seconds: float) -> Report:
 
 def verify(request: Request, tolerance: float | None) -> Report:
     job = ModelJob(request)
-    reference = instance(job.source, job.inputs(input_types(job.source)), request.seed)
+    reference = instance(job.source, job.inputs(input_types(job.source)), request.seed or 0)
     verdict = reference.verify(job.fusions, tolerance, request.threads)
     node = verdict.culprit
     data = {

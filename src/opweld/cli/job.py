@@ -11,7 +11,7 @@ from opweld.api import compile
 from opweld.cli.arrays import gather_inputs
 from opweld.cli.demo import resnet50
 from opweld.cli.options import Request
-from opweld.compiler import compile_kernels
+from opweld.compiler import options
 from opweld.compiler.program import Program
 from opweld.ir.graph import Key, TensorType
 from opweld.partition.registry import select
@@ -39,11 +39,11 @@ class ModelJob:
 
     def inputs(self, types: Mapping[Key, TensorType]) -> dict[Key, Array]:
         shapes = {given.name: given.shape for given in self.request.shapes or ()}
-        return gather_inputs(types, self.request.files or (), shapes, self.request.seed)
+        return gather_inputs(types, self.request.files or (), shapes, self.request.seed or 0)
 
 
 @contextmanager
-def _progress_bar() -> Iterator[compile_kernels.Progress]:
+def _progress_bar() -> Iterator[options.Progress]:
     console = Console(stderr=True)
     if not console.is_terminal:
         yield lambda done, total: None

@@ -8,10 +8,10 @@ from importlib import metadata
 from opweld.cli.report import Report
 from opweld.compiler.report.explanation import counted
 from opweld.errors import InvalidError
-from opweld.jit import cache
 from opweld.jit.machine import LLVM_VERSION
 from opweld.jit.target import host
 from opweld.runtime.limits import default_threads, memory_limit
+from opweld.support import disk_cache
 from opweld.version import VERSION
 
 PACKAGES = ("llvmlite", "numpy", "ml_dtypes", "onnx", "torch")
@@ -45,20 +45,20 @@ def info() -> Report:
 
 
 def show_cache() -> Report:
-    sizes = [status.st_size for _, status in cache.entries()]
-    report, folder, count, nbytes = Report(), str(cache.folder()), len(sizes), sum(sizes)
+    sizes = [status.st_size for _, status in disk_cache.entries()]
+    report, folder, count, nbytes = Report(), str(disk_cache.folder()), len(sizes), sum(sizes)
     report.add("cache", folder, folder=folder)
-    usage = f"{counted(count, 'file')}, {_size(nbytes)} of at most {_size(cache.MOST_BYTES)}"
-    report.add("cache size", usage, files=count, bytes=nbytes, most_bytes=cache.MOST_BYTES)
+    usage = f"{counted(count, 'file')}, {_size(nbytes)} of at most {_size(disk_cache.most_bytes())}"
+    report.add("cache size", usage, files=count, bytes=nbytes, most_bytes=disk_cache.most_bytes())
     return report
 
 
 def clear_cache() -> Report:
     """Other processes may be adding entries meanwhile, which is no failure."""
-    sizes = {path: status.st_size for path, status in cache.entries()}
-    cache.trim(0)
+    sizes = {path: status.st_size for path, status in disk_cache.entries()}
+    disk_cache.trim(0)
     if stuck := sum(map(os.path.lexists, sizes)):
-        files = f"{counted(stuck, 'file')} in {cache.folder()}"
+        files = f"{counted(stuck, 'file')} in {disk_cache.folder()}"
         raise InvalidError(f"cannot delete {files}; check the folder's permissions")
     report, count, nbytes = show_cache(), len(sizes), sum(sizes.values())
     removed = f"{counted(count, 'file')}, {_size(nbytes)}"

@@ -148,8 +148,27 @@ def verify(
 
 
 @app.command()
+def compile(
+    model: Model = None,
+    output: options.Saved = None,
+    files: Files = None,
+    shapes: Shapes = None,
+    threads: Threads = None,
+    without: Without = None,
+    weights: Weights = None,
+    isa: options.Isa = None,
+    as_json: Json = False,
+) -> None:
+    """Compile a model into the cache and, with -o, into one file to ship."""
+    from opweld.cli.running import compile_ahead
+
+    request = Request(model, files, shapes, threads, None, without, weights)
+    compile_ahead(request, output, isa).finish(as_json)
+
+
+@app.command()
 def info(as_json: Json = False) -> None:
-    """Show versions, the CPU, the default threads and the kernel cache."""
+    """Show versions, the CPU, the default threads and the cache."""
     from opweld.cli.machine import info
 
     info().finish(as_json)
@@ -157,7 +176,7 @@ def info(as_json: Json = False) -> None:
 
 @app.command()
 def cache(action: options.CacheAction = "show", as_json: Json = False) -> None:
-    """Show or clear the cache of compiled kernels."""
+    """Show or clear the cache of compiled programs and kernels."""
     from opweld.cli.machine import clear_cache, show_cache
 
     (clear_cache() if action == "clear" else show_cache()).finish(as_json)

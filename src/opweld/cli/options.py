@@ -50,7 +50,9 @@ class OptionalPage(TyperCommand):
 
 Model = Annotated[
     Path | None,
-    typer.Argument(help="An ONNX file or oneDNN Graph JSON. Without one, a built-in ResNet-50."),
+    typer.Argument(
+        help="ONNX, Graph JSON or a saved .opweld file. Without one, a built-in ResNet-50."
+    ),
 ]
 Files = Annotated[
     list[str] | None,
@@ -63,7 +65,7 @@ Shapes = Annotated[
 Threads = Annotated[
     int | None, typer.Option(min=1, metavar="N", help="`opweld info` shows the default.")
 ]
-Seed = Annotated[int, typer.Option(min=0, metavar="N", help="Seed of the random inputs.")]
+Seed = Annotated[int, typer.Option(min=0, metavar="N", help="Of random inputs and ops.")]
 Without = Annotated[
     list[str] | None, typer.Option(metavar="NAME", help="A fusion or a rewrite to leave out.")
 ]
@@ -78,6 +80,13 @@ Json = Annotated[bool, typer.Option("--json", help="Print one JSON document inst
 Check = Annotated[bool, typer.Option(help="Compare with the NumPy reference.", show_default=False)]
 Output = Annotated[
     Path | None, typer.Option(callback=npz_file, metavar="FILE.npz", help="Save the outputs.")
+]
+Saved = Annotated[
+    Path | None, typer.Option("--output", "-o", metavar="FILE.opweld", help="Save the program.")
+]
+Isa = Annotated[
+    Literal["baseline", "avx2", "avx512", "neon"] | None,
+    typer.Option(help="Save it for any CPU with these instructions, not for this one."),
 ]
 Runs = Annotated[
     int | None, typer.Option(min=1, metavar="N", help="Measure this many runs, however long.")
@@ -110,6 +119,6 @@ class Request(NamedTuple):
     files: Sequence[str] | None
     shapes: Sequence[NamedShape] | None
     threads: int | None
-    seed: int
+    seed: int | None
     without: Sequence[str] | None
     weights: Compression | None = None

@@ -12,7 +12,9 @@ from opweld.cli.job import ModelJob
 from opweld.cli.options import Request
 from opweld.cli.report import Report
 from opweld.compiler.report.explanation import counted
+from opweld.compiler.store import wait_for_writers
 from opweld.compiler.verify import relative_error
+from opweld.errors import require
 from opweld.frontends.instance import instance
 from opweld.ir.graph import Key
 from opweld.jit import cache
@@ -70,6 +72,22 @@ def bench(request: Request, seconds: float, runs: int | None, warmup: int) -> Re
     return report
 
 
+def compile_ahead(request: Request, output: Path | None, isa: str | None) -> Report:
+    """Given inputs are run, since they may need a program of their own."""
+    require(output or not isa, "--isa is for a saved file; name one with -o")
+    job = ModelJob(request)
+    program, seconds = job.compile()
+    if request.files or request.shapes:
+        program.run(job.inputs(program.inputs))
+    wait_for_writers()
+    report = Report([program.explanation.heading], {"summary": program.explanation.heading})
+    report.add("compile", f"{seconds:.2f} s", compile_seconds=seconds)
+    if output:
+        program.save(output, isa)
+        report.add("saved", f"{output}, for {isa or 'this CPU'}", saved=str(output))
+    return report
+
+
 def _times(call: Callable[[], object], seconds: float, most: int) -> list[float]:
     """The time of each call: at least one, and more until either limit is reached."""
     times: list[float] = []
@@ -92,7 +110,7 @@ def _add_check(
     report: Report, job: ModelJob, inputs: Mapping[Key, Array], outputs: Mapping[Key, Array]
 ) -> None:
     """Compressed weights are meant to change the results, so any finite error passes."""
-    reference = instance(job.source, inputs, job.request.seed)
+    reference = instance(job.source, inputs, job.request.seed or 0)
     expected, weights = reference.outputs(), job.request.weights
     error = max((relative_error(outputs[key], a) for key, a in expected.items()), default=0.0)
     tolerance = np.inf if weights else reference.tolerance

@@ -5,7 +5,7 @@ laid out alike share their spec, and the pool that results are allocated from.
 """
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import TypeAlias
 
@@ -14,8 +14,8 @@ from opweld.ir.graph import Key, TensorType
 from opweld.ir.signature import Signature
 from opweld.runtime.arrays import address_of
 from opweld.runtime.output_pool import OutputPool
-from opweld.runtime.size_program import Opcode, SizeAssembler, SizeOverflow
-from opweld.tensor.dims import SymbolValues
+from opweld.runtime.size_program import SizeOverflow, SizeProgram
+from opweld.tensor.dims import Dim, SymbolValues
 from opweld.tensor.dtypes import Array
 from opweld.tensor.layout import Layout
 
@@ -30,6 +30,11 @@ class Interface:
     output_types: dict[Key, TensorType]
     input_layouts: dict[Key, Layout]
     output_layouts: dict[Key, Layout]
+    sizes: SizeProgram  # gives whether an assumption is broken, and then the `port_sizes`
+
+
+def port_sizes(layouts: Iterable[Layout]) -> list[Dim]:
+    return list({n: None for x in dict.fromkeys(layouts) for n in (*x.shape, *x.strides, x.span)})
 
 
 class Binder:
@@ -39,18 +44,7 @@ class Binder:
         self._outputs, self._output_numbers = _distinct(interface.output_layouts)
         users = Counter(self._output_numbers.values())
         self._pools = [OutputPool(users[number]) for number in range(len(self._outputs))]
-        layouts = self._inputs + self._outputs
-        self._dims = list({n: None for x in layouts for n in (*x.shape, *x.strides, x.span)})
-        code = SizeAssembler()
-        broken = [
-            code.apply(
-                Opcode.DIFFERS if a.exact else Opcode.LESS, code.of(a.right), code.of(a.left)
-            )
-            for a in interface.signature.assumptions
-        ]
-        is_broken = code.combine(Opcode.MAX, [code.of(0), *broken])
-        self._program = code.program([is_broken, *map(code.of, self._dims)])
-        self.symbols = self._program.symbols
+        self._program, self._dims = interface.sizes, port_sizes(self._inputs + self._outputs)
 
     def bind(self, sizes: SymbolValues) -> NumpyBinding:
         try:

@@ -1,26 +1,30 @@
 """A program of several segments: a block whose graphs have each been compiled."""
 
+from __future__ import annotations
+
 import itertools
-import secrets
-from collections.abc import Callable, Mapping, Sequence
+import os
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
 from opweld.compiler.array_spec import check_apart, check_output, check_output_names
 from opweld.compiler.compiled_program import CompiledProgram
 from opweld.compiler.program import Program
-from opweld.compiler.report.explanation import Explanation, joined
 from opweld.control.blocks import Block, Environment, HostOp
-from opweld.control.segments import Compute
 from opweld.control.statements import BindShapes
 from opweld.errors import require
-from opweld.ir.graph import IRGraph, Key
+from opweld.ir.graph import Key
 from opweld.ir.signature import Signature, shape_of
 from opweld.runtime.executable import Step
 from opweld.support.cached import cached_property
+from opweld.support.imports import importing
 from opweld.tensor.dtypes import Array
+
+if TYPE_CHECKING:
+    from opweld.compiler.report.explanation import Explanation
 
 
 class RandomStream:
@@ -31,7 +35,8 @@ class RandomStream:
 
     def __call__(self) -> tuple[int, int]:
         """Without a seed, one is drawn for each run, so forked workers differ. It is negative."""
-        return ~secrets.randbits(63) if self._seed is None else self._seed, next(self._runs)
+        seed = ~(int.from_bytes(os.urandom(8)) >> 1) if self._seed is None else self._seed
+        return seed, next(self._runs)
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -42,12 +47,6 @@ class RunProgram(HostOp):
         return self.program.run_at(environment.sizes, operands)
 
 
-def compile_block(block: Block, build: Callable[[IRGraph], CompiledProgram]) -> Block:
-    return block.mapped(
-        lambda op: RunProgram(program=build(op.graph)) if isinstance(op, Compute) else op
-    )
-
-
 class BlockProgram(Program):
     """Runs a block: by its programs if it has been compiled, and else by the NumPy reference."""
 
@@ -56,13 +55,15 @@ class BlockProgram(Program):
             {key: value.type for key, value in side.items()}
             for side in (block.inputs, block.outputs)
         )
-        super().__init__(inputs, outputs, None)
+        super().__init__(inputs, outputs)
         self.block, self._signature = block, Signature.of(inputs)
         ops = (statement.op for statement in block.walk())
         self.segments = [op.program for op in ops if isinstance(op, RunProgram)]
 
     @cached_property
     def _explanation(self) -> Explanation:
+        with importing():
+            from opweld.compiler.report.explanation import joined
         parts = [
             s.op.program.explanation if isinstance(s.op, RunProgram) else (s.op.kind, s.origin)
             for s in self.block.walk()
@@ -78,14 +79,6 @@ class BlockProgram(Program):
     def steps(self) -> Sequence[Step]:
         return [step for segment in self.segments for step in segment.steps]
 
-    @property
-    def nbytes(self) -> int:
-        return sum(segment.nbytes for segment in self.segments)
-
-    @cached_property
-    def constants(self) -> dict[int, int]:
-        return {at: size for segment in self.segments for at, size in segment.constants.items()}
-
     def run(
         self,
         inputs: Mapping[Any, object],
@@ -99,6 +92,9 @@ class BlockProgram(Program):
         given = set[int]()
         found = {key: _owned(x, given) for key, x in zip(self.outputs, results, strict=True)}
         return _copied_into(out, found) if out else found
+
+
+Runnable: TypeAlias = CompiledProgram | BlockProgram
 
 
 def _read_only(given: Any) -> Any:

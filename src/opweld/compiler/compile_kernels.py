@@ -7,11 +7,11 @@ from contextlib import contextmanager, suppress
 from queue import SimpleQueue
 from threading import Event, Thread
 
-from opweld.jit.machine import Code, Source
+from opweld.compiler.options import Progress
+from opweld.jit.code import Code
+from opweld.jit.machine import Source
 from opweld.jit.target import Target
 from opweld.runtime.kernel import Kernel
-
-Progress = Callable[[int, int], None]  # kernels compiled, and kernels in all
 
 # Seconds. LLVM's thread needs the GIL twenty times a kernel, and would wait 5 ms for it each time.
 SWITCH_INTERVAL = 1e-4

@@ -6,7 +6,8 @@ Both are plain data, so running one imports no planner, op or front end.
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any, TypeAlias
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 from opweld.compiler.array_spec import (
     A,
@@ -17,22 +18,33 @@ from opweld.compiler.array_spec import (
     check_output_names,
 )
 from opweld.compiler.binder import Binder, Interface, NumpyBinding
-from opweld.compiler.program import Pickler, Program
+from opweld.compiler.program import Program
 from opweld.errors import InternalError
 from opweld.ir.graph import Key
 from opweld.ir.signature import ShapeError
 from opweld.runtime.arrays import address_of
-from opweld.runtime.executable import Step
+from opweld.runtime.executable import THREADS, Step
 from opweld.runtime.executor import Executor, ParallelRegion
 from opweld.support.cached import cached_property
+from opweld.support.deferred import Deferred
 from opweld.support.recent import ByShape
 from opweld.tensor.dims import Atom, SymbolValues
 from opweld.tensor.dtypes import Array
 
 if TYPE_CHECKING:
     from opweld.compiler.report.explanation import Explanation
+    from opweld.jit.target import Target
+    from opweld.kernels.weight_layouts import WeightLayouts
 
 Shapes: TypeAlias = tuple[tuple[int, ...], ...]  # of the inputs, in order
+
+
+class Notes(NamedTuple):
+    """What a program knows of its making. No run needs it."""
+
+    explanation: Explanation
+    target: Target
+    weight_layouts: WeightLayouts
 
 
 class CompiledProgram(Program):
@@ -45,32 +57,35 @@ class CompiledProgram(Program):
         self,
         interface: Interface,
         executor: Executor,
-        explanation: Explanation,
-        *,
+        notes: Deferred[Notes],
         in_place: frozenset[tuple[Key, Key]] = frozenset(),
-        pickler: Pickler | None = None,
     ) -> None:
-        super().__init__(interface.signature.inputs, interface.output_types, pickler)
-        self.interface, self.executor, self._explanation = interface, executor, explanation
+        super().__init__(interface.signature.inputs, interface.output_types)
+        self.interface, self.executor, self.notes = interface, executor, notes
         self._in_place = in_place
         self._bindings = ByShape[NumpyBinding]()
 
     @property
     def explanation(self) -> Explanation:
-        return self._explanation
+        return self.notes.value.explanation
 
     @property
     def steps(self) -> Sequence[Step]:
-        return self.executor.executable.steps
+        return self.executor.executable.steps.value
 
     @property
-    def nbytes(self) -> int:
-        return self.executor.nbytes
+    def segments(self) -> list[CompiledProgram]:
+        return [self]
 
     @cached_property
-    def constants(self) -> dict[int, int]:
-        """The bytes of each, by its address. Other programs of the model may share them."""
-        return {address_of(x): x.nbytes for x in self.executor.executable.constants.values()}
+    def weights(self) -> dict[int, Array]:
+        """By their addresses. Other programs of the model may share them."""
+        return {address_of(array): array for array in self.executor.executable.constants.values()}
+
+    def take_weights_of(self, twin: CompiledProgram) -> None:
+        """Use the equal weights of another program from the next run on, and so free its own."""
+        executable = replace(self.executor.executable, constants=twin.executor.executable.constants)
+        self.executor, self.weights = Executor(executable, self.executor.threads), twin.weights
 
     def run(
         self, inputs: Mapping[Any, object], out: Mapping[Any, Array] | None = None
@@ -114,7 +129,8 @@ class CompiledProgram(Program):
 
     @cached_property
     def _symbols(self) -> list[Atom]:
-        return list(dict.fromkeys([*self._binder.symbols, *self.executor.executable.sizes.symbols]))
+        programs = self.interface.sizes, self.executor.executable.sizes
+        return list({symbol: None for p in programs for symbol in p.symbols if symbol != THREADS})
 
     def _bind(self, shapes: Shapes) -> NumpyBinding:
         signature = self.interface.signature

@@ -3,6 +3,8 @@
 from collections import defaultdict
 from collections.abc import Container, Iterator, Mapping, Sequence
 
+import numpy as np
+
 from opweld.analysis.constants import ConstantAnalysis
 from opweld.compiler.weight_pool import HeldArrays, WeightPool
 from opweld.runtime.arrays import ALIGNMENT, aligned, aligned_bytes
@@ -14,6 +16,7 @@ from opweld.tensor.dtypes import Array
 from opweld.tensor.memory import Buffer
 from opweld.tensor.owners import file_of, may_change
 
+LARGEST_ELEMENT = 8  # bytes
 BATCH_BYTES = 32 << 20  # of weights, after which a file's pages and any duplicates are given back
 
 
@@ -48,17 +51,16 @@ def _is_given_at_run_time(argument: Buffer | Atom) -> bool:
 def precompute(
     once: Sequence[Kernel], always: Sequence[Kernel], linker: Linker, pool: WeightPool
 ) -> dict[Buffer, Array]:
-    """Run `once`. Returns the contents of the constants that `always` reads, except those that are
-    mapped from a file. Any that the pool holds already are shared."""
+    """Run `once`. Returns the contents of the constants that `always` reads, as bytes. Any that
+    the pool holds already are shared."""
     read = dict.fromkeys(buffer for kernel in always for buffer in kernel.buffers)
     written = {buffer for kernel in once for buffer in kernel.writes}
     with pool.packing() as held:
         contents = _packed(once, [buffer for buffer in read if buffer in written], linker, held)
-        for buffer in read:
-            if buffer.data is not None and file_of(buffer.data) is None:
-                contents[buffer] = _unpacked(buffer.data, held)
+        raw = {b: b.data.view(np.uint8) for b in read if b.data is not None}
+        contents |= {b: _unpacked(data, held) for b, data in raw.items() if file_of(data) is None}
         held.added += contents.values()
-    return contents
+    return raw | contents
 
 
 def _packed(
@@ -91,7 +93,7 @@ def _deduplicated(fresh: Mapping[Buffer, Array], held: HeldArrays) -> Mapping[Bu
 
 def _unpacked(data: Array, held: HeldArrays) -> Array:
     """A constant that kernels read as it is. It is copied if the caller could still change it."""
-    if (found := held.find(data)) is not None:
+    if (found := held.find(data, LARGEST_ELEMENT)) is not None:
         return found
     return data.copy() if may_change(data) else data
 

@@ -2,24 +2,33 @@
 
 import logging
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 
-from opweld.compiler.binder import Interface
-from opweld.compiler.compile_kernels import Progress, compile_kernels
-from opweld.compiler.compiled_program import CompiledProgram
+import numpy.ma  # noqa: F401 - NumPy would import it on first use, which a fork could interrupt
+
+from opweld.compiler.binder import Interface, port_sizes
+from opweld.compiler.block_program import BlockProgram, RunProgram
+from opweld.compiler.compile_kernels import compile_kernels
+from opweld.compiler.compiled_program import CompiledProgram, Notes
 from opweld.compiler.constants import precompute, split_constant
+from opweld.compiler.options import Progress
 from opweld.compiler.passes import run_passes
 from opweld.compiler.report.explain import explain
 from opweld.compiler.weight_pool import WeightPool
+from opweld.control.blocks import Block, HostOp
+from opweld.control.segments import Compute
 from opweld.errors import require
 from opweld.ir.graph import IRGraph, Key, Value
 from opweld.ir.signature import Signature, as_array, check_names
 from opweld.jit.target import Target, host
-from opweld.lowering.lower import lower
+from opweld.lowering.lower import Lowered, lower
 from opweld.partition.registry import Fusion, chosen
 from opweld.runtime.executor import Executor
 from opweld.runtime.limits import thread_count
 from opweld.runtime.link import Linker
+from opweld.runtime.size_assembler import Opcode, SizeAssembler
+from opweld.support.deferred import Deferred
 from opweld.support.log import log
 from opweld.tensor.estimates import guessing
 from opweld.tensor.shapes import show
@@ -36,7 +45,6 @@ def compile_graph(
     pool: WeightPool | None = None,
 ) -> CompiledProgram:
     target, threads = target or host(), thread_count(threads)
-    require(progress is None or callable(progress), f"progress is {progress!r}, not a function")
     start, fusions = time.perf_counter(), chosen(fusions)
     graph = bind_constants(graph, constants or {})
     with guessing(size for value in graph.readers for size in value.shape):
@@ -61,22 +69,46 @@ def _compile(
     if log.isEnabledFor(logging.DEBUG):
         for kernel in kernels:
             log.debug("kernel: %s", kernel.describe())
-    codes = compile_kernels(kernels, target, threads, progress)
+    once, always = split_constant(kernels)
+    here = target if target.runs_here else target.hosted()  # where the weights are packed
+    codes = compile_kernels(kernels if here is target else always, target, threads, progress)
     linker = Linker(
         target=target, threads=threads, codes=codes, fault_messages=lowered.fault_messages
     )
-    once, always = split_constant(kernels)
+    packer = linker if here is target else replace(linker, target=here, codes={})
     externals = [view.buffer for view in (*lowered.inputs.values(), *lowered.outputs.values())]
-    executor = Executor(linker.link(always, externals, precompute(once, always, linker, pool)))
-    pool.keep(layouts, executor)
-    interface = Interface(
-        signature=Signature(graph),
-        output_types={key: value.type for key, value in graph.outputs.items()},
-        input_layouts={key: view.layout for key, view in lowered.inputs.items()},
-        output_layouts={key: view.layout for key, view in lowered.outputs.items()},
+    executable = linker.link(always, externals, precompute(once, always, packer, pool))
+    notes = Notes(explain(lowered, once, target, threads, rewrites), target, layouts)
+    return CompiledProgram(_interface(lowered, target), Executor(executable), Deferred(notes))
+
+
+def _interface(lowered: Lowered, target: Target) -> Interface:
+    inputs, outputs = (
+        {key: view.layout for key, view in side.items()}
+        for side in (lowered.inputs, lowered.outputs)
     )
-    explanation = explain(lowered, once, target, threads, rewrites)
-    return CompiledProgram(interface, executor, explanation)
+    code, signature = SizeAssembler(), Signature(lowered.graph)
+    broken = [
+        code.apply(
+            Opcode.DIFFERS if rule.exact else Opcode.LESS, code.of(rule.right), code.of(rule.left)
+        )
+        for rule in signature.assumptions
+    ]
+    sizes = map(code.of, port_sizes([*inputs.values(), *outputs.values()]))
+    return Interface(
+        signature=signature,
+        output_types={key: value.type for key, value in lowered.graph.outputs.items()},
+        input_layouts=inputs,
+        output_layouts=outputs,
+        sizes=code.program([code.combine(Opcode.MAX, [code.of(0), *broken]), *sizes], target),
+    )
+
+
+def compile_block(block: Block, build: Callable[[IRGraph], CompiledProgram]) -> BlockProgram:
+    def compiled(op: HostOp) -> HostOp:
+        return RunProgram(program=build(op.graph)) if isinstance(op, Compute) else op
+
+    return BlockProgram(block.mapped(compiled))
 
 
 def bind_constants(graph: IRGraph, constants: Mapping[Key, object]) -> IRGraph:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, TypeAlias
+import os
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Protocol
 
 from opweld.errors import UnsupportedError
 from opweld.ir.graph import Key, TensorType
@@ -15,19 +16,23 @@ if TYPE_CHECKING:
     from opweld.compiler.report.profile import Profile
     from opweld.runtime.executable import Step
 
-Pickler: TypeAlias = Callable[[], tuple[Any, ...]]  # gives what `__reduce__` returns
+
+class Origin(Protocol):
+    """What a program was made from."""
+
+    def reduce(self) -> tuple[Any, ...]:
+        """What the program's `__reduce__` returns."""
+
+    def save(self, program: Program, path: str | os.PathLike[str], isa: str | None) -> None: ...
 
 
 class Program:
     """Made by `opweld.compile`. Any number of threads may run it at once, and it pickles."""
 
-    def __init__(
-        self,
-        inputs: dict[Key, TensorType],
-        outputs: dict[Key, TensorType],
-        pickler: Pickler | None,
-    ) -> None:
-        self.inputs, self.outputs, self._pickler = inputs, outputs, pickler
+    origin: Origin | None = None
+
+    def __init__(self, inputs: dict[Key, TensorType], outputs: dict[Key, TensorType]) -> None:
+        self.inputs, self.outputs = inputs, outputs
 
     @property
     def explanation(self) -> Explanation:
@@ -63,10 +68,20 @@ class Program:
         """Each partition with its pattern, kernels and layouts, and each refusal with why."""
         return str(self.explanation)
 
+    def save(self, path: str | os.PathLike[str], isa: str | None = None) -> None:
+        """Write one file for `opweld.load`, with the model and all that has been compiled so far.
+
+        With `isa`, such as "avx2", the code is for any CPU with that instruction set.
+        """
+        self._origin("saved").save(self, path, isa)
+
     def __reduce__(self) -> tuple[Any, ...]:
-        if self._pickler is None:
-            raise UnsupportedError("only a program that `opweld.compile` made can be pickled")
-        return self._pickler()
+        return self._origin("pickled").reduce()
+
+    def _origin(self, verb: str) -> Origin:
+        if self.origin is None:
+            raise UnsupportedError(f"only a program that `opweld.compile` made can be {verb}")
+        return self.origin
 
     def __repr__(self) -> str:
         return f"<opweld.Program {self.inputs} -> {self.outputs}>"

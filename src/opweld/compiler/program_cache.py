@@ -64,6 +64,10 @@ class ProgramCache(Generic[T]):
             self._capacity = int(capacity)
             self._shrink(self._capacity, patience=0)
 
+    def values(self) -> list[T]:
+        with self._lock:
+            return [entry.value for entry in self._entries.values()]
+
     def clear(self) -> None:
         with self._lock:
             self._shrink(0, patience=0)

@@ -4,83 +4,80 @@ Machine code and packed weights suit only one CPU, so the process that loads a p
 for its own. It does so once: while the program lives, loading it again gives the same object.
 """
 
-import uuid
-import zlib
+from __future__ import annotations
+
+import os
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
-from functools import partial
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 from weakref import WeakValueDictionary
 
-import numpy as np
-
-from opweld.compiler.compile_kernels import Progress
-from opweld.compiler.pipeline import bind_constants, compile_graph
+from opweld.compiler.compiled_program import CompiledProgram
+from opweld.compiler.factory import ProgramFactory
+from opweld.compiler.options import Options, Progress
 from opweld.compiler.program import Program
-from opweld.compiler.specialize import Template, compile_template, frozen_constants, picklable
-from opweld.compiler.weight_pool import WeightPool
+from opweld.compiler.saving import save
+from opweld.compiler.specialization import Specialization, Template, frozen_constants, is_dynamic
+from opweld.compiler.specialize import Specializing, Variant
 from opweld.errors import UnsupportedError, require
-from opweld.ir.flat import Flat
-from opweld.ir.graph import IRGraph, Key
-from opweld.partition.registry import Fusion
+from opweld.ir.graph import Key
 from opweld.support.locks import new_lock
 from opweld.tensor.dtypes import Array
-from opweld.tensor.memory import TensorView
 from opweld.version import VERSION
 
-_programs = WeakValueDictionary[uuid.UUID, Program]()
+if TYPE_CHECKING:
+    from opweld.jit.target import Target
+
+_programs = WeakValueDictionary[bytes, Program]()
 _loading = new_lock()
 
 
-class Options(NamedTuple):
-    threads: int | None = None  # if the caller left it open, so does the pickle
-    fusions: list[Fusion] | None = None
-    weights: str | None = None
-    seed: int | None = None
-
-
-@dataclass(frozen=True)
-class CompileRequest:
+class CompileRequest(NamedTuple):
     """A model and the options to compile it with. `token` identifies it across processes."""
 
-    source: Flat | Template
-    constants: dict[Key, Array]  # of a template
+    source: Template
+    constants: dict[Key, Array]
     options: Options
-    checksum: int = 0  # of a graph's constants, which are still the caller's arrays
-    token: uuid.UUID = field(default_factory=uuid.uuid4)
+    token: bytes
 
     @classmethod
     def of(
-        cls, source: IRGraph | Template, constants: Mapping[Key, object], options: Options
-    ) -> "CompileRequest":
-        if not isinstance(source, IRGraph):
-            return cls(source, frozen_constants(source, constants), options)
-        flat = Flat.of(bind_constants(source, constants))
-        return cls(flat, {}, options, _checksum(flat))
+        cls, source: Template, constants: Mapping[Key, object], options: Options
+    ) -> CompileRequest:
+        return cls(source, frozen_constants(source, constants), options, os.urandom(16))
 
-    def compile(self, progress: Progress | None = None) -> Program:
-        threads, fusions, weights, seed = self.options
-        build = partial(
-            compile_graph,
-            threads=threads,
-            progress=progress,
-            fusions=fusions,
-            weights=weights,
-            pool=WeightPool(),
-        )
+    def compile(
+        self,
+        progress: Progress | None = None,
+        target: Target | None = None,
+        loaded: list[Variant] | None = None,
+    ) -> Program:
+        """`loaded` are programs that exist already, the most general first."""
+        require(progress is None or callable(progress), f"progress is {progress!r}, not a function")
+        source, constants, options, token = self
+        held = [program for _, program in loaded or ()]
+        factory = ProgramFactory(source, constants, options, progress, target, held)
+        variants = loaded or [(Specialization(), factory.program(Specialization()))]
+        declared = {key: kind for key, kind in source.inputs.items() if key not in constants}
         program: Program
-        if isinstance(self.source, Flat):
-            program = picklable(build(self.source.graph()), self._pickler)
+        may_need_more = source.can_specialize and is_dynamic(declared)
+        if isinstance(first := variants[0][1], CompiledProgram) and not may_need_more:
+            program = first
         else:
-            program = compile_template(self.source, self.constants, build, self._pickler, seed)
-        _programs[self.token] = program
+            program = Specializing(
+                declared, source.outputs, variants, factory.program, options.seed
+            )
+        program.origin, _programs[token] = self, program
         return program
 
-    def _pickler(self) -> tuple[Any, ...]:
-        changed = _checksum(self.source) != self.checksum
-        rule = "a pickle holds the arrays that the program was compiled from"
-        require(not changed, f"{rule}, but one has been changed; compile it again")
+    def reduce(self) -> tuple[Any, ...]:
         return _load, (_SameVersion(), self)
+
+    def save(self, program: Program, path: str | os.PathLike[str], isa: str | None) -> None:
+        alone: list[Variant] = (
+            [(Specialization(), program)] if isinstance(program, CompiledProgram) else []
+        )
+        variants = program.variants if isinstance(program, Specializing) else alone
+        save(path, self.source, self.constants, self.options, variants, isa)
 
 
 class _SameVersion:
@@ -98,17 +95,4 @@ def _check_version(theirs: str) -> None:
 
 def _load(version_check: None, request: CompileRequest) -> Program:
     with _loading:
-        if found := _programs.get(request.token):
-            return found
-        return replace(request, checksum=_checksum(request.source)).compile()  # strides may differ
-
-
-def _checksum(source: Flat | Template) -> int:
-    if not isinstance(source, Flat):
-        return 0
-    checksum = 0
-    for value in source.values:
-        if value.constant is not None:
-            span = TensorView.constant(value.constant).buffer.data
-            checksum = zlib.crc32(np.asarray(span).view(np.uint8).data, checksum)
-    return checksum
+        return _programs.get(request.token) or request.compile()

@@ -8,9 +8,9 @@ The pool holds everything weakly, so it forgets what no program uses.
 """
 
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from weakref import WeakKeyDictionary, WeakValueDictionary
+from weakref import WeakValueDictionary
 
 import numpy as np
 
@@ -24,7 +24,7 @@ COMPARED_BYTES = 1 << 18  # at once, since a comparison makes a temporary of tha
 
 
 class HeldArrays:
-    """The constants of earlier programs, by content. Like all buffers' data, they have one axis."""
+    """The constants of earlier programs, by content. Each is a row of bytes."""
 
     def __init__(self, arrays: Iterable[Array]) -> None:
         self._by_sample = defaultdict[Hashable, list[Array]](list)
@@ -51,7 +51,6 @@ class WeightPool:
         self._lock = new_lock()
         self._arrays = WeakValueDictionary[int, Array]()  # by identity, as are the layouts
         self._layouts = WeakValueDictionary[int, WeightLayouts]()
-        self._users = WeakKeyDictionary[object, WeightLayouts]()
 
     @contextmanager
     def planning(self) -> Iterator[WeightLayouts]:
@@ -67,17 +66,17 @@ class WeightPool:
             yield (held := HeldArrays(self._arrays.values()))
             self._arrays.update({id(array): array for array in held.added})
 
-    def keep(self, layouts: WeightLayouts, user: object) -> None:
-        """Keep the layouts alive for as long as `user` is."""
-        self._users[user] = layouts
+    def add(self, weights: Mapping[int, Array], layouts: WeightLayouts) -> None:
+        """Those of a program that was not compiled here."""
+        with self._lock:
+            self._arrays.update({id(array): array for array in weights.values()})
+            self._layouts[id(layouts)] = layouts
 
 
 def _sample(array: Array) -> Hashable:
-    return array.dtype, array.size, array[:: array.size // SAMPLES + 1].tobytes()
+    return array.size, array[:: array.size // SAMPLES + 1].tobytes()
 
 
 def _same_bytes(a: Array, b: Array) -> bool:
-    """As numbers, NaN would differ from itself and -0 would equal 0."""
-    a, b = a.view(np.uint8), b.view(np.uint8)
     pieces = (slice(start, start + COMPARED_BYTES) for start in range(0, a.size, COMPARED_BYTES))
     return all(np.array_equal(a[piece], b[piece]) for piece in pieces)

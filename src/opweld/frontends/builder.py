@@ -11,8 +11,11 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from opweld.compiler.pipeline import bind_constants
+from opweld.compiler.specialization import Template
 from opweld.display.flow import notebook_flow
 from opweld.errors import InvalidError, OpweldError, UnsupportedError, blaming, require
+from opweld.frontends.fixed_graph import FixedGraph
 from opweld.frontends.onednn import json
 from opweld.frontends.onednn.op_builder import OpBuilder
 from opweld.frontends.onednn.op_list import OpList
@@ -118,12 +121,11 @@ class Graph:
             return self._values.to_ir()
         return import_whole(self._as_op_list(), constants if isinstance(constants, Mapping) else {})
 
-    def to_template(self) -> OpListTemplate | None:
-        """The graph in a form that can be imported again, if some runs may need that."""
-        if self._ops.is_empty:
-            return None
-        op_list = self._as_op_list()
-        return OpListTemplate(op_list) if needs_specializing(op_list) else None
+    def to_source(self, constants: Mapping[Key, object]) -> tuple[Template, Mapping[Key, object]]:
+        """What to compile, and the constants that are still to be bound."""
+        if not self._ops.is_empty and needs_specializing(op_list := self._as_op_list()):
+            return OpListTemplate(op_list), constants
+        return FixedGraph(bind_constants(self.to_ir(constants), constants)), {}
 
     @classmethod
     def loads(cls, text: str | bytes) -> Graph:
@@ -175,3 +177,10 @@ class Graph:
 
     def _compared(self) -> object:
         return self.ops, self.fpmath_mode, self.fpmath_on_integers
+
+
+def source_from_files(kind: str, files: Mapping[str, memoryview]) -> Template:
+    """The graph in a saved program."""
+    if kind == "graph":
+        return FixedGraph.from_files(files)
+    return Graph.loads(bytes(files[""])).to_source({})[0]

@@ -5,11 +5,12 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from opweld.compiler.block_program import BlockProgram
-from opweld.compiler.specialize import Specialization, most_general
+from opweld.compiler.options import Options
+from opweld.compiler.specialization import Specialization, most_general
 from opweld.compiler.verify import Verdict, tolerance_for, verify_graph
 from opweld.control.blocks import Block, Environment, HostOp
 from opweld.control.segments import Compute
-from opweld.frontends.sources import as_model
+from opweld.frontends.sources import request_for
 from opweld.ir.containers import Container
 from opweld.ir.graph import IRGraph, Key, TensorType
 from opweld.ir.interpreter import run_reference
@@ -46,20 +47,21 @@ class Instance:
 
 
 def input_types(source: object) -> dict[Key, TensorType]:
-    if isinstance(model := as_model(source), IRGraph):
-        return {key: value.type for key, value in model.inputs.items()}
-    return model.inputs
+    request, _ = request_for(source, {}, Options())
+    return {k: kind for k, kind in request.source.inputs.items() if k not in request.constants}
 
 
 def instance(source: object, inputs: Mapping[Key, object], seed: int = 0) -> Instance:
     """Of the most general form of the model that takes these inputs."""
-    if isinstance(model := as_model(source), IRGraph):
-        return _of_graph(model, inputs)
-    declared = Signature.of({key: _loosened(key, tensor) for key, tensor in model.inputs.items()})
-    given = dict(zip(model.inputs, declared.accept(inputs)[0], strict=True))
+    (model, constants, *_), _ = request_for(source, {}, Options())
+    if not model.can_specialize and isinstance(graph := model.graph({}, {}, {}), IRGraph):
+        return _of_graph(graph, inputs)
+    types = {key: kind for key, kind in model.inputs.items() if key not in constants}
+    declared = Signature.of({key: _loosened(key, tensor) for key, tensor in types.items()})
+    given = dict(zip(types, declared.accept(inputs)[0], strict=True))
 
     def attempt(known: Specialization) -> Instance:
-        code = model.graph(known.shapes, known.values, known.pins)
+        code = model.graph(known.shapes, constants | known.values, known.pins)
         read = {key: given[key] for key in code.inputs}
         return _of_block(code, read, seed) if isinstance(code, Block) else _of_graph(code, read)
 

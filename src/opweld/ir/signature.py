@@ -1,15 +1,14 @@
 """Check a caller's inputs against a graph, and learn its symbolic sizes from them."""
 
 from collections.abc import Iterable, Iterator, Mapping
-from difflib import get_close_matches
 from typing import Any
 
 import numpy as np
-from numpy.ma import MaskedArray
 
 from opweld.errors import InvalidError, require
 from opweld.ir.containers import Container, is_optional, is_sequence
 from opweld.ir.graph import IRGraph, Key, TensorType, Value
+from opweld.support.imports import importing
 from opweld.tensor.dims import Atom, Computed, Dim, Shape, Symbol, SymbolValues, atoms_of, resolve
 from opweld.tensor.dtypes import Array, DType
 from opweld.tensor.shapes import Assumption, show
@@ -117,6 +116,8 @@ def shape_of(given: Any) -> tuple[int, ...]:
 def check_names(given: Iterable[Key], known: Mapping[Key, object], noun: str) -> None:
     for key in given:
         if key not in known:
+            with importing():
+                from difflib import get_close_matches
             close = get_close_matches(str(key), [k for k in known if isinstance(k, str)], 1)
             hint = f" (did you mean {close[0]!r}?)" if close else ""
             choices = f"the {noun}s are {_listed(known)}"
@@ -136,7 +137,7 @@ def as_array(key: Key, value: Any, dtype: DType) -> Array:
     """An array of the given type. Other types are converted where that loses nothing."""
     if type(value) is np.ndarray and value.dtype == dtype.numpy:
         return value
-    masked = isinstance(value, MaskedArray)
+    masked = isinstance(value, np.ndarray) and hasattr(value, "mask")  # numpy.ma is slow to import
     require(not masked, f"input {key!r} is a masked array; say what to put there with .filled()")
     try:
         array = _numpy(value)

@@ -7,20 +7,14 @@ is not made: the function fills in a report and returns at once.
 from __future__ import annotations
 
 from dataclasses import dataclass
-from enum import IntEnum
 
 from llvmlite import ir
 
+from opweld.jit.code import Violation
 from opweld.jit.control import word
 from opweld.jit.trace import POINTER, WORD, builder, call, current
 from opweld.jit.values import Int, Val, const
 from opweld.tensor.dtypes import boolean, s64
-
-
-class Violation(IntEnum):
-    """The words of a report. Only the first one is kept; until then `CALLER` is 0."""
-
-    CALLER, BUFFER, OFFSET, BYTES, IS_STORE, WORDS = range(6)
 
 
 class Reporter:

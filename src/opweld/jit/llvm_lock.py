@@ -9,7 +9,6 @@ import _thread
 import atexit
 import os
 import threading
-from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from queue import SimpleQueue
@@ -20,7 +19,6 @@ from llvmlite import binding
 T = TypeVar("T")
 
 _lock: Any = binding.ffi.lib._lock._lock
-_dead = deque[Any]()
 
 
 def in_llvm(work: Callable[[], T]) -> T:
@@ -29,7 +27,6 @@ def in_llvm(work: Callable[[], T]) -> T:
     def attempt() -> None:
         try:
             with _lock:
-                _close_dead()
                 outcome.put(work())
         except Exception as error:
             outcome.put(error)
@@ -41,19 +38,6 @@ def in_llvm(work: Callable[[], T]) -> T:
     if isinstance(result, Exception):
         raise result
     return result
-
-
-def close_soon(resource: Any) -> None:
-    """For finalisers, which may run under any other lock and so must never wait for this one."""
-    _dead.append(resource)
-    if len(_dead) == 1:
-        _started(_close_dead)
-
-
-def _close_dead() -> None:
-    with _lock:
-        while _dead:
-            _dead.pop().close()
 
 
 def _started(work: Callable[[], None]) -> bool:

@@ -1,9 +1,7 @@
-"""From a traced function to an object file, and from that to callable code."""
+"""From a traced function to an object file. It is ELF on every system, for `elf.py` to link."""
 
 from __future__ import annotations
 
-import itertools
-import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -12,18 +10,16 @@ from typing import Any
 from llvmlite import binding
 
 from opweld.jit import trace
-from opweld.jit.llvm_lock import close_soon, in_llvm
+from opweld.jit.elf import ENTRY
+from opweld.jit.llvm_lock import in_llvm
 from opweld.jit.target import Target, host
 from opweld.jit.values import Val
 from opweld.tensor.dtypes import s64
 
-ENTRY = "entry"
 LLVM_VERSION = binding.llvm_version_info
 
 # Without these, LLVM splits 512-bit vectors in two on CPUs that it tunes for 256.
 _ATTRIBUTES = 'nounwind "min-legal-vector-width"="512" "prefer-vector-width"="512"'
-
-_libraries = itertools.count()
 
 
 class Source:
@@ -46,30 +42,11 @@ class Source:
         # hoisted, and on them it doubles the compile time for nothing.
         with binding.create_context() as context:
             with binding.parse_assembly(self.text, context) as module:
+                module.triple = _machine(self.target).triple
                 module.data_layout = str(_machine(self.target).target_data)
                 module.verify()
                 with _without_strength_reduction():
                     return emit(module)
-
-
-class Code:
-    """An object file, loaded into this process until the last reference to it goes.
-
-    It pickles as its bytes, and is loaded again.
-    """
-
-    def __init__(self, object_code: bytes) -> None:
-        self.object_code = object_code
-        self.address: int = in_llvm(lambda: self._link(object_code))
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Code, (self.object_code,)
-
-    def _link(self, object_code: bytes) -> Any:
-        builder = binding.JITLibraryBuilder().add_object_img(object_code).add_current_process()
-        library = builder.export_symbol(ENTRY).link(_linker(), f"k{next(_libraries)}")
-        weakref.finalize(self, close_soon, library).atexit = False
-        return library[ENTRY]
 
 
 @contextmanager
@@ -95,12 +72,10 @@ def _machine(target: Target) -> Any:
     features += [f"+{name}" for name in target.features]
     if target.is_x86 and target.cpu == host().cpu:
         features += [f"-{name}" for name, on in binding.get_host_cpu_features().items() if not on]
-    return binding.Target.from_triple(target.triple).create_target_machine(
+    triple = target.triple
+    if "apple" in triple:  # on words alone, its calling convention is that of Linux
+        triple = f"{'aarch64' if target.is_arm else 'x86_64'}-unknown-linux-gnu"
+        features += ["+reserve-x18"] * target.is_arm
+    return binding.Target.from_triple(triple).create_target_machine(
         target.cpu, ",".join(features), opt=2, reloc="pic", codemodel="small"
     )
-
-
-@cache
-def _linker() -> Any:
-    _machine(host())
-    return binding.create_lljit_compiler(use_jit_link=True)

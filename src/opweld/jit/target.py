@@ -53,6 +53,15 @@ class Target:
     def is_arm(self) -> bool:
         return self.triple.startswith(("aarch64", "arm64"))
 
+    @property
+    def runs_here(self) -> bool:
+        """Whether this process may run its code."""
+        ours, theirs = (
+            (t.is_x86, t.is_arm, "windows" in t.triple, "apple" in t.triple, t.checks_bounds)
+            for t in (host(), self)
+        )
+        return ours == theirs and set(self.features) <= set(host().features)
+
     def has(self, feature: str) -> bool:
         """Ask before using an intrinsic: one that the CPU lacks aborts the process."""
         return feature in self.features
@@ -78,6 +87,13 @@ TARGETS = {
         "neon", 4, 32, True, triple="aarch64-unknown-linux-gnu", cpu="generic", features=("neon",)
     ),
 }
+
+
+def named(isa: str) -> Target:
+    """Any CPU with that instruction set, on this system if it is of this architecture."""
+    require(isa in TARGETS, f"isa is {isa!r}; it must be one of {', '.join(TARGETS)}")
+    target = TARGETS[isa]
+    return replace(target, triple=host().triple) if target.is_x86 == host().is_x86 else target
 
 
 def host() -> Target:

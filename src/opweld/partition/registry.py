@@ -11,7 +11,17 @@ from opweld.partition.catalogue import CATALOGUE
 from opweld.partition.definition import DisabledRewrite, Engine, Fusion
 from opweld.passes.catalogue import OPTIONAL, REQUIRED
 
-__all__ = ["Fusion", "chosen", "disable", "enable", "register", "rewrites", "select"]
+__all__ = [
+    "Fusion",
+    "built_in",
+    "chosen",
+    "disable",
+    "enable",
+    "left_out",
+    "register",
+    "rewrites",
+    "select",
+]
 
 _registered = {fusion.name: fusion for fusion in CATALOGUE}
 _disabled: set[str] = set()
@@ -58,6 +68,24 @@ def chosen(fusions: Iterable[Fusion] | None, engine: Engine = "cpu") -> list[Fus
     """What a `fusions=` argument comes to on an engine, in the order that they choose in."""
     given = select() if fusions is None else _by_priority(_checked(fusions))
     return [fusion for fusion in given if fusion.engine in ("any", engine)]
+
+
+def built_in(without: Iterable[str] = ()) -> list[Fusion]:
+    """What a compile gets if nothing is registered. A name that is no longer known is ignored."""
+    unwanted = set(without)
+    fusions = [fusion for fusion in CATALOGUE if fusion.name not in unwanted]
+    return chosen([*fusions, *(DisabledRewrite(name) for name in OPTIONAL if name in unwanted)])
+
+
+def left_out(fusions: list[Fusion]) -> tuple[str, ...] | None:
+    """The names for which `built_in` gives this list, if there are any such."""
+    off = [fusion.name for fusion in fusions if isinstance(fusion, DisabledRewrite)]
+    names = (*(fusion.name for fusion in built_in() if fusion not in fusions), *off)
+    kept, usual = (
+        [fusion for fusion in each if not isinstance(fusion, DisabledRewrite)]
+        for each in (fusions, built_in(names))
+    )
+    return names if kept == usual else None
 
 
 def _by_priority(fusions: Iterable[Fusion]) -> list[Fusion]:

@@ -7,25 +7,32 @@ address, or a size. The caller's buffers come first, and are all that a run has 
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from opweld.jit.machine import Code
+from opweld.jit.code import Code
 from opweld.runtime.size_program import SizeProgram
-from opweld.tensor.dims import Dim
+from opweld.runtime.structures import SchedulerCode
+from opweld.support.deferred import Deferred
+from opweld.tensor.dims import Dim, Symbol
 from opweld.tensor.dtypes import Array
 
+THREADS = Symbol("the most threads of a run")  # an input of an executable's sizes
 
-@dataclass(frozen=True, kw_only=True)
-class Step:
-    """One kernel. All its tasks finish before any task of the next step starts."""
+
+class Launch(NamedTuple):
+    """One kernel. All its tasks finish before any task of the next starts."""
 
     code: Code
     slots: tuple[int, ...]  # of its arguments
     tasks: int  # the slot of their number
-    scratch_bytes: Dim
-    # For profiles and error messages.
+
+
+class Step(NamedTuple):
+    """What profiles and error messages say about a launch."""
+
     kind: str
     description: str
     operations: Dim
     buffers: tuple[tuple[str, Dim], ...]  # the role and the bytes of each
+    scratch_bytes: Dim
 
 
 class MemoryPlan(NamedTuple):
@@ -39,7 +46,9 @@ class MemoryPlan(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Executable:
-    steps: tuple[Step, ...]
+    launches: tuple[Launch, ...]
+    steps: Deferred[tuple[Step, ...]]
+    scheduler: SchedulerCode
     slot_count: int
     external_count: int
     # Gives a `MemoryPlan`, then the value of each of `size_slots`, then for each of `arena_slots`
@@ -50,5 +59,5 @@ class Executable:
     constants: dict[int, Array]  # by slot, as is the next
     faults: dict[int, str]  # a kernel sets the byte at that address to raise this message
     violation_report: int | None  # in the checking mode, the slot of the report's address
-    threads: int
+    threads: int  # that its tasks are cut for; any number can run them
     flush_denormals: bool

@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 
 from opweld.errors import InternalError, InvalidError
-from opweld.jit.bounds import Violation
+from opweld.jit.code import Violation
 from opweld.runtime.arrays import address_of, aligned_bytes
-from opweld.runtime.executable import Executable, MemoryPlan
-from opweld.runtime.scheduler import Job
+from opweld.runtime.executable import THREADS, Executable, MemoryPlan
+from opweld.runtime.structures import Job
 from opweld.runtime.thread_pool import thread_pool
 from opweld.runtime.timeline import Timeline, recorder
 from opweld.tensor.dims import SymbolValues, resolve
@@ -31,8 +31,9 @@ POISON = 0xFF
 class Executor:
     """Several threads may call `run` at once: each takes a workspace of its own."""
 
-    def __init__(self, executable: Executable) -> None:
-        self.executable, steps = executable, executable.steps
+    def __init__(self, executable: Executable, threads: int | None = None) -> None:
+        self.executable, steps = executable, executable.launches
+        self.threads = threads or executable.threads
         self.slot_lists = [_words(step.slots) for step in steps]
         rows = zip(steps, map(ctypes.addressof, self.slot_lists), strict=True)
         self.step_table = _words([w for s, slots in rows for w in (s.code.address, slots, s.tasks)])
@@ -40,10 +41,9 @@ class Executor:
         self._idle: list[Workspace] = []
 
     @property
-    def nbytes(self) -> int:
-        """Of its constants, and of the workspaces that are not in use."""
-        constants = sum(array.nbytes for array in self.executable.constants.values())
-        return constants + sum(workspace.nbytes for workspace in self._idle.copy())
+    def workspace_bytes(self) -> int:
+        """Of those that are not in use."""
+        return sum(workspace.nbytes for workspace in self._idle.copy())
 
     def run(
         self, addresses: Sequence[int], sizes: SymbolValues, parallel: ParallelRegion | None = None
@@ -61,7 +61,7 @@ class Executor:
                 workspace.run(parallel)
             else:
                 times = workspace.run_timed(parallel)
-                timelines.append(Timeline(self.executable.steps, dict(sizes), times))
+                timelines.append(Timeline(self.executable.steps.value, dict(sizes), times))
             if workspace.violation and workspace.violation[Violation.CALLER]:
                 raise self._out_of_bounds(workspace.violation, sizes)
             workspace.raise_fault()
@@ -71,7 +71,7 @@ class Executor:
     def _out_of_bounds(self, violation: Sequence[int], sizes: SymbolValues) -> InternalError:
         """Steps may share their code, so the address of its slots tells which one failed."""
         callers = list(map(ctypes.addressof, self.slot_lists))
-        step = self.executable.steps[callers.index(violation[Violation.CALLER])]
+        step = self.executable.steps.value[callers.index(violation[Violation.CALLER])]
         buffers = [(f"{role} buffer", nbytes) for role, nbytes in step.buffers]
         name, nbytes = [*buffers, ("scratch memory", step.scratch_bytes)][
             violation[Violation.BUFFER]
@@ -96,7 +96,8 @@ class Workspace:
         executable = executor.executable
         self.sizes: SymbolValues | None = None
         self.values = _words([0] * executable.slot_count)
-        self._pool, self._threads, self._memory = thread_pool(), 1, aligned_bytes(0)
+        self._pool = thread_pool(executable.scheduler)
+        self._threads, self._memory = 1, aligned_bytes(0)
         for slot, array in executable.constants.items():
             self.values[slot] = address_of(array)
         self._faults = list(executable.faults.values())
@@ -107,9 +108,9 @@ class Workspace:
         if executable.violation_report is not None:
             self.violation = _words([0] * Violation.WORDS)
             self.values[executable.violation_report] = ctypes.addressof(self.violation)
-        self._members = _words([0] * executable.threads)
+        self._members = _words([0] * executor.threads)
         self._job = _words([0] * Job.WORDS)
-        self._job[Job.STEP_COUNT] = len(executable.steps)
+        self._job[Job.STEP_COUNT] = len(executable.launches)
         self._job[Job.STEPS] = ctypes.addressof(executor.step_table)
         self._job[Job.VALUES] = ctypes.addressof(self.values)
         self._job[Job.POOL] = self._pool.address
@@ -122,7 +123,7 @@ class Workspace:
 
     def resize(self, executor: Executor, sizes: SymbolValues) -> None:
         self.sizes, executable = None, executor.executable
-        found = executable.sizes.evaluate(sizes)
+        found = executable.sizes.evaluate({**sizes, THREADS: executor.threads})
         plan = MemoryPlan(*found[: len(MemoryPlan._fields)].tolist())
         if not plan.nbytes <= self.nbytes <= plan.nbytes + SPARE_BYTES:
             spare = min(plan.nbytes, SPARE_BYTES // 2) if self.nbytes else 0
@@ -144,7 +145,7 @@ class Workspace:
         if parallel and self._threads > 1:
             ctypes.memset(self._job[Job.COUNTERS], 0, self._counter_bytes)
             self._job[Job.JOINED] = 0
-            parallel(self._pool.join_job.address, ctypes.addressof(self._job))
+            parallel(self._pool.code.join_job.address, ctypes.addressof(self._job))
         else:
             if self._threads > 1:
                 self._pool.ensure_workers(self._threads)

@@ -13,7 +13,8 @@ from __future__ import annotations
 
 from opweld.jit import cache
 from opweld.jit.bounds import Bounds, Reporter
-from opweld.jit.machine import Code, Source
+from opweld.jit.code import Code
+from opweld.jit.machine import Source
 from opweld.jit.memory import Pointer
 from opweld.jit.target import Target
 from opweld.jit.trace import at_entry

@@ -3,14 +3,17 @@
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from opweld.jit.machine import Code
+from opweld.jit.code import Code
 from opweld.jit.target import Target
 from opweld.runtime.arena import plan_arena
 from opweld.runtime.arrays import ALIGNMENT
-from opweld.runtime.executable import Executable, MemoryPlan, Step
+from opweld.runtime.executable import THREADS, Executable, Launch, MemoryPlan, Step
 from opweld.runtime.kernel import VIOLATION_REPORT, Kernel
-from opweld.runtime.scheduler import counter_words
-from opweld.runtime.size_program import Opcode, SizeAssembler, SizeProgram
+from opweld.runtime.scheduler import scheduler_code
+from opweld.runtime.size_assembler import Opcode, SizeAssembler
+from opweld.runtime.size_program import SizeProgram
+from opweld.runtime.structures import counter_words
+from opweld.support.deferred import Deferred
 from opweld.tensor.dims import Argument, Dim
 from opweld.tensor.dtypes import Array
 from opweld.tensor.memory import Buffer
@@ -32,7 +35,7 @@ class Linker:
     ) -> Executable:
         """`contents` gives some buffers other memory than their own data or the arena."""
         contents, slots = contents or {}, _Slots(externals)
-        steps = tuple(self._step(kernel, slots) for kernel in kernels)
+        launches = tuple(self._launch(kernel, slots) for kernel in kernels)
         inner = [slot for slot in list(slots)[len(externals) :] if isinstance(slot, Buffer)]
         memory = {buffer: contents.get(buffer, buffer.data) for buffer in inner}
         in_arena = {b for b in inner if b.role == "temporary" and memory[b] is None}
@@ -40,7 +43,9 @@ class Linker:
         faults = (buffer for buffer in inner if buffer.role == "fault")
         sizes = {slot: dim for dim, slot in slots.items() if not isinstance(dim, Buffer)}
         return Executable(
-            steps=steps,
+            launches=launches,
+            steps=Deferred(tuple(map(_step, kernels))),
+            scheduler=scheduler_code(self.target),
             slot_count=len(slots),
             external_count=len(externals),
             sizes=self._size_program(kernels, sizes.values(), arena),
@@ -65,30 +70,33 @@ class Linker:
             return code.apply(Opcode.AND, padded, code.of(-ALIGNMENT))
 
         most_tasks = code.fold(Opcode.MAX, [1, *(kernel.tasks for kernel in kernels)])
-        threads = code.apply(Opcode.MIN, most_tasks, code.of(self.threads))
+        threads = code.apply(Opcode.MIN, most_tasks, code.of(THREADS))
         counters = code.of(8 * counter_words(len(kernels), code.named(threads)))
         scratch = room_for(kernel.scratch_bytes for kernel in kernels)
-        end, offsets = (
-            code.apply(Opcode.ADD, counters, code.apply(Opcode.MUL, threads, scratch)),
-            [],
-        )
+        end = code.apply(Opcode.ADD, counters, code.apply(Opcode.MUL, threads, scratch))
+        offsets = []
         for group in arena:
             offsets += [end] * len(group)
             end = code.apply(Opcode.ADD, end, room_for(buffer.nbytes for buffer in group))
         plan = MemoryPlan(threads, counter_bytes=counters, scratch_bytes=scratch, nbytes=end)
-        return code.program([*plan, *map(code.of, sizes), *offsets])
+        return code.program([*plan, *map(code.of, sizes), *offsets], self.target)
 
-    def _step(self, kernel: Kernel, slots: "_Slots") -> Step:
-        return Step(
+    def _launch(self, kernel: Kernel, slots: "_Slots") -> Launch:
+        return Launch(
             code=self.codes.get(kernel.fingerprint.text) or kernel.compile(self.target),
             slots=tuple(map(slots.of, kernel.parameters(self.target))),
             tasks=slots.of(kernel.tasks),
-            scratch_bytes=kernel.scratch_bytes,
-            kind=type(kernel).__name__,
-            description=kernel.describe(),
-            operations=kernel.operations,
-            buffers=tuple((buffer.role, buffer.nbytes) for buffer in kernel.buffers),
         )
+
+
+def _step(kernel: Kernel) -> Step:
+    return Step(
+        kind=type(kernel).__name__,
+        description=kernel.describe(),
+        operations=kernel.operations,
+        buffers=tuple((buffer.role, buffer.nbytes) for buffer in kernel.buffers),
+        scratch_bytes=kernel.scratch_bytes,
+    )
 
 
 class _Slots(dict[Buffer | Dim, int]):

@@ -12,14 +12,15 @@ holds up no step. Only the end of the job waits for the workers that have joined
 A job has a thread number for each thread that it wants. The caller is number 0, and assigns idle
 workers to the others. Every caller takes up a core too: as more callers arrive, the last workers
 leave their jobs, so the pool never adds threads to cores that are all busy.
-
-All structures are arrays of 64-bit words. Words that threads contend for have a cache line each.
 """
 
 from collections.abc import Callable
-from enum import IntEnum
+from functools import lru_cache
 
+from opweld.jit import cache
+from opweld.jit.code import Code
 from opweld.jit.control import Var, loop, repeat, when
+from opweld.jit.machine import Source
 from opweld.jit.memory import Pointer
 from opweld.jit.system import (
     atomic,
@@ -30,11 +31,19 @@ from opweld.jit.system import (
     pause,
     ticks,
 )
+from opweld.jit.target import Target
 from opweld.jit.values import Int, Val, const, select, smaller
-from opweld.tensor.dims import Dim
+from opweld.runtime.structures import (
+    BUSY,
+    FREE,
+    PADDED_WORDS,
+    Job,
+    PoolState,
+    SchedulerCode,
+    StepRow,
+    Worker,
+)
 from opweld.tensor.dtypes import boolean, s64
-
-PADDED_WORDS = 16  # two cache lines, since CPUs fetch them in pairs
 
 # Pauses before an idle worker sleeps: 0.2 to 1 ms, which bridges back-to-back runs.
 IDLE_SPINS = 20_000
@@ -42,38 +51,12 @@ IDLE_SPINS = 20_000
 YIELD_SPINS = 256
 
 
-FREE, BUSY = 0, 1  # what a worker's `JOB` holds when it is not the address of a job
+@lru_cache
+def scheduler_code(target: Target) -> SchedulerCode:
+    def compiled(body: Callable[[Val], None]) -> Code:
+        return cache.compiled(body.__name__, target, lambda: Source(body, 1, target))
 
-
-class PoolState(IntEnum):
-    ACQUIRE, RELEASE, YIELD = 0, 1, 2  # addresses of C functions
-    WORKERS, STARTED = 3, 4  # a table with the address of each worker, and its length
-    CORES = 5  # threads that may work at once
-    CALLERS, WORDS = PADDED_WORDS, 2 * PADDED_WORDS
-
-
-class Worker(IntEnum):
-    POOL, NUMBER, LOCK, ASLEEP, JOB, THREAD = range(6)
-    WORDS = PADDED_WORDS
-
-
-class Job(IntEnum):
-    STEP_COUNT, STEPS, VALUES, COUNTERS, SCRATCH, SCRATCH_BYTES, THREADS, FLUSH = range(8)
-    POOL = 8
-    MEMBERS = 9  # a table with the address of the worker for each thread number, or 0
-    JOINED = 10  # for `join_job`
-    TIMES, WORDS = 11, 12  # where to note three times for each step and thread, or 0
-
-
-class StepRow(IntEnum):
-    """`SLOTS` is the address of a list of positions in the job's values; `TASKS` is one."""
-
-    CODE, SLOTS, TASKS, WORDS = range(4)
-
-
-def counter_words(steps: int, threads: Dim) -> Dim:
-    """For each step, the tasks taken from each thread's share, then the tasks finished."""
-    return steps * (threads + 1) * PADDED_WORDS
+    return SchedulerCode(*map(compiled, (run_job, join_job, worker_loop)))
 
 
 def run_job(job_address: Val) -> None:

@@ -7,19 +7,13 @@ every system and the workers are invisible to the interpreter.
 import ctypes
 import os
 import sys
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from opweld.jit import cache
-from opweld.jit.machine import Source
-from opweld.jit.target import host
-from opweld.runtime import scheduler
 from opweld.runtime.arrays import address_of, aligned_bytes
 from opweld.runtime.limits import MOST_THREADS, usable_cpus
-from opweld.runtime.scheduler import PoolState, Worker
-from opweld.support.cached import cached_property
+from opweld.runtime.structures import PoolState, SchedulerCode, Worker
 from opweld.support.locks import new_lock
 from opweld.tensor.dtypes import Array
 
@@ -34,12 +28,9 @@ _start_thread = ctypes.PYFUNCTYPE(ctypes.c_long, _WORD, _WORD)(
 
 
 class ThreadPool:
-    def __init__(self) -> None:
-        self._run_job, self._worker_loop = (
-            _native(scheduler.run_job),
-            _native(scheduler.worker_loop),
-        )
-        self.run_job = ctypes.CFUNCTYPE(None, _WORD)(self._run_job.address)  # releases the GIL
+    def __init__(self, code: SchedulerCode) -> None:
+        self.code = code
+        self.run_job = ctypes.CFUNCTYPE(None, _WORD)(code.run_job.address)  # releases the GIL
         self._memory, self._table = _words(PoolState.WORDS), _words(MOST_THREADS)
         self.address = address_of(self._memory)
         self._shared = (ctypes.c_int64 * PoolState.WORDS).from_address(self.address)
@@ -54,10 +45,6 @@ class ThreadPool:
         if hasattr(os, "register_at_fork"):
             os.register_at_fork(after_in_child=self._forget_workers)
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))  # workers outlive the interpreter
-
-    @cached_property
-    def join_job(self) -> Any:
-        return _native(scheduler.join_job)
 
     def _forget_workers(self) -> None:
         """A forked child has none of its parent's threads."""
@@ -81,7 +68,7 @@ class ThreadPool:
         self._records.append(worker)
         self._table[number] = address_of(worker)
         # If the system refuses, the other threads take this one's share of every step.
-        _start_thread(self._worker_loop.address, address_of(worker))
+        _start_thread(self.code.worker_loop.address, address_of(worker))
         # Last, so that neither Ctrl-C nor a weak memory order shows a caller half a worker.
         self._shared[PoolState.STARTED] = number + 1
 
@@ -89,14 +76,11 @@ class ThreadPool:
 _pools: list[ThreadPool] = []
 
 
-def thread_pool() -> ThreadPool:
+def thread_pool(code: SchedulerCode) -> ThreadPool:
+    """The first executable that runs gives the pool its code."""
     if not _pools:
-        _pools.append(ThreadPool())  # if two threads race here, the loser's stays empty and unused
+        _pools.append(ThreadPool(code))  # if two threads race here, the loser's stays unused
     return _pools[0]
-
-
-def _native(body: Callable[..., None]) -> Any:
-    return cache.compiled(body.__name__, host(), lambda: Source(body, 1, host()))
 
 
 def _words(count: int) -> Array:

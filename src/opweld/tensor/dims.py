@@ -8,7 +8,6 @@ kept in a normal form, so `==` means "provably equal", and a `Sym` that turns ou
 
 from __future__ import annotations
 
-import hashlib
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache
@@ -16,6 +15,7 @@ from typing import Any, Literal, TypeAlias
 
 from opweld.errors import InternalError
 from opweld.support.cached import cached_property
+from opweld.support.digests import digest
 
 LONGEST_KEY = 200  # a longer one becomes a digest, since each nesting can multiply its length
 DEEPEST_SHOWN = 6  # nested calls in a message, for the same reason
@@ -172,16 +172,24 @@ class Argument(Atom):
 class Call(Atom):
     """The floor of a quotient, a minimum or a maximum, where it does not simplify."""
 
-    def __init__(self, function: Literal["floor", "min", "max"], left: Dim, right: Dim) -> None:
+    def __init__(
+        self,
+        function: Literal["floor", "min", "max"],
+        left: Dim,
+        right: Dim,
+        nonnegative: bool | None = None,
+    ) -> None:
         operands = f"{_key(left)},{_key(right)}"
         if len(operands) > LONGEST_KEY:
-            operands = hashlib.sha256(operands.encode()).hexdigest()
+            operands = digest(operands)
         super().__init__(f"{function}({operands})")
         self.function, self.left, self.right = function, left, right
         inner = (atom for side in (left, right) for atoms in terms_of(side) for atom in atoms)
         self.depth = 1 + max((atom.depth for atom in inner), default=0)
-        signs = at_most(0, left), function == "floor" or at_most(0, right)
-        self.nonnegative = any(signs) if function == "max" else all(signs)
+        if nonnegative is None:
+            signs = at_most(0, left), function == "floor" or at_most(0, right)
+            nonnegative = any(signs) if function == "max" else all(signs)
+        self.nonnegative = nonnegative
 
     def __repr__(self) -> str:
         if self.depth > DEEPEST_SHOWN:
@@ -191,7 +199,7 @@ class Call(Atom):
         return f"{self.function}({self.left}, {self.right})"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Call, (self.function, self.left, self.right)
+        return Call, (self.function, self.left, self.right, self.nonnegative)
 
     @cached_property
     def indices(self) -> frozenset[Index]:
@@ -241,11 +249,11 @@ def ceil_div(dim: Dim, divisor: Dim) -> Dim:
 
 
 def minimum(a: Dim, b: Dim) -> Dim:
-    return a if at_most(a, b) else b if at_most(b, a) else Call("min", *sorted((a, b), key=_key))
+    return a if at_most(a, b) else b if at_most(b, a) else Call("min", *_ordered(a, b))
 
 
 def maximum(a: Dim, b: Dim) -> Dim:
-    return b if at_most(a, b) else a if at_most(b, a) else Call("max", *sorted((a, b), key=_key))
+    return b if at_most(a, b) else a if at_most(b, a) else Call("max", *_ordered(a, b))
 
 
 def at_most(a: Dim, b: Dim) -> bool:
@@ -373,6 +381,10 @@ def unflatten(flat: Any, extents: Sequence[Any]) -> tuple[Any, ...]:
 
 def _key(dim: Dim) -> str:
     return dim.key if isinstance(dim, Sym) else str(dim)
+
+
+def _ordered(a: Dim, b: Dim) -> tuple[Dim, Dim]:
+    return (a, b) if _key(a) <= _key(b) else (b, a)
 
 
 def _sum(terms: Iterable[tuple[Monomial, int]]) -> Dim:

@@ -2,7 +2,7 @@
 
 import mmap
 from collections.abc import Iterator
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, Self
 
 import numpy as np
 
@@ -16,7 +16,7 @@ class Watched:
 class MappedFile(mmap.mmap):
     """A model's file. Its pages can be given back, and return by themselves when they are read."""
 
-    def __new__(cls, file: BinaryIO) -> "MappedFile":
+    def __new__(cls, file: BinaryIO) -> Self:
         return super().__new__(cls, file.fileno(), 0, access=mmap.ACCESS_READ)
 
     def release(self) -> None:

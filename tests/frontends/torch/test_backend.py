@@ -15,6 +15,8 @@ import opweld.torch
 from opweld.compiler import pipeline
 from opweld.frontends.torch import segment
 from opweld.frontends.torch.weights import STEADY_CALLS
+from opweld.jit.target import host
+from opweld.runtime.scheduler import scheduler_code
 from opweld.runtime.thread_pool import thread_pool
 from tests.frontends.torch.common import assert_same, check, compiled
 
@@ -314,6 +316,8 @@ def test_it_needs_no_compiler_and_runs_on_torchs_threads(monkeypatch, request):
         torch.set_num_threads(threads)
         results.append(fast(x))
         assert f"{threads} thread" in opweld.torch.explain()
-        monkeypatch.setattr(thread_pool(), "run_job", None)  # so opweld's own threads cannot run
+        monkeypatch.setattr(
+            thread_pool(scheduler_code(host())), "run_job", None
+        )  # so opweld's own threads cannot run
     assert torch.equal(*results)
     assert_same(results[0], (x @ x).tanh(), 1e-4)

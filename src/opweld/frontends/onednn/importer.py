@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from opweld.compiler.specialize import Underspecified
+from opweld.compiler.specialization import Underspecified
 from opweld.errors import InvalidError, UnsupportedError, blaming, require
 from opweld.frontends.bounds import check_bounds, check_size, too_large
 from opweld.frontends.onednn.execution.buffers import is_flat

@@ -7,7 +7,7 @@ agree. That is safe, since a partition is partitioned again when it is compiled 
 
 from contextlib import suppress
 
-from opweld.compiler.specialize import Underspecified
+from opweld.compiler.specialization import Underspecified
 from opweld.frontends.onednn.importer import infer_node
 from opweld.frontends.onednn.op_list import OpList
 from opweld.frontends.onednn.operation import attribute_inputs, type_of

@@ -1,15 +1,18 @@
 """A graph of operations as one program, with no partitions for the caller to run."""
 
 from collections.abc import Mapping
+from typing import Any
 
 from opweld.compiler.pipeline import bind_constants
 from opweld.errors import UnsupportedError
+from opweld.frontends.onednn import json
 from opweld.frontends.onednn.execution.buffers import is_flat
 from opweld.frontends.onednn.importer import import_op_list, input_type
 from opweld.frontends.onednn.op_list import OpList
 from opweld.frontends.onednn.operation import attribute_inputs, type_of
+from opweld.ir.containers import ANY_RANK
 from opweld.ir.graph import IRGraph, Key, TensorType
-from opweld.tensor.dims import Shape, Symbol
+from opweld.tensor.dims import Shape
 from opweld.tensor.dtypes import Array, f32
 
 
@@ -31,16 +34,17 @@ def needs_specializing(op_list: OpList) -> bool:
 class OpListTemplate:
     """Imports the graph again for a run that its general program does not cover."""
 
+    can_specialize, is_secret, identity, declaration = True, True, None, None
+
     def __init__(self, op_list: OpList) -> None:
         self._op_list = op_list
         self.inputs: dict[Key, TensorType] = {
             id: input_type(op_list.tensors[id]) for id in op_list.inputs
         }
-
-    @property
-    def outputs(self) -> dict[Key, TensorType]:
-        tensors = (self._op_list.tensors[id] for id in self._op_list.outputs)
-        return {t.id: type_of(t) or TensorType(t.dtype or f32, (Symbol("..."),)) for t in tensors}
+        tensors = (op_list.tensors[id] for id in op_list.outputs)
+        self.outputs: dict[Key, TensorType] = {
+            t.id: type_of(t) or TensorType(t.dtype or f32, ANY_RANK) for t in tensors
+        }
 
     def graph(
         self, shapes: Mapping[Key, Shape], values: Mapping[Key, Array], pins: Mapping[str, int]
@@ -49,3 +53,9 @@ class OpListTemplate:
 
     def release(self) -> None:
         """It holds no weights."""
+
+    def commit(self) -> None:
+        """Nothing is cached."""
+
+    def files(self) -> tuple[str, dict[str, Any]]:
+        return "graph json", {"": json.write(self._op_list, "strict", False).encode()}

@@ -7,15 +7,16 @@ import numpy as np
 import onnx
 from onnx.backend import base
 
+from opweld.compiler.options import Options
 from opweld.compiler.program import Program
-from opweld.compiler.request import CompileRequest, Options
+from opweld.compiler.request import CompileRequest
 from opweld.errors import require
-from opweld.frontends.onnx.model import Model
-from opweld.partition.registry import chosen
+from opweld.frontends.declaration import Declaration
+from opweld.frontends.onnx_source import OnnxSource
 
 
 class Prepared(base.BackendRep):
-    def __init__(self, program: Program, model: Model) -> None:
+    def __init__(self, program: Program, model: Declaration) -> None:
         self.program, self._model = program, model
 
     def run(self, inputs: Any, **_: Any) -> tuple[Any, ...]:
@@ -41,9 +42,9 @@ class Backend(base.Backend):
     def prepare(cls, model: onnx.ModelProto, device: str = "CPU", **options: Any) -> Prepared:
         """`threads` is the one option."""
         require(cls.supports_device(device), f"the device is {device!r}; opweld runs on the CPU")
-        imported = Model(model)
-        request = CompileRequest.of(imported, {}, Options(options.get("threads"), chosen(None)))
-        return Prepared(request.compile(), imported)
+        source = OnnxSource(model)
+        request = CompileRequest.of(source, {}, Options.of(threads=options.get("threads")))
+        return Prepared(request.compile(), source.declaration)
 
     @classmethod
     def run_node(

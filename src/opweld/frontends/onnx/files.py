@@ -5,12 +5,13 @@ import re
 import stat
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 import onnx
 from google.protobuf.message import DecodeError
 
+from opweld.compiler.archive import MAGIC
+from opweld.compiler.saving import SUFFIX
 from opweld.errors import InvalidError, UnsupportedError, blaming, require
 from opweld.frontends.bounds import check_size
 from opweld.ir.containers import ANY_RANK, VARIES, contained, is_optional, is_sequence
@@ -23,17 +24,13 @@ from opweld.tensor.shapes import HIGHEST_RANK
 _GRAPHS = (onnx.AttributeProto.GRAPH, onnx.AttributeProto.GRAPHS)
 
 
-class Bundle(NamedTuple):
-    """A model's files in memory, so that they can travel to another machine."""
-
-    model: bytes
-    data: dict[str, bytes]  # by the location that the model gives
-
-
-def read_model(source: Path | bytes) -> onnx.ModelProto:
+def read_model(source: Path | bytes | memoryview) -> onnx.ModelProto:
     """External data stays in its files."""
     try:
-        data = source.read_bytes() if isinstance(source, Path) else source
+        data = source.read_bytes() if isinstance(source, Path) else bytes(source)
+        if data.startswith(MAGIC):
+            fix = f"it holds machine code, so use opweld.load, or end its name in {SUFFIX}"
+            raise InvalidError(f"it is a saved program; {fix}")
         return onnx.load_model_from_string(data)
     except OSError as error:
         raise InvalidError(f"cannot read it: {error.strerror}") from None
@@ -101,9 +98,9 @@ def type_name(kind: TensorType) -> str:
 class Tensors:
     """Turns tensors into read-only arrays. External data is mapped, not read."""
 
-    def __init__(self, model: Path | None, data: Mapping[str, bytes]) -> None:
+    def __init__(self, model: Path | None, data: Mapping[str, bytes | memoryview]) -> None:
         self._model = model
-        self.files: dict[str, MappedFile | bytes] = dict(data)  # those read so far, by location
+        self.files: dict[str, MappedFile | bytes | memoryview] = dict(data)  # by location
 
     def release(self) -> None:
         """Give back the pages that were read. Those that a program needs return on demand."""
@@ -137,7 +134,7 @@ class Tensors:
         require(fits, f"it ends at byte {end} of {location!r}, which is truncated at {len(data)}")
         if dtype.bits < 8:
             packed = onnx.TensorProto(dims=tensor.dims, data_type=tensor.data_type)
-            packed.raw_data = data[offset:end]
+            packed.raw_data = bytes(data[offset:end])
             return _decoded(packed)
         return np.frombuffer(data, dtype.numpy, count, offset).reshape(tensor.dims)
 
@@ -153,7 +150,7 @@ class Tensors:
         require(inside, f"its data file {location!r} is outside the model's folder")
         return path
 
-    def _file(self, location: str) -> MappedFile | bytes:
+    def _file(self, location: str) -> MappedFile | bytes | memoryview:
         if location not in self.files:
             try:
                 self.files[location] = _mapped(self._located(location))

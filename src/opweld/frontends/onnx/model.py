@@ -2,25 +2,24 @@
 
 import os
 from collections import ChainMap
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext, suppress
-from copy import deepcopy
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any, SupportsIndex
+from typing import Any
 
 import onnx
 
-from opweld.compiler.specialize import MOST_DECIDING_ELEMENTS, Underspecified
+from opweld.compiler.specialization import MOST_DECIDING_ELEMENTS, Underspecified
 from opweld.control.blocks import Block, HostOp
 from opweld.control.builder import BlockBuilder, ImportState
 from opweld.control.flow import fail
 from opweld.control.segments import Compute, cut
 from opweld.errors import InvalidError, UnsupportedError, blaming, require
 from opweld.frontends.bounds import check_size
+from opweld.frontends.declaration import Bundle, Declaration
 from opweld.frontends.onnx.files import (
-    Bundle,
     Tensors,
     check_text,
     declared_type,
@@ -34,40 +33,38 @@ from opweld.ir.containers import ANY_RANK, Container
 from opweld.ir.graph import IRGraph, Key, TensorType, Value
 from opweld.passes.widen_intermediates import widen_intermediates
 from opweld.tensor.dims import Shape, substitute
-from opweld.tensor.dtypes import Array
+from opweld.tensor.dtypes import Array, f32
 from opweld.tensor.shapes import Assumption, solved
 
 OLDEST_OPSET = 7
 
 
 class Model:
-    """`inputs` and `outputs` are as the file declares them."""
+    """A parsed model. If `source` is a path, `path` is where that is, whatever the folder now."""
 
-    _weights: dict[str, Value]
-    _nodes: list[onnx.NodeProto]
-
-    def __init__(self, source: object) -> None:
+    def __init__(self, source: object, path: Path | None = None) -> None:
         source = Path(source) if isinstance(source, str | os.PathLike) else source
-        if not isinstance(source, Path | bytes | onnx.ModelProto | Bundle):
+        source = Bundle(source, {}) if isinstance(source, bytes) else source
+        if not isinstance(source, Path | onnx.ModelProto | Bundle):
             wanted = "give a path, an onnx.ModelProto or an opweld.Graph"
             raise InvalidError(f"cannot compile a {type(source).__name__}; {wanted}")
-        self._path = source.absolute() if isinstance(source, Path) else None
         self._label = source if isinstance(source, Path) else None
-        self._bundle = source if isinstance(source, Bundle) else None
-        self._stamps = {self._path.name: _stamp(self._path)} if self._path else {}  # by location
+        path = path or (self._label and self._label.absolute())
+        self._tensors = Tensors(path, source.data if isinstance(source, Bundle) else {})
         with self._blaming():
-            whole = source.model if isinstance(source, Bundle) else source
+            whole = source.model if isinstance(source, Bundle) else path or source
             proto = whole if isinstance(whole, onnx.ModelProto) else read_model(whole)
             self._check(proto)
             self._load(proto)
             given = (info for info in proto.graph.input if info.name not in self._weights)
             self.inputs: dict[Key, TensorType] = {i.name: _declared(i, "input") for i in given}
             self.output_names = [info.name for info in proto.graph.output]
-            self._output_infos = [_copy(info) for info in proto.graph.output]
-
-    @property
-    def outputs(self) -> dict[Key, TensorType]:
-        return {info.name: _declared(info, "output") for info in self._output_infos}
+            self.declaration = Declaration(
+                inputs=self.inputs,
+                outputs={info.name: _declared_output(info) for info in proto.graph.output},
+                output_names=self.output_names,
+                data_files=tuple(self._tensors.files),
+            )
 
     def graph(
         self, shapes: Mapping[Key, Shape], values: Mapping[Key, Array], pins: Mapping[str, int] = {}
@@ -78,8 +75,6 @@ class Model:
         """
         types = {k: replace(t, shape=shapes.get(k, t.shape)) for k, t in self.inputs.items()}
         with self._blaming():
-            if not self._loaded:
-                self._reload()
             block, assumptions = self._imported(types, values, pins)
             while equal := solved(assumptions):
                 types = {
@@ -95,56 +90,37 @@ class Model:
                 return cut(block).mapped(_widened)
             return widen_intermediates(IRGraph(block.inputs, block.outputs, None, assumptions))
 
-    def listed(self, results: Mapping[Key, Array], names: Sequence[str] | None) -> list[Array]:
-        """An array of its own for each name, repeated or not. The default is the file's list."""
-        unused = dict(results)
-        return [
-            unused.pop(n) if n in unused else deepcopy(results[n])
-            for n in names or self.output_names
-        ]
-
     def release(self) -> None:
-        """Let go of whatever can be read again, once a program has packed its weights."""
+        """Give back the pages of its data files."""
         self._tensors.release()
-        if self._path:
-            for name in self._tensors.files:
-                self._stamps.setdefault(name, _stamp(self._path.parent / name))
-            self._weights, self._nodes, self._loaded = {}, [], False
 
-    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
-        """A pickle holds the files themselves, which another machine may not have."""
-        if not self._path:
-            return (Model, (self._bundle,)) if self._bundle else super().__reduce_ex__(protocol)
-        with self._blaming():
-            self._check_unchanged("a pickle holds the model")
-            data = {name: (self._path.parent / name).read_bytes() for name in self._stamps}
-        return Model, (Bundle(data.pop(self._path.name), data),)
+    def serialized(self) -> bytes:
+        """The model as it was given, less what opweld does not read."""
+        proto = _copy(self._frame)
+        proto.graph.node.extend(self._nodes)
+        for name, value in self._weights.items():
+            assert value.constant is not None
+            proto.graph.initializer.append(onnx.numpy_helper.from_array(value.constant, name))
+        return bytes(proto.SerializeToString())
 
     def _blaming(self) -> AbstractContextManager[None]:
         return blaming(self._label) if self._label else nullcontext()
 
-    def _check_unchanged(self, need: str) -> None:
-        assert self._path
-        for name, stamp in self._stamps.items():
-            changed = f"{need}, but the file {name!r} has changed or gone; compile it again"
-            require(_stamp(self._path.parent / name) == stamp, changed)
-
-    def _reload(self) -> None:
-        assert self._path
-        self._check_unchanged("these inputs need a program of their own")
-        self._load(read_model(self._path))
-
     def _load(self, proto: onnx.ModelProto) -> None:
         """Copy what is needed, since any part of `proto` would keep all its weights in memory."""
-        self._tensors = Tensors(self._path, self._bundle.data if self._bundle else {})
         given = proto.graph.initializer
         self._weights = {t.name: Value.of(self._tensors.array(t), t.name) for t in given}
         for owner in (proto.graph, *proto.functions):
             for tensor in external_tensors(owner.node):
-                self._tensors.array(tensor)  # so that a pickle knows every file
+                self._tensors.array(tensor)  # so that every file is known
         self._nodes = [_copy(node) for node in proto.graph.node]
-        self._functions = Functions(map(_copy, proto.functions))
-        self._loaded = True
+        self._frame = onnx.ModelProto(
+            ir_version=proto.ir_version,
+            opset_import=proto.opset_import,
+            functions=proto.functions,
+            graph=onnx.GraphProto(input=proto.graph.input, output=proto.graph.output),
+        )
+        self._functions = Functions(self._frame.functions)
 
     def _check(self, proto: onnx.ModelProto) -> None:
         whole = proto.graph.output and proto.opset_import
@@ -184,7 +160,9 @@ class Model:
         except InvalidError as error:
             if not any(a.exact and a.pin and a.pin not in pins for a in builder.assumptions):
                 raise
-            outputs = fail(builder, error, [*self.outputs.values()])  # the guess may be at fault
+            outputs = fail(
+                builder, error, [*self.declaration.outputs.values()]
+            )  # the guess may be at fault
         block = builder.finish(inputs, dict(zip(self.output_names, outputs, strict=False)))
         return replace(block, deciding=_deciding(inputs, state)), builder.assumptions
 
@@ -235,10 +213,11 @@ def _declared(info: onnx.ValueInfoProto, role: str) -> TensorType:
         return declared
 
 
-def _stamp(path: Path) -> object:
-    with suppress(OSError):
-        return path.stat().st_size, path.stat().st_mtime_ns
-    return None
+def _declared_output(info: onnx.ValueInfoProto) -> TensorType:
+    """The nodes decide what an output is, so whatever the file says is no reason to refuse it."""
+    with suppress(InvalidError, UnsupportedError):
+        return _declared(info, "output")
+    return TensorType(f32, ANY_RANK)
 
 
 def _copy(message: Any) -> Any:

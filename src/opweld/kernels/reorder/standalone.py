@@ -92,7 +92,7 @@ class StandaloneReorder:
         )
 
     def describe(self) -> list[str]:
-        return [f"  {step.description}" for step in self._usual.executable.steps]
+        return [f"  {step.description}" for step in self._usual.executable.steps.value]
 
     @cached_property
     def _unaligned(self) -> Schedule:

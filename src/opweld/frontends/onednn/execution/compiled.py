@@ -52,9 +52,7 @@ class Plan:
     def _compiled(self, constants: Mapping[Key, Array]) -> CompiledProgram:
         program = compile_graph(self._graph, constants, self._threads)
         pairs = frozenset(self.in_place)
-        return CompiledProgram(
-            program.interface, program.executor, program.explanation, in_place=pairs
-        )
+        return CompiledProgram(program.interface, program.executor, program.notes, in_place=pairs)
 
     def packed(self, constants: Mapping[Key, Array]) -> CompiledProgram:
         """The program with these constants packed, or the plain one if the cache has no room."""

@@ -1,0 +1,50 @@
+"""How to compile a model."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Iterable
+from numbers import Integral
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from opweld.errors import require
+from opweld.runtime.limits import thread_count
+from opweld.support.imports import importing
+
+if TYPE_CHECKING:
+    from opweld.partition.registry import Fusion
+
+Progress = Callable[[int, int], None]  # kernels compiled, and kernels in all
+
+
+class Options(NamedTuple):
+    """Saved programs store these by name, so a new one needs a default that changes nothing."""
+
+    threads: int | None = None  # if the caller left it open, so does a pickle
+    weights: str | None = None
+    seed: int | None = None
+    without: tuple[str, ...] = ()  # built-in fusions and rewrites
+    fusions: list[Fusion] | None = None  # only if the list is not the built-in one, less some
+
+    @classmethod
+    def of(cls, fusions: Iterable[Fusion] | None = None, **given: Any) -> Options:
+        """From a caller's arguments, and the fusions that are registered now."""
+        options = cls(**given)
+        if options.threads is not None:
+            options = options._replace(threads=thread_count(options.threads))
+        if (seed := options.seed) is not None:
+            valid = isinstance(seed, Integral) and 0 <= seed < 2**63
+            require(valid, f"seed is {seed!r}; it must be a whole number from 0 to 2**63 - 1")
+            options = options._replace(seed=int(seed))
+        if fusions is None and "opweld.partition.registry" not in sys.modules:
+            return options  # nothing can have been registered, and a stored program needs no more
+        with importing():
+            from opweld.partition.registry import chosen, left_out
+        if (without := left_out(listed := chosen(fusions))) is None:
+            return options._replace(fusions=listed)
+        return options._replace(without=without)
+
+    @property
+    def of_code(self) -> Options:
+        """Those that a compiled program cannot be run without."""
+        return self._replace(threads=None, seed=None)

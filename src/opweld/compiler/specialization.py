@@ -1,0 +1,172 @@
+"""How little an import has to be told about a run, for a model that one program cannot serve."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from copy import copy
+from dataclasses import dataclass, field, replace
+from typing import Any, Protocol, TypeVar
+
+from opweld.control.blocks import Block
+from opweld.errors import InvalidError, OpweldError, UnsupportedError, require
+from opweld.ir.containers import Container
+from opweld.ir.graph import IRGraph, Key, TensorType
+from opweld.ir.signature import ShapeError, as_array, check_names
+from opweld.tensor.dims import Computed, Dim, Shape, Symbol, atoms_of, resolve
+from opweld.tensor.dtypes import Array
+from opweld.tensor.owners import frozen
+from opweld.tensor.shapes import show
+
+T = TypeVar("T")
+
+MOST_DECIDING_ELEMENTS = 64  # axes and ranks are shorter; anything longer is data
+
+
+class Underspecified(UnsupportedError):
+    """There is no graph until the contents of `inputs` are known or, with none, all shapes."""
+
+    def __init__(self, message: str, inputs: tuple[Key, ...] = ()) -> None:
+        super().__init__(message)
+        self.inputs = inputs
+
+
+class Template(Protocol):
+    """A model that can be imported again."""
+
+    inputs: dict[Key, TensorType]
+    outputs: dict[Key, TensorType]
+
+    @property
+    def can_specialize(self) -> bool:
+        """Whether `graph` makes use of what it is told."""
+
+    @property
+    def identity(self) -> str | None:
+        """A digest of its contents, if its programs may be cached."""
+
+    @property
+    def is_secret(self) -> bool:
+        """Whether other users may not read it."""
+
+    @property
+    def declaration(self) -> object:
+        """What a saved program keeps, so that it opens without parsing the model."""
+
+    def graph(
+        self, shapes: Mapping[Key, Shape], values: Mapping[Key, Array], pins: Mapping[str, int]
+    ) -> IRGraph | Block: ...
+
+    def release(self) -> None: ...
+
+    def commit(self) -> None:
+        """Called before a program is cached. Raises an error if the model has changed meanwhile."""
+
+    def files(self) -> tuple[str, dict[str, Any]]:
+        """Its kind, and its contents in a form that every later release can read."""
+
+
+def frozen_constants(template: Template, constants: Mapping[Key, object]) -> dict[Key, Array]:
+    """Copies, since a program may be compiled from them at any later time."""
+    check_names(constants, template.inputs, "input")
+    for key in constants:
+        kind = template.inputs[key]
+        require(not isinstance(kind, Container), f"{key!r} is a {kind}; a constant is a tensor")
+    bound = {k: frozen(as_array(k, v, template.inputs[k].dtype)) for k, v in constants.items()}
+    for key, array in bound.items():
+        check_declared(key, array, template.inputs[key])
+    return bound
+
+
+@dataclass(frozen=True)
+class Specialization:
+    """What an import is told about one run: the `shapes` and `values` of some inputs, and `pins`,
+    the numbers that some computed sizes are."""
+
+    shapes: dict[Key, Shape] = field(default_factory=dict)
+    values: dict[Key, Array] = field(default_factory=dict)
+    pins: dict[str, int] = field(default_factory=dict)
+    reason: str = ""  # why less would not do
+
+    @property
+    def key(self) -> Hashable:
+        contents = [(key, array.shape, array.tobytes()) for key, array in self.values.items()]
+        return tuple(self.shapes.items()), tuple(sorted(self.pins.items())), *contents
+
+    def after(
+        self, failure: OpweldError, arrays: Mapping[Key, Array], declared: Mapping[Key, TensorType]
+    ) -> Specialization:
+        """As little more as may overcome the failure. `arrays` are the run's tensors."""
+        more = replace(self, reason=str(failure))
+        shapes: dict[Key, Shape] = {key: array.shape for key, array in arrays.items()}
+        if isinstance(failure, Underspecified) and set(failure.inputs) - self.values.keys():
+            return replace(more, values=self.values | _contents(failure.inputs, arrays))
+        if isinstance(failure, ShapeError) and not failure.rule and not self.shapes:
+            if renamed := _renamed_apart(declared, arrays):
+                return replace(more, shapes=renamed)
+        if isinstance(failure, ShapeError) and (rule := failure.rule):
+            symbols = [a for a in atoms_of(rule.left - rule.right) if isinstance(a, Symbol)]
+            pins = {s.name: failure.sizes[s] for s in symbols if isinstance(s, Computed)}
+            if rule.pin:
+                pins = {
+                    rule.pin: resolve(rule.left, failure.sizes.__getitem__) if rule.exact else 0
+                }
+            elif len(pins) < len(symbols):
+                more = replace(more, shapes=shapes)
+            if pins.keys() & self.pins.keys():
+                changes = "that needs a program of its own, but it changes within one run"
+                raise UnsupportedError(f"{failure}; {changes}")
+            if pins:
+                return replace(more, pins=self.pins | pins)
+        if shapes != self.shapes:
+            return replace(more, shapes=shapes)
+        raise (InvalidError if isinstance(failure, ShapeError) else UnsupportedError)(str(failure))
+
+
+def _renamed_apart(
+    declared: Mapping[Key, TensorType], arrays: Mapping[Key, Array]
+) -> dict[Key, Shape] | None:
+    """Files often give one name to sizes that differ. Those get a name each, if there are any."""
+    met = defaultdict[Dim, dict[int, int]](dict)
+
+    def renamed(dim: Dim, size: int) -> Dim:
+        number = met[dim].setdefault(size, len(met[dim]))
+        return Symbol(f"{dim}#{number + 1}") if number else dim
+
+    shapes = {k: tuple(map(renamed, declared[k].shape, x.shape)) for k, x in arrays.items()}
+    return shapes if any(len(sizes) > 1 for sizes in met.values()) else None
+
+
+def _contents(keys: Sequence[Key], arrays: Mapping[Key, Array]) -> dict[Key, Array]:
+    for key in keys:
+        if arrays[key].size > MOST_DECIDING_ELEMENTS:
+            raise UnsupportedError(f"a rank or an axis depends on the data in {key!r}")
+    return {key: arrays[key].copy() for key in keys}
+
+
+def most_general(
+    attempt: Callable[[Specialization], T],
+    arrays: Mapping[Key, Array],
+    declared: Mapping[Key, TensorType],
+    failure: OpweldError | None = None,
+) -> T:
+    """Tell `attempt` more about a run until it succeeds. With nothing, it met that `failure`."""
+    known = Specialization()
+    while True:
+        if failure:
+            known = known.after(failure, arrays, declared)
+        try:
+            return attempt(known)
+        except (Underspecified, ShapeError) as error:
+            failure = copy(error)
+
+
+def is_dynamic(types: Mapping[Key, TensorType]) -> bool:
+    return not all(isinstance(size, int) for tensor in types.values() for size in tensor.shape)
+
+
+def check_declared(key: Key, array: Array, declared: TensorType) -> None:
+    pairs = zip(declared.shape, array.shape, strict=False)
+    fits = array.ndim == declared.rank and all(n == m or not isinstance(n, int) for n, m in pairs)
+    shapes = f"has shape {show(array.shape)}, but the model takes {show(declared.shape)}"
+    require(fits, f"input {key!r} {shapes}")

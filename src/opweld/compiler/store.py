@@ -1,0 +1,122 @@
+"""Whole programs in the disk cache, so that a later process only has to map them.
+
+An entry's name is a digest of all that decides the program, the model's contents included. It is
+written while the program already runs. The program then trades its weights for the mapped ones,
+which all processes share.
+"""
+
+import os
+from collections.abc import Mapping
+from contextlib import suppress
+from threading import Thread
+from weakref import WeakSet
+
+from opweld.compiler.archive import Archive, write_archive
+from opweld.compiler.block_program import Runnable
+from opweld.compiler.options import Options
+from opweld.compiler.pickling import PICKLE, as_sections, from_sections
+from opweld.compiler.specialization import Specialization, Template, Underspecified
+from opweld.errors import OpweldError
+from opweld.ir.graph import Key
+from opweld.jit.identity import machine_identity
+from opweld.support import disk_cache
+from opweld.support.digests import build_digest, digest
+from opweld.support.log import log
+from opweld.tensor.dtypes import Array
+
+_writers: dict[str, Thread] = {}  # by the name of their entries
+
+
+def wait_for_writers() -> None:
+    for writer in list(_writers.values()):
+        writer.join()
+
+
+class ProgramStore:
+    """The entries of one model with one set of options."""
+
+    def __init__(
+        self, template: Template, constants: Mapping[Key, Array], options: Options, threads: int
+    ) -> None:
+        given = [(key, x.shape, digest(x.tobytes())) for key, x in constants.items()]
+        self._identity = build_digest(), machine_identity(), template.identity, options, given
+        self._template, self._threads = template, threads
+        self._mapped = WeakSet[Archive]()
+        self._general: Archive | None = None  # later entries do not repeat its weights
+        self._last_writer: Thread | None = None
+
+    def get(self, known: Specialization) -> Runnable | Underspecified | None:
+        if writer := _writers.get(name := self._name(known)):
+            writer.join()
+        if (found := self._read(name, known)) is None and not os.access(
+            disk_cache.folder(), os.W_OK
+        ):
+            # An image is seldom built with the number of CPUs that it is run with.
+            others = disk_cache.folder().glob(f"{name.split('-')[0]}-*.program")
+            with suppress(OSError, StopIteration):
+                found = self._read(next(others).name, known)
+        return found
+
+    def put(self, known: Specialization, program: Runnable | Underspecified) -> None:
+        """The interpreter waits for the writing before it exits."""
+        name, earlier = self._name(known), self._last_writer
+
+        def write() -> None:
+            if earlier:
+                earlier.join()
+            try:
+                self._write(name, known, program)
+            except (OSError, OpweldError) as error:
+                log.info("a program is not cached: %s", error)
+            finally:
+                _writers.pop(name, None)
+
+        _start(writer := Thread(target=write, name="opweld-cache", daemon=False), name)
+        self._last_writer = writer if writer.ident else earlier
+
+    def _name(self, known: Specialization) -> str:
+        return f"{digest(repr((self._identity, known.key)))}-{self._threads}.program"
+
+    def _read(self, name: str, known: Specialization) -> Runnable | Underspecified | None:
+        if (file := disk_cache.opened(name)) is None:
+            return None
+        try:
+            with file:
+                archive = Archive.open(file, all_is_needed=True)
+            if archive.header.get("name") != name:
+                return None
+            found: Runnable | Underspecified = from_sections(
+                archive, self._threads, [*self._mapped]
+            )
+        except (OSError, OpweldError, KeyError) as error:  # the last is for an evicted weight
+            log.info("the cached program %s is not used: %s", name, error)
+            return None
+        self._mapped.add(archive)
+        if not known.reason:
+            self._general = archive
+        return found
+
+    def _write(self, name: str, known: Specialization, program: Runnable | Underspecified) -> None:
+        self._template.commit()
+        if (twin := self._read(name, known)) is None:  # or another process has been quicker
+            sections, general = as_sections(program), self._general
+            own = {
+                k: x
+                for k, x in sections.items()
+                if k == PICKLE or not (general and general.holds(k))
+            }
+            with disk_cache.draft_of(
+                name, sum(map(len, own.values())), self._template.is_secret
+            ) as file:
+                write_archive(file, {"name": name}, own)
+            twin = self._read(name, known)
+            disk_cache.trim(disk_cache.most_bytes())
+        if isinstance(program, Runnable) and isinstance(twin, Runnable):
+            for segment, mapped in zip(program.segments, twin.segments, strict=True):
+                segment.take_weights_of(mapped)
+
+
+def _start(writer: Thread, name: str) -> None:
+    with suppress(RuntimeError):  # the system has no thread to give, or the interpreter is ending
+        writer.start()
+        _writers[name] = writer
