@@ -155,3 +155,10 @@ def test_a_block_runs_on_many_threads_pickles_verifies_and_profiles():
     out = {"all": np.empty_like(expected[3])}
     assert_close(program.run(feeds[3], out)["all"], expected[3])
     assert_close(out["all"], expected[3])
+
+
+@pytest.mark.parametrize("rows", [3, "n"])
+def test_a_split_of_one_drops_the_axis_as_torch_expects_of_unbind(rows):
+    text = f"(float[{rows}, 2] x) => (y) {{ y = SplitToSequence <keepdims = 0> (x, one) }}"
+    program = agree(model(text, one=1), {"x": normal(3, 2)})
+    assert [row.shape for row in program.run({"x": normal(3, 2)})["y"]] == [(2,)] * 3

@@ -135,9 +135,11 @@ def concat_from_sequence(context: NodeContext) -> Value:
 
 @converts("SplitToSequence")
 def split_to_sequence(context: NodeContext) -> Value:
+    """As in ONNX Runtime, `keepdims` also counts for a scalar split of 1: torch's `unbind`."""
     x, parts = context[0], context.optional(1) or number(1)
     axis = axis_of(context.attribute("axis", 0), x.rank)
-    keeps_axis, whole = context.has(1) or context.flag("keepdims", True), x.shape[axis]
+    is_single, whole = parts.rank == 0 and parts.scalar == 1, x.shape[axis]
+    keeps_axis = not is_single or context.flag("keepdims", True)
     sizes: Sequence[Any] | None = None
     if parts.rank == 1 and isinstance(parts.shape[0], int):
         sizes = context.sizes(1)
@@ -146,7 +148,7 @@ def split_to_sequence(context: NodeContext) -> Value:
     if sizes is not None:
         items = split(x, axis, sizes)
         return _known(items if keeps_axis else [pick(item, axis, 0) for item in items], x.dtype)
-    each = [1 if parts.rank == 0 and parts.scalar == 1 else VARIES] * keeps_axis
+    each = [1 if is_single else VARIES] * keeps_axis
     kind = Container(x.dtype, (*x.shape[:axis], *each, *x.shape[axis + 1 :]))
     return _at_run_time(context, sequences.split_to_sequence, [x, parts], kind, axis, keeps_axis)
 
