@@ -162,3 +162,17 @@ def test_a_split_of_one_drops_the_axis_as_torch_expects_of_unbind(rows):
     text = f"(float[{rows}, 2] x) => (y) {{ y = SplitToSequence <keepdims = 0> (x, one) }}"
     program = agree(model(text, one=1), {"x": normal(3, 2)})
     assert [row.shape for row in program.run({"x": normal(3, 2)})["y"]] == [(2,)] * 3
+
+
+def test_repeat_interleave_as_torch_exports_it_needs_one_program():
+    text = """(float[n] x, int64[n] times) => (y) {
+        count = Shape (x)  ones = ConstantOfShape <value = int64[1] {1}> (count)
+        xs = SplitToSequence (x, ones)  ts = SplitToSequence (times, ones)  none = SequenceEmpty ()
+        parts = Loop (count, yes, none) <body = step (int64 i, bool go, seq(float[?]) old) => (
+            bool more, seq(float[?]) new) {
+            item = SequenceAt (xs, i)  shape = SequenceAt (ts, i)  part = Expand (item, shape)
+            new = SequenceInsert (old, part)  more = Identity (go)
+        }>
+        y = ConcatFromSequence <axis = 0> (parts) }"""
+    feeds = [{"x": normal(len(t)), "times": np.array(t)} for t in ([2, 0, 1], [3], [1, 4])]
+    agree(model(text, yes=True), *feeds, frozen=True)

@@ -26,7 +26,7 @@ from opweld.ir.containers import (
     is_sequence,
 )
 from opweld.ir.graph import TensorType, Value
-from opweld.tensor.dims import Shape
+from opweld.tensor.dims import Dim, Shape
 from opweld.tensor.dtypes import DType, boolean, s64
 
 MOST_KNOWN_PARTS = 256  # of a split that is done while importing; each becomes a node
@@ -148,9 +148,18 @@ def split_to_sequence(context: NodeContext) -> Value:
     if sizes is not None:
         items = split(x, axis, sizes)
         return _known(items if keeps_axis else [pick(item, axis, 0) for item in items], x.dtype)
-    each = [1 if is_single else VARIES] * keeps_axis
+    each = [1 if is_single else _part_size(parts)] * keeps_axis
     kind = Container(x.dtype, (*x.shape[:axis], *each, *x.shape[axis + 1 :]))
     return _at_run_time(context, sequences.split_to_sequence, [x, parts], kind, axis, keeps_axis)
+
+
+def _part_size(parts: Value) -> Dim:
+    """It is known if the list repeats one number, as in torch's `repeat_interleave`."""
+    if (node := parts.producer) and isinstance(node.op, ops.Expand) and parts.rank == 1:
+        size = node.inputs[0].scalar
+        if size is not None and size > 0:
+            return int(size)
+    return VARIES
 
 
 @converts("Optional")
