@@ -176,3 +176,15 @@ def test_repeat_interleave_as_torch_exports_it_needs_one_program():
         y = ConcatFromSequence <axis = 0> (parts) }"""
     feeds = [{"x": normal(len(t)), "times": np.array(t)} for t in ([2, 0, 1], [3], [1, 4])]
     agree(model(text, yes=True), *feeds, frozen=True)
+
+
+def test_a_loop_that_changes_a_rank_may_have_no_iteration():
+    text = """(float[n] x, int64 count, bool starts) => (y) {
+        total = Loop (count, starts, zero) <body = step (int64 i, bool go, v) => (bool more, w) {
+            w = Add (v, x)  more = Identity (go)
+        }>
+        y = Neg (total) }"""
+    runs = [(2, True), (0, True), (3, False), (-1, True), (1, True)]
+    feeds = [{"x": normal(3), "count": np.array(n), "starts": np.array(go)} for n, go in runs]
+    program = agree(model(text, zero=np.float32(1)), *feeds)
+    assert [program.run(feed)["y"].ndim for feed in feeds] == [1, 0, 0, 0, 1]

@@ -20,6 +20,7 @@ from opweld.ir.containers import Container, common_type
 from opweld.ir.graph import TensorType, Value
 from opweld.tensor.dims import Dim, maximum
 from opweld.tensor.dtypes import s64
+from opweld.tensor.size_logic import clamped
 
 Body: TypeAlias = Callable[[BlockBuilder, list[Value]], list[Value]]
 
@@ -116,18 +117,33 @@ def loop(
     is_counted = all(value.scalar for value in conditions) and count is not NO_LIMIT
     steps = [builder.new_symbol()] if rows and not is_counted else []
     length: Dim = steps[0] if steps else maximum(one_size(builder, count), 0) if rows else 0
-    surely_runs = condition.scalar and (count.scalar or 0) > 0
     changing = {at: kind for at, kind in enumerate(types) if kind}
-    last = [
-        kind if surely_runs else common_type(initial[at].type, kind) or kind
-        for at, kind in changing.items()
-    ]
+    before_loop = [initial[at].type for at in changing]
+    last = _last_types(builder, count, condition, before_loop, list(changing.values()))
     dropped = [1 + at for at in range(len(initial)) if at not in changing]
     op = Iterate(blocks=tuple(each.block(dropped) for each in bodies), rows=tuple(rows))
     operands = [count, condition, *(initial[at] for at in changing)]
     stacks = [replace(row, shape=(length, *row.shape)) for row in rows]
     results = iter(builder.emit(op, operands, last + stacks, steps))
     return [*(next(results) if at in changing else v for at, v in enumerate(initial)), *results]
+
+
+def _last_types(
+    builder: BlockBuilder,
+    count: Value,
+    condition: Value,
+    before: list[TensorType],
+    after: list[TensorType],
+) -> list[TensorType]:
+    """Of the carried values. If an iteration changes a rank, the loop is guessed to have one."""
+    if condition.scalar and (count.scalar or 0) > 0:
+        return after
+    either = [kind for kind in map(common_type, before, after) if kind]
+    if len(either) == len(after):
+        return either
+    name = builder.new_name()
+    runs = clamped(one_size(builder, count), 0, one_size(builder, condition))
+    return after if builder.guess(name, runs, likely=1) else before
 
 
 def _iteration(
