@@ -188,3 +188,18 @@ def test_a_loop_that_changes_a_rank_may_have_no_iteration():
     feeds = [{"x": normal(3), "count": np.array(n), "starts": np.array(go)} for n, go in runs]
     program = agree(model(text, zero=np.float32(1)), *feeds)
     assert [program.run(feed)["y"].ndim for feed in feeds] == [1, 0, 0, 0, 1]
+
+
+def test_two_programs_serve_every_expand_of_a_free_size():
+    def feed(own, asked):
+        return {"x": normal(own, 2), "shape": np.array([asked, 1])}
+
+    source = model("(float[n, 2] x, int64[2] shape) => (y) { y = Expand (x, shape) }")
+    program = agree(source, feed(3, 3), feed(1, 4))
+    program.freeze()
+    for own, asked, rows in [(1, 5, 5), (1, 0, 0), (1, 1, 1), (4, 1, 4), (0, 1, 0), (6, 6, 6)]:
+        given = feed(own, asked)
+        assert_close(program.run(given)["y"], np.broadcast_to(given["x"], (rows, 2)))
+    for own, asked in [(2, 3), (1, -2)]:
+        with pytest.raises(opweld.OpweldError):
+            program.run(feed(own, asked))

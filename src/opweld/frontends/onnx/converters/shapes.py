@@ -182,10 +182,29 @@ def expand(context: NodeContext) -> Tensor:
     tensor, sizes = context.tensor(0), context.sizes(1)
     for axis in range(-min(len(sizes), tensor.type.rank), 0):
         own, asked = tensor.type.shape[axis], sizes[axis]
-        if own not in (1, asked) and is_computed(asked):
+        if _may_be_repeated(context, own, asked):
+            tensor = _repeated_if_single(as_value(tensor), axis, asked)
+            sizes[axis] = tensor.shape[axis]
+        elif own not in (1, asked) and is_computed(asked):
             may_equal(choose(is_equal(asked, 1), own, asked), own)
             sizes[axis] = own
     return moved(ops.Expand(shape=broadcast(tensor.type.shape, tuple(sizes))), tensor)
+
+
+def _may_be_repeated(context: NodeContext, own: Dim, asked: Dim) -> bool:
+    """A free size is hoped not to be a 1 that broadcasts, since the result is then no view."""
+    if isinstance(own, int) or asked in (1, own) or not (is_computed(own) or is_computed(asked)):
+        return False
+    return not context.builder.hopes(is_equal(own, 1), is_equal(asked, 1))
+
+
+def _repeated_if_single(x: Value, axis: int, asked: Dim) -> Value:
+    """Broadcast an axis against a size, where only a run can tell which of them is 1."""
+    own = x.shape[axis]
+    size = asked if isinstance(asked, int) else choose(is_equal(own, 1), asked, own)
+    may_fit(1, is_equal(own, 1) + is_equal(asked, 1) + is_equal(own, asked))
+    positions = ops.Minimum()(lowering.iota(size), lowering.number(own - 1))
+    return ops.Gather(axis=axis)(x, positions)
 
 
 @converts("Concat")
