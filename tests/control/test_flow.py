@@ -203,3 +203,18 @@ def test_two_programs_serve_every_expand_of_a_free_size():
     for own, asked in [(2, 3), (1, -2)]:
         with pytest.raises(opweld.OpweldError):
             program.run(feed(own, asked))
+
+
+def test_a_slice_of_one_row_broadcasts_in_a_loop():
+    text = """(float[n, 2] x, int64 count) => (y) {
+        y = Loop (count, yes, x) <body = step (int64 i, bool go, v) => (bool more, w) {
+            next = Add (i, one)  first = Unsqueeze (i, axes)  last = Unsqueeze (next, axes)
+            row = Slice (x, first, last)  w = Add (v, row)  more = Identity (go)
+        }> }"""
+    feeds = [{"x": normal(n, 2), "count": np.array(n)} for n in (3, 1, 0, 5)]
+    agree(model(text, yes=True, one=1, axes=[0]), *feeds, frozen=True)
+
+
+def test_a_slice_of_one_row_may_lie_outside_its_axis():
+    text = "(float[n] x, int64[1] i) => (y) { next = Add (i, one)  y = Slice (x, i, next) }"
+    agree(model(text, one=[1]), *({"x": normal(3), "i": np.array([i])} for i in range(-5, 5)))

@@ -280,6 +280,9 @@ def slice_(context: NodeContext) -> Tensor:
     for axis, first, last, step in zip(axes, firsts, lasts, strides, strict=True):
         require(step != 0, "a step cannot be 0")
         size = sizes[axis]
+        if step > 0 and _is_one_element(context, first, last, size):
+            ranges[axis] = first, 1, 1
+            continue
         low, high = (0, size) if step > 0 else (-1, size - 1)
         start = _position(context, first, size, (0, high), is_table)
         count = _steps(context, start, _position(context, last, size, (low, high), is_table), step)
@@ -287,6 +290,13 @@ def slice_(context: NodeContext) -> Tensor:
         ranges[axis] = start, count, 1 if abs(step) >= ENDLESS and at_most(count, 1) else step
     starts, counts, steps = zip(*ranges, strict=True)
     return moved(ops.Slice(starts=starts, shape=counts, steps=steps), tensor)
+
+
+def _is_one_element(context: NodeContext, first: Dim, last: Dim, size: Dim) -> bool:
+    """`x[i : i + 1]` is hoped to lie inside the axis. Its size is then a 1 that can broadcast."""
+    if not is_computed(first) or last - first != 1:
+        return False
+    return context.builder.hopes(0, first) and context.builder.hopes(last, size)
 
 
 def _steps(context: NodeContext, start: Dim, stop: Dim, step: Dim) -> Dim:
