@@ -12,6 +12,7 @@ from opweld.jit.target import TARGETS
 from opweld.partition import registry
 from tests.cli.models import WEIGHTS, save_model
 from tests.compiler.report.pages import parsed, rows
+from tests.frontends.onnx.writing import model
 from tests.helpers import assert_close, build, normal
 
 
@@ -33,6 +34,18 @@ def test_run_saves_its_outputs(opweld):
     product = np.load("x.npy") @ WEIGHTS
     with np.load(report["saved"]) as saved:
         assert_close(saved["y"], np.maximum(product, product / 2))
+
+
+def test_commands_take_and_give_sequences_and_optionals(opweld):
+    text = """(seq(float[3]) s, float[2] x) => (y, none) {
+        y = SequenceInsert (s, x)  none = Optional <type = float[2]> () }"""
+    Path("lists.onnx").write_bytes(model(text).SerializeToString())
+    report = opweld("run lists.onnx --output out.npz --check --json").json
+    assert list(report["outputs"]) == ["y[0]", "y[1]"] and report["check"]["ok"]
+    with np.load("out.npz") as saved:
+        assert saved["y[1]"].shape == (2,)
+    for command in "bench --runs 1", "explain", "verify":
+        assert opweld(f"{command} lists.onnx").status == 0
 
 
 def test_run_says_what_compressed_weights_cost(opweld):

@@ -7,10 +7,12 @@ import zipfile
 import zlib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from opweld.errors import InvalidError, require
+from opweld.ir.containers import is_sequence
 from opweld.ir.graph import Key, TensorType
 from opweld.ir.signature import check_names
 from opweld.runtime.limits import memory_limit
@@ -47,13 +49,29 @@ def gather_inputs(
             arrays[name] = _retyped(name, arrays[name], tensor.dtype)
         else:
             arrays[name] = _random(name, shapes[name], tensor.dtype, rng)
-    return {key: arrays[str(key)] for key in types}
+    return {key: _as_input(arrays[str(key)], kind) for key, kind in types.items()}
+
+
+def _as_input(array: Array, kind: TensorType) -> Any:
+    """A sequence gets the array as its only element."""
+    return [array] if is_sequence(kind) else array
+
+
+def tensors_of(values: Mapping[Key, Any]) -> dict[str, Array]:
+    """The elements of a sequence are named as in `y[0]`. An absent optional is left out."""
+    found: dict[str, Array] = {}
+    for key, value in values.items():
+        if isinstance(value, list):
+            found |= {f"{key}[{at}]": item for at, item in enumerate(value)}
+        elif value is not None:
+            found[str(key)] = value
+    return found
 
 
 def save_outputs(path: Path, outputs: Mapping[Key, Array]) -> None:
     """As `np.savez` would, but that takes names such as "file" for its own arguments."""
     with writing(path) as file, zipfile.ZipFile(file, "w") as archive:
-        for key, array in outputs.items():
+        for key, array in tensors_of(outputs).items():
             with archive.open(f"{key}.npy", "w", force_zip64=True) as member:
                 np.save(member, _widened(array), allow_pickle=False)
 

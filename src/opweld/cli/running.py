@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from opweld.cli.arrays import save_outputs
+from opweld.cli.arrays import save_outputs, tensors_of
 from opweld.cli.job import ModelJob
 from opweld.cli.options import Request
 from opweld.cli.report import Report
@@ -101,9 +101,9 @@ def _times(call: Callable[[], object], seconds: float, most: int) -> list[float]
 
 def _add_arrays(report: Report, side: str, arrays: Mapping[Key, Array]) -> None:
     described = report.data[f"{side}s"] = {}
-    for key, array in arrays.items():
+    for key, array in tensors_of(arrays).items():
         report.add(side, f"{key}: {array.dtype}{list(array.shape)}")
-        described[str(key)] = {"dtype": str(array.dtype), "shape": array.shape}
+        described[key] = {"dtype": str(array.dtype), "shape": array.shape}
 
 
 def _add_check(
@@ -111,8 +111,10 @@ def _add_check(
 ) -> None:
     """Compressed weights are meant to change the results, so any finite error passes."""
     reference = instance(job.source, inputs, job.request.seed or 0)
-    expected, weights = reference.outputs(), job.request.weights
-    error = max((relative_error(outputs[key], a) for key, a in expected.items()), default=0.0)
+    got, expected = tensors_of(outputs), tensors_of(reference.outputs())
+    errors = (relative_error(got[key], array) for key, array in expected.items())
+    error = max(errors, default=0.0) if got.keys() == expected.keys() else np.inf
+    weights = job.request.weights
     tolerance = np.inf if weights else reference.tolerance
     report.ok = error <= tolerance and error != np.inf
     if error == np.inf:
