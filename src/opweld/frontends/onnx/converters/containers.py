@@ -26,6 +26,7 @@ from opweld.ir.containers import (
     is_sequence,
 )
 from opweld.ir.graph import TensorType, Value
+from opweld.ops.movement import Expand
 from opweld.tensor.dims import Dim, Shape
 from opweld.tensor.dtypes import DType, boolean, s64
 
@@ -155,7 +156,7 @@ def split_to_sequence(context: NodeContext) -> Value:
 
 def _part_size(parts: Value) -> Dim:
     """It is known if the list repeats one number, as in torch's `repeat_interleave`."""
-    if (node := parts.producer) and isinstance(node.op, ops.Expand) and parts.rank == 1:
+    if (node := parts.producer) and isinstance(node.op, Expand) and parts.rank == 1:
         size = node.inputs[0].scalar
         if size is not None and size > 0:
             return int(size)
