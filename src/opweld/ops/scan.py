@@ -1,7 +1,7 @@
 """Ops in which each step along an axis builds on the step before."""
 
 from collections.abc import Callable
-from typing import Any, Literal
+from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
@@ -10,12 +10,12 @@ from opweld.formula import operators as f
 from opweld.formula.expr import Fold
 from opweld.formula.field import Field, table
 from opweld.formula.interpret import interpret
-from opweld.ir.attributes import Axis
+from opweld.ir.attributes import Axis, Floats
 from opweld.ir.graph import TensorType
 from opweld.ir.op import Op
 from opweld.ir.ports import Ports
 from opweld.ops.channels import require_shape
-from opweld.ops.unary import sigmoid
+from opweld.ops.unary import Elu, HardSigmoid, LeakyReLU, SoftPlus, sigmoid
 from opweld.tensor.dims import Shape
 from opweld.tensor.dtypes import NUMBERS, Array, f32
 
@@ -23,6 +23,33 @@ Times = Callable[[Field, range], list[Field]]  # a vector by the weights of each
 
 GATES = {"rnn": 1, "gru": 3, "gru_reset_after": 3, "lstm": 4}
 _ACTIVATIONS = {"rnn": 1, "gru": 2, "gru_reset_after": 2, "lstm": 3}
+
+Activation: TypeAlias = Literal[
+    "sigmoid",
+    "tanh",
+    "relu",
+    "affine",
+    "leakyrelu",
+    "thresholdedrelu",
+    "scaledtanh",
+    "hardsigmoid",
+    "elu",
+    "softsign",
+    "softplus",
+]
+_FORMULAS: dict[Activation, Callable[[Field, float, float], Field]] = {
+    "sigmoid": lambda x, alpha, beta: sigmoid(x),
+    "tanh": lambda x, alpha, beta: f.tanh(x),
+    "relu": lambda x, alpha, beta: f.maximum(x, 0),
+    "affine": lambda x, alpha, beta: x * alpha + beta,
+    "leakyrelu": lambda x, alpha, beta: LeakyReLU(alpha=alpha).formula(x),
+    "thresholdedrelu": lambda x, alpha, beta: f.where(x > alpha, x, 0),
+    "scaledtanh": lambda x, alpha, beta: f.tanh(x * beta) * alpha,
+    "hardsigmoid": lambda x, alpha, beta: HardSigmoid(alpha=alpha, beta=beta).formula(x),
+    "elu": lambda x, alpha, beta: Elu(alpha=alpha).formula(x),
+    "softsign": lambda x, alpha, beta: x / (1 + abs(x)),
+    "softplus": lambda x, alpha, beta: SoftPlus().formula(x),
+}
 
 
 class Cumulative(Op):
@@ -50,16 +77,24 @@ class Recurrence(Op):
 
     An LSTM's gates are input, output, forget and cell, and `extra` [gates, units] holds its
     peepholes. A GRU's are update, reset and new, and `extra` is added to the state's products.
+    If `coupled`, an LSTM's forget gate is 1 minus its input gate. `alphas` and `betas` hold a
+    parameter for each activation, with ONNX's meanings, or are empty for zeros.
     """
 
     ports = Ports("inputs: T, weights: T, extra: T, initial: T, active: boolean -> dst: T", T=[f32])
     cell: Literal["rnn", "gru", "gru_reset_after", "lstm"]
-    activations: tuple[Literal["sigmoid", "tanh", "relu"], ...]
+    activations: tuple[Activation, ...]
     clip: float | None = None
+    alphas: Floats = ()
+    betas: Floats = ()
+    coupled: bool = False
 
     def output_shape(self, inputs: TensorType, *others: TensorType) -> Shape:
         count, gates, states = _ACTIVATIONS[self.cell], GATES[self.cell], 1 + (self.cell == "lstm")
         require(len(self.activations) == count, f"a {self.cell} cell takes {count} activations")
+        paired = {len(self.alphas), len(self.betas)} <= {0, count}
+        require(paired, f"alphas and betas must each be empty or have {count} entries")
+        require(self.cell == "lstm" or not self.coupled, "only an lstm cell has gates to couple")
         require(self.clip is None or self.clip > 0, f"clip is {self.clip}; it must be positive")
         require(inputs.rank == 5, f"inputs are {inputs}; they need 5 axes")
         runs, time, batch, _, units = inputs.shape
@@ -77,22 +112,28 @@ class Recurrence(Op):
         def activated(which: int, number: int, more: Field) -> Field:
             total = row(inputs, number) + more
             limited = total if self.clip is None else f.clip(total, -self.clip, self.clip)
-            return _activate(self.activations[which], limited)
+            return self._activate(which, limited)
 
         if self.cell == "rnn":
             return [activated(0, 0, products[0] + row(extra, 0))]
         if self.cell == "lstm":
             old = row(state, 1)
             admit, forget = (activated(0, n, products[n] + row(extra, n) * old) for n in (0, 2))
-            cell = forget * old + admit * activated(1, 3, products[3])
+            cell = (1 - admit if self.coupled else forget) * old + admit * activated(
+                1, 3, products[3]
+            )
             emit = activated(0, 1, products[1] + row(extra, 1) * cell)
-            return [emit * _activate(self.activations[2], cell), cell]
+            return [emit * self._activate(2, cell), cell]
         update, reset = (activated(0, n, products[n] + row(extra, n)) for n in (0, 1))
         if self.cell == "gru":
             new = activated(1, 2, times(reset * hidden, range(2, 3))[0] + row(extra, 2))
         else:
             new = activated(1, 2, reset * (products[2] + row(extra, 2)))
         return [(1 - update) * new + update * hidden]
+
+    def _activate(self, which: int, x: Field) -> Field:
+        alpha, beta = (given[which] if given else 0.0 for given in (self.alphas, self.betas))
+        return _FORMULAS[self.activations[which]](x, alpha, beta)
 
     def reference(self, *tensors: Array) -> Array:
         runs, time, batch, _, units = tensors[0].shape
@@ -117,9 +158,3 @@ class Recurrence(Op):
 
 def row(field: Field, *leading: Any) -> Field:
     return Field(field.shape[len(leading) :], lambda at: field[(*leading, *at)])
-
-
-def _activate(name: str, x: Field) -> Field:
-    if name == "sigmoid":
-        return sigmoid(x)
-    return f.tanh(x) if name == "tanh" else f.maximum(x, 0)

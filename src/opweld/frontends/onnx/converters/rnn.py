@@ -1,5 +1,8 @@
 """ONNX's recurrent layers: RNN, GRU and LSTM."""
 
+from collections.abc import Callable
+from functools import partial
+
 from opweld import ops
 from opweld.errors import require
 from opweld.frontends.decompositions.tensors import (
@@ -22,24 +25,36 @@ from opweld.tensor.dims import Dim, at_most
 from opweld.tensor.dtypes import f32, s64
 
 _ACTIVATIONS = {"RNN": ["Tanh"], "GRU": ["Sigmoid", "Tanh"], "LSTM": ["Sigmoid", "Tanh", "Tanh"]}
+# The activations that have each parameter, with its default.
+_ALPHAS = {"affine": 1.0, "leakyrelu": 0.01, "thresholdedrelu": 1.0, "scaledtanh": 1.0}
+_ALPHAS |= {"hardsigmoid": 0.2, "elu": 1.0}
+_BETAS = {"affine": 0.0, "scaledtanh": 1.0, "hardsigmoid": 0.5}
 # For each run of a direction attribute, whether it goes backward.
 _DIRECTIONS = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}
 
 
 @converts(*_ACTIVATIONS)
 def recurrent(context: NodeContext) -> list[Value]:
-    """Outputs, last hidden states and last cell states, each with an axis of directions."""
+    return recurrent_layer(context, lambda direction: pick(context[1], 0, direction))
+
+
+def recurrent_layer(context: NodeContext, input_weights: Callable[[int], Value]) -> list[Value]:
+    """Outputs, last hidden states and last cell states, each with an axis of directions.
+
+    `input_weights` gives one direction of W.
+    """
     backward, batch_first = (
         context.choice("direction", _DIRECTIONS, "forward"),
         context.flag("layout"),
     )
-    if context.flag("input_forget"):
-        context.refuse("coupled input and forget gates are not supported")
     x = context.ranked(0, 3)
     x = cast(x.transpose(1, 0, 2) if batch_first else x, f32)
     _check_shapes(context, x, len(backward))
-    cells = [_cell(context, index) for index in range(len(backward))]
-    operands = [_operands(context, x, index, reverse) for index, reverse in enumerate(backward)]
+    cells = _cells(context, len(backward))
+    operands = [
+        _operands(context, x, input_weights(index), index, reverse)
+        for index, reverse in enumerate(backward)
+    ]
     if len(set(cells)) == 1:  # so threads can take a direction each
         both = cells[0](*(ops.Concat(axis=0)(*parts) for parts in zip(*operands, strict=True)))
         histories = [pick(both, 0, index) for index in range(len(backward))]
@@ -74,7 +89,9 @@ def _check_shapes(context: NodeContext, x: Value, directions: int) -> None:
             require_shape(name, context[index].type, shape)
 
 
-def _operands(context: NodeContext, x: Value, direction: int, reverse: bool) -> list[Value]:
+def _operands(
+    context: NodeContext, x: Value, w: Value, direction: int, reverse: bool
+) -> list[Value]:
     """The inputs of `Recurrence`, for one run."""
     time, batch, _ = x.shape
     units, gates = context[2].shape[-1], GATES[context.op_type.lower()]
@@ -85,7 +102,7 @@ def _operands(context: NodeContext, x: Value, direction: int, reverse: bool) -> 
         return cast(pick(context[index], axis, direction), f32).reshape(*shape)
 
     bias = given(3, 2, gates * units)
-    inputs = ops.MatMul(transpose_b=True)(x, given(1, gates * units, -1)) + pick(bias, 0, 0)
+    inputs = ops.MatMul(transpose_b=True)(x, cast(w, f32)) + pick(bias, 0, 0)
     extra = pick(bias, 0, 1).reshape(gates, units)
     if context.op_type == "LSTM":
         inputs, extra = inputs + pick(bias, 0, 1), pad(given(7, 3, units), [0, 0], [1, 0])
@@ -115,12 +132,26 @@ def _results(context: NodeContext, history: Value, reverse: bool) -> list[Value]
     return [outputs, *(pick(last, 0, state) for state in range(context.fixed(history.shape[1])))]
 
 
-def _cell(context: NodeContext, direction: int) -> Op:
+def _cells(context: NodeContext, directions: int) -> list[Op]:
     usual = _ACTIVATIONS[context.op_type]
-    names = context.attribute("activations", []) or usual * 2
-    names = names[direction * len(usual) :][: len(usual)]
-    if unknown := set(names) - {"Sigmoid", "Tanh", "Relu"}:
-        context.refuse(f"the activation {unknown.pop()} is not supported")
-    cell = "gru_reset_after" if context.flag("linear_before_reset") else context.op_type.lower()
-    activations = [name.lower() for name in names]
-    return ops.Recurrence(cell=cell, activations=activations, clip=context.attribute("clip", None))
+    names = [name.lower() for name in context.attribute("activations", []) or usual * directions]
+    needed = len(usual) * directions
+    require(len(names) >= needed, f"it has {len(names)} activations; it needs {needed}")
+    alphas = _parameters(context, "activation_alpha", names, _ALPHAS)
+    betas = _parameters(context, "activation_beta", names, _BETAS)
+    cell = partial(
+        ops.Recurrence,
+        cell="gru_reset_after" if context.flag("linear_before_reset") else context.op_type.lower(),
+        clip=context.attribute("clip", None),
+        coupled=context.flag("input_forget"),
+    )
+    parts = (slice(start, start + len(usual)) for start in range(0, needed, len(usual)))
+    return [cell(activations=names[own], alphas=alphas[own], betas=betas[own]) for own in parts]
+
+
+def _parameters(
+    context: NodeContext, attribute: str, names: list[str], defaults: dict[str, float]
+) -> list[float]:
+    """One for each activation. Only those that have the parameter use up an entry."""
+    entries = iter(context.attribute(attribute, []))
+    return [next(entries, defaults[name]) if name in defaults else 0.0 for name in names]
