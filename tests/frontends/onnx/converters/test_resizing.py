@@ -80,3 +80,10 @@ def test_a_kept_aspect_ratio(policy, shape, sizes):
 def test_antialiasing_skips_an_axis_that_keeps_its_size():
     inputs = {"x": ramp(4, 9), "roi": None, "scales": np.float32([1, 1, 1.1, 0.6])}
     agree(*one_node("Resize", inputs, fixed=["scales"], mode="linear", antialias=1))
+
+
+@pytest.mark.parametrize("antialias", [0, 1])
+@pytest.mark.parametrize("dtype", [np.uint8, np.int32])
+def test_interpolating_integers(dtype, antialias):
+    inputs = {"x": dtype([[[[0, 101, 200]]]]), "roi": None, "scales": None, "sizes": [1, 1, 2, 7]}
+    agree(*one_node("Resize", inputs, fixed=["sizes"], mode="linear", antialias=antialias))

@@ -25,6 +25,8 @@ _POLICIES = {"not_larger": ops.Minimum, "not_smaller": ops.Maximum}
 _TAPS = {"nearest": [0], "linear": [0, 1], "cubic": [-1, 0, 1, 2]}
 _MODES = {mode: mode for mode in _TAPS} | {"bilinear": "linear", "bicubic": "cubic"}
 _MOST_TAPS = 64  # cubic in three dimensions; each is a gather of its own
+# Weights sum to 1 only within rounding. This keeps a flat area from truncating to one less.
+_NUDGE = 1 + 2**-21
 
 
 # An axis's scale: a number, an f32 that the program computes, or None for the ratio of the sizes.
@@ -33,7 +35,17 @@ Scale: TypeAlias = float | Value | None
 
 @converts("Resize", "Upsample")
 def resize_(context: NodeContext) -> Value:
+    """As in ONNX Runtime, interpolated integers are truncated, or with antialiasing rounded."""
     x = context[0]
+    if not x.dtype.is_integer or context.choice("mode", _MODES, "nearest") == "nearest":
+        return _resized(context, x)
+    real = _resized(context, cast(x, f32))
+    if context.flag("antialias"):
+        return cast(ops.Floor()(real + 0.5), x.dtype)
+    return cast(real * _NUDGE if x.dtype.bits <= 16 else real, x.dtype)
+
+
+def _resized(context: NodeContext, x: Value) -> Value:
     axes = [axis_of(axis, x.rank) for axis in (context.attribute("axes", []) or range(x.rank))]
     usual = "asymmetric" if context.opset < 11 else "half_pixel"
     transform = context.attribute("coordinate_transformation_mode", usual)
