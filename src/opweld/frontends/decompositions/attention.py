@@ -74,8 +74,12 @@ def attend(
     masks: Sequence[Value] = (),
     scale: float | None = None,
     cap: float = 0.0,
+    sink: Value | None = None,
 ) -> Attended:
-    """A boolean mask is true where a key counts; any other is added. A query with no key gets 0."""
+    """A boolean mask is true where a key counts; any other is added. A query with no key gets 0.
+
+    A `sink` is the score of one more key, whose value is zero.
+    """
     shapes = ", ".join(show(x.shape) for x in (query, key, value))
     require(query.rank == key.rank == value.rank == 4, f"{shapes} must each have 4 axes")
     heads, size = query.shape[1], query.shape[3]
@@ -95,8 +99,13 @@ def attend(
             masked = ops.Select()(mask, masked, number(-math.inf, f32))
         else:
             masked = masked + cast(mask, f32)
-    weights = ops.SoftMax(axis=-1, mode="inf_as_zero")(masked, dtype=value.dtype)
-    return Attended(weights @ share_heads(value, heads), (scaled, capped, masked, weights))
+    softmax, value = ops.SoftMax(axis=-1, mode="inf_as_zero"), share_heads(value, heads)
+    if sink is None:
+        weights = softmax(masked, dtype=value.dtype)
+        return Attended(weights @ value, (scaled, capped, masked, weights))
+    weights, log_sum = softmax.node([masked], [value.dtype, f32]).outputs
+    share = cast(ops.Sigmoid()(log_sum - cast(sink, f32)), value.dtype)  # what the sink leaves
+    return Attended(weights @ value * share, (scaled, capped, masked, weights * share))
 
 
 def rotate(x: Value, cos: Value, sin: Value, interleaved: bool = False) -> Value:

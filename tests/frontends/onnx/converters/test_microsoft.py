@@ -42,9 +42,9 @@ CASES = {
     "bias gelu": case("BiasGelu", X, VECTORS[0]),
     "fast gelu": case("FastGelu", X, VECTORS[0]),
     "quick gelu": case("QuickGelu", X),
-    "skip norm": case("SkipLayerNormalization", X, X * X, *VECTORS[:3], outputs="y--s"),
-    "skip rms": case("SkipSimplifiedLayerNormalization", X, X * X, *VECTORS[:2], outputs="y--s"),
-    "rms": one_node("SimplifiedLayerNormalization", {"x": X, "g": VECTORS[0]}, epsilon=1e-3),
+    "skip norm": case("SkipLayerNormalization", X, X * X, *VECTORS[:3], outputs="ymis"),
+    "skip rms": case("SkipSimplifiedLayerNormalization", X, X * X, *VECTORS[:2], outputs="ymis"),
+    "rms": one_node("SimplifiedLayerNormalization", {"x": X, "g": VECTORS[0]}, "yi", epsilon=1e-3),
     "embed": case(
         "EmbedLayerNormalization",
         *(IDS, MASK, normal(10, 32), normal(7, 32), normal(2, 32), *VECTORS[:2], MASK),
@@ -58,6 +58,7 @@ CASES = {
     ),
     "attention": case("Attention", *QKV, MASK, num_heads=2),
     "attention, lengths": case("Attention", *QKV, MASK.sum(1, np.int32), num_heads=4),
+    "attention, starts": case("Attention", *QKV, np.int32([5, 4, 1, 2]), num_heads=2),
     "attention, past": case(
         "Attention", *QKV, None, PAST, outputs="yp", num_heads=2, unidirectional=1
     ),
@@ -75,6 +76,7 @@ CASES = {
     "rotary, offset": case("RotaryEmbedding", X, np.array([3]), *ANGLES, interleaved=1),
     "grouped prompt": grouped(5, 0, [5, 5], rotary=True),
     "grouped step": grouped(1, 6, [7, 7], packed=True, rotary=True, rotary_interleaved=1),
+    "grouped, smooth": grouped(3, 2, [5], smooth_softmax=1),
     "grouped window": grouped(4, 6, [10], local_window_size=3, softcap=2.0),
 }
 
@@ -92,8 +94,8 @@ def test_rows_of_different_lengths_append_to_their_own_caches():
 
 
 def test_an_option_that_is_not_known_is_refused():
-    with pytest.raises(opweld.OpweldError, match="attribute smooth_softmax is not supported"):
-        opweld.compile(grouped(1, 2, [3], smooth_softmax=1)[0])
+    with pytest.raises(opweld.OpweldError, match="attribute sliding_window_cache is not supported"):
+        opweld.compile(grouped(1, 2, [3], sliding_window_cache=1)[0])
 
 
 def test_the_ops_that_onnx_runtime_lacks_on_cpus():
@@ -148,6 +150,25 @@ def test_the_padding_of_a_prompt_is_not_read():
         feed[name] = feed[name].copy()
         feed[name][1, 2:] = np.nan
     assert np.isfinite(agree(source, feed).run(feed)["y"]).all()
+
+
+@pytest.mark.parametrize("scores", [0, 1, 2])
+def test_sinks_and_scores(scores):
+    inputs = *grouped(3, 2, [5])[1].values(), None, None, None, normal(1, 4, 3, 5), normal(4)
+    options = {"outputs": "ykvs" if scores else "ykv", "num_heads": 4, "kv_num_heads": 2}
+    program = agree(*case("GroupQueryAttention", *inputs, qk_output=scores, **options))
+    assert scores or attention_kernels(program) == 1
+
+
+def test_packed_heads():
+    """ONNX Runtime takes these only on a GPU."""
+    parts = X, -X, X * X
+    packed = np.stack([x.reshape(2, 5, 2, 16) for x in parts], 3)
+    results = []
+    for inputs in parts, [packed], [X, packed[:, :, :, 1:]]:
+        source, feed = case("MultiHeadAttention", *inputs, num_heads=2)
+        results.append(opweld.compile(source).run(feed)["y"])
+        assert_close(results[-1], results[0])
 
 
 def test_a_cache_without_new_keys():

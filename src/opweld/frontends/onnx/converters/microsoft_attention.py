@@ -41,7 +41,7 @@ def attention(context: NodeContext) -> list[Value]:
     past = context.ranked(4, 5).shape[3] if context.has(4) else 0
     if context.has(4):
         key, value = (_after(pick(context[4], 0, n), x) for n, x in enumerate((key, value)))
-    result = _attended(context, query, key, value, past, context.optional(3))
+    result = a.merge_heads(_attended(context, query, key, value, past, context.optional(3)).result)
     if context.output_count == 1 or key.shape != value.shape:
         return [result]
     return [result, ops.Concat(axis=0)(unsqueeze(key, 0), unsqueeze(value, 0))]
@@ -50,9 +50,7 @@ def attention(context: NodeContext) -> list[Value]:
 @converts("com.microsoft.MultiHeadAttention")
 def multi_head_attention(context: NodeContext) -> list[Value]:
     _limit(context, 8, _MASKING)
-    if not context.has(2):
-        context.refuse("packed queries, keys and values are not supported")
-    parts, start = [context.ranked(index, 3, 4) for index in range(3)], 0
+    parts, start = _query_key_value(context), 0
     for n, x in enumerate(parts):
         if x.rank == 3:  # otherwise it is a cache, which has its bias and its heads already
             width = context.fixed(x.shape[2])
@@ -63,19 +61,32 @@ def multi_head_attention(context: NodeContext) -> list[Value]:
     past = context.ranked(6, 4).shape[2] if context.has(6) else 0
     if context.has(6):
         key, value = _after(context[6], key), _after(context[7], value)
-    return [_attended(context, query, key, value, past, context.optional(4)), key, value]
+    done = _attended(context, query, key, value, past, context.optional(4))
+    return [a.merge_heads(done.result), key, value, cast(done.stages[2], query.dtype)]
+
+
+def _query_key_value(context: NodeContext) -> list[Value]:
+    """All three, or the last two, may be packed as [batch, length, heads, 3 or 2, size]."""
+    if context.has(2):
+        return [context.ranked(index, 3, 4) for index in range(3)]
+    apart = [context.ranked(0, 3)] if context.has(1) else []
+    packed, count = context.ranked(len(apart), 5), 3 - len(apart)
+    batch, length, _, _, size = packed.shape
+    heads = context.count("num_heads")
+    require_shape("the packed input", packed.type, (batch, length, heads, count, size))
+    return apart + [pick(packed, 3, n).reshape(batch, length, heads * size) for n in range(count)]
 
 
 def _attended(
     context: NodeContext, query: Value, key: Value, value: Value, past: Dim, mask: Value | None
-) -> Value:
+) -> a.Attended:
     (batch, _, queries, _), keys = query.shape, key.shape[2]
     masks = [context[5]] if context.has(5) else []
     if mask is not None:
-        if not 1 <= mask.rank <= 3 or (mask.rank == 1 and not may_equal(mask.shape[0], batch)):
+        if not 1 <= mask.rank <= 3:
             context.refuse(f"a mask of {mask.type} is not supported")
         if mask.rank == 1:
-            counts = ops.Less()(iota(keys), cast(mask, s64).reshape(batch, 1, 1, 1))
+            counts = _within_bounds(cast(mask, s64), batch, keys)
         else:
             rows = mask.shape[1] if mask.rank == 3 else 1
             counts = ops.Less()(0, mask.reshape(mask.shape[0], 1, rows, mask.shape[-1]))
@@ -84,7 +95,22 @@ def _attended(
     if context.flag("unidirectional"):
         masks.append(_causal(queries, keys, past))
     scale = context.attribute("scale", 0.0) or None
-    return a.merge_heads(a.attend(query, key, value, masks, scale).result)
+    return a.attend(query, key, value, masks, scale)
+
+
+def _within_bounds(bounds: Value, batch: Dim, keys: Dim) -> Value:
+    """Whether each key counts, given where each row ends and, after those, where each starts."""
+    if bounds.shape[0] == 3 * batch + 2:  # the ends, and then offsets that only a GPU reads
+        bounds = narrow(bounds, 0, 0, batch)
+    length = bounds.shape[0]
+    has_starts = length == 2 * batch != 0
+    fits = has_starts or may_equal(length, batch)
+    require(fits, f"the mask is {bounds.type}; it needs 1 or 2 entries for each of {batch} rows")
+    rows = bounds.reshape(1 + has_starts, batch, 1, 1, 1)
+    before_end = ops.Less()(iota(keys), pick(rows, 0, 0))
+    if not has_starts:
+        return before_end
+    return ops.And()(before_end, ops.LessEqual()(pick(rows, 0, 1), iota(keys)))
 
 
 def _causal(queries: Dim, keys: Dim, past: Dim) -> Value:
@@ -99,7 +125,7 @@ def _causal(queries: Dim, keys: Dim, past: Dim) -> Value:
 def group_query_attention(context: NodeContext) -> list[Value]:
     """Each row of the batch has its own length, and appends to its cache from there."""
     known = ("num_heads", "kv_num_heads", "scale", "softcap", "local_window_size", "causal")
-    _limit(context, 11, (*known, "do_rotary", "rotary_interleaved"))
+    _limit(context, 12, (*known, "do_rotary", "rotary_interleaved", "smooth_softmax", "qk_output"))
     heads = [context.count("num_heads"), *[context.count("kv_num_heads")] * 2]
     if context.has(1):
         query, key, value = map(a.split_heads, (context[0], context[1], context[2]), heads)
@@ -135,7 +161,19 @@ def group_query_attention(context: NodeContext) -> list[Value]:
     elif window > 0:
         context.refuse("a local window is supported only with causal attention")
     scale, cap = context.attribute("scale", 0.0) or None, context.attribute("softcap", 0.0)
-    return [a.merge_heads(a.attend(query, key, value, masks, scale, cap).result), key, value]
+    done = a.attend(query, key, value, masks, scale, cap, _sink(context))
+    results = [a.merge_heads(done.result), key, value]
+    _, _, masked, weights = done.stages
+    scores = ops.Select()(ops.Equal()(masked, -math.inf), number(0, f32), masked)
+    stage = context.choice("qk_output", {0: None, 1: scores, 2: weights}, 0)
+    return [*results, cast(stage, query.dtype)] if stage else results
+
+
+def _sink(context: NodeContext) -> Value | None:
+    """A smooth softmax is one whose sink is 0."""
+    if context.has(11):
+        return context[11].reshape(context.count("num_heads"), 1, 1)
+    return number(0, f32) if context.attribute("smooth_softmax", 0) == 1 else None
 
 
 def _finite_padding(value: Value, is_token: Value) -> Value:

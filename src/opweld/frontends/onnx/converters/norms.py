@@ -1,7 +1,15 @@
 """ONNX's normalisations, softmax among them."""
 
 from opweld import ops
-from opweld.frontends.decompositions.tensors import axis_of, cast, iota, number, unsqueeze, widened
+from opweld.frontends.decompositions.tensors import (
+    axis_of,
+    cast,
+    full,
+    iota,
+    number,
+    unsqueeze,
+    widened,
+)
 from opweld.frontends.onnx.context import NodeContext, converts
 from opweld.ir.graph import Value
 from opweld.tensor.dims import product
@@ -35,17 +43,27 @@ def rms_norm(x: Value, axis: int, epsilon: float, gamma: Value) -> Value:
 def layer_normalization(context: NodeContext) -> list[Value]:
     x, axis, epsilon = context[0], context.attribute("axis", -1), context.attribute("epsilon", 1e-5)
     result = layer_norm(x, axis, epsilon, context[1], context.optional(2))
-    if context.output_count == 1:
-        return [result]
-    mean, variance = _moments(cast(x, f32), range(x.rank)[axis:])
-    return [result, mean, 1 / ops.Sqrt()(variance + epsilon)]
+    return [result, *statistics(x, axis, epsilon)] if context.output_count > 1 else [result]
+
+
+def statistics(x: Value, axis: int, epsilon: float, centred: bool = True) -> list[Value]:
+    """The mean that a norm subtracts, and the factor that it then applies."""
+    x, axes = cast(x, f32), range(x.rank)[axis:]
+    if centred:
+        mean, variance = _moments(x, axes)
+    else:
+        variance = ops.ReduceMean(axes=axes, keep_dims=True)(ops.Square()(x))
+        mean = full(variance.shape, 0, f32)
+    return [mean, 1 / ops.Sqrt()(variance + epsilon)]
 
 
 @converts("RMSNormalization", "SimplifiedLayerNormalization")
-def rms_normalization(context: NodeContext) -> Value:
-    return rms_norm(
-        context[0], context.attribute("axis", -1), context.attribute("epsilon", 1e-5), context[1]
-    )
+def rms_normalization(context: NodeContext) -> list[Value]:
+    x, axis, epsilon = context[0], context.attribute("axis", -1), context.attribute("epsilon", 1e-5)
+    result = rms_norm(x, axis, epsilon, context[1])
+    if context.output_count == 1:
+        return [result]
+    return [result, statistics(x, axis, epsilon, centred=False)[1]]
 
 
 @converts("BatchNormalization")
