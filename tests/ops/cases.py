@@ -159,6 +159,12 @@ def dropout(kind, dice):
     return Case(kind(), [dice.data(dice.shape()), *scalars], [None, None])
 
 
+@case("RangeLimit")
+def range_limit(kind, dice):
+    data = np.float32([[1, np.nan, 3], [-2, -1, np.nan], [np.nan] * 3])
+    return Case(kind(axes=[1], upper=dice.flag()), [data])
+
+
 @case(*(f"Reduce{name}" for name in ("L1", "L2", "Max", "Mean", "Min", "Prod", "Sum")))
 def reduction(kind, dice):
     shape = dice.shape(1)

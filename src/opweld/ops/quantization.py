@@ -7,7 +7,7 @@ one for the whole tensor, one for each position along `axis`, or one for each gr
 import math
 import operator
 from collections.abc import Sequence
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 
@@ -19,6 +19,7 @@ from opweld.ir.attributes import Floats, Ints
 from opweld.ir.graph import TensorType
 from opweld.ir.op import Pointwise
 from opweld.ir.ports import Ports
+from opweld.ops.reduction import Reduction
 from opweld.tensor import dtypes as t
 from opweld.tensor.dims import Dim, Shape, ceil_div, product
 from opweld.tensor.dtypes import FLOATS, DType
@@ -190,6 +191,21 @@ class DynamicDequantize(Dynamic, DequantizeOp):
         Z=ZERO_POINTS,
         T=(*FLOATS, t.s32),
     )
+
+
+class RangeLimit(Reduction):
+    """One end of the range that dynamic quantisation covers: the least element or, if `upper`,
+    the greatest. The range always holds 0, and leaves out NaN."""
+
+    upper: bool
+
+    def reduce(self, src: Field, axes: Ints) -> Field:
+        if self.upper:
+            return f.maximum(f.where(src > 0, src, 0).max(axes), 0)
+        return f.minimum(f.where(src < 0, src, 0).min(axes), 0)
+
+    def reduce_reference(self, src: t.Array, axes: Ints) -> Any:
+        return (np.fmax if self.upper else np.fmin).reduce(src, axes, initial=0)
 
 
 def check_scales(scales: t.Array) -> None:

@@ -14,16 +14,22 @@ _Type = onnx.AttributeProto.AttributeType
 
 # ONNX Runtime's own ops have no schema in the onnx package. These are the attributes that we read.
 _VENDOR_ATTRIBUTES = {
-    "INT": """K N axis bits block_size causal do_rotary group interleaved kv_num_heads
-    local_window_size num_heads output_dtype rotary_embedding_dim rotary_interleaved saturate
-    transA transB transBatchA transBatchB unidirectional""",
-    "INTS": "dilations kernel_shape pads qkv_hidden_sizes strides",
-    "FLOAT": """activation_alpha activation_beta activation_gamma alpha beta epsilon
-    mask_filter_value scale softcap""",
+    "INT": """K N axis bits block_size causal ceil_mode channels_last count_include_pad do_rotary
+    gather_axis group hidden_size input_forget interleaved keepdims kv_num_heads local_window_size
+    num_heads opset output_dtype qk_output quant_type quantize_axis rotary_embedding_dim
+    rotary_interleaved saturate smooth_softmax transA transB transBatchA transBatchB
+    unidirectional weight_prepacked""",
+    "INTS": "axes dilations kernel_shape pads qkv_hidden_sizes strides",
+    "FLOAT": """activation_alpha activation_beta activation_gamma alpha beta clip epsilon
+    mask_filter_value qk_norm_epsilon scale softcap""",
     "FLOATS": "activation_params",
-    "STRING": "activation auto_pad",
+    "STRING": "activation auto_pad direction",
+    "STRINGS": "activations",
 }
 _VENDOR_TYPES = {name: kind for kind, names in _VENDOR_ATTRIBUTES.items() for name in names.split()}
+_VENDOR_EXCEPTIONS = {
+    "DynamicQuantizeLSTM": {"activation_alpha": "FLOATS", "activation_beta": "FLOATS"}
+}
 
 
 def domain_of(proto: onnx.NodeProto | onnx.OperatorSetIdProto) -> str:
@@ -59,7 +65,7 @@ def check_node(node: onnx.NodeProto, opsets: Opsets, inputs: Sequence[TensorType
     if len(set(names)) < len(names):
         raise InvalidError(f"attribute {max(names, key=names.count)} is given twice")
     if schema is None:
-        _check_attribute_types(node, _VENDOR_TYPES)
+        _check_attribute_types(node, _VENDOR_TYPES | _VENDOR_EXCEPTIONS.get(node.op_type, {}))
         return
     _check_count("inputs", len(inputs), schema.min_input, schema.max_input)
     _check_count("outputs", len(node.output), schema.min_output, schema.max_output)

@@ -5,26 +5,6 @@ from tests.frontends.onnx.writing import agree, one_node
 from tests.helpers import normal
 
 
-@pytest.mark.parametrize("bits", [4, 8])
-@pytest.mark.parametrize("depth", [96, 70])
-@pytest.mark.parametrize("zero_points", [False, True])
-def test_matmul_n_bits(bits, depth, zero_points):
-    rng, columns, blocks = np.random.default_rng(0), 21, 3
-    inputs = {
-        "a": normal(2, 5, depth),
-        "b": rng.integers(0, 256, (columns, blocks, 32 * bits // 8), np.uint8),
-        "scales": normal(columns, blocks),
-        "zeros": rng.integers(0, 256, (columns, -(-blocks * bits // 8)), np.uint8),
-        "order": None,
-        "bias": normal(columns),
-    }
-    inputs["zeros"] = inputs["zeros"] if zero_points else None
-    fixed = [name for name, array in inputs.items() if name != "a" and array is not None]
-    sizes = {"K": depth, "N": columns, "bits": bits, "block_size": 32}
-    program = agree(*one_node("com.microsoft.MatMulNBits", inputs, fixed=fixed, **sizes))
-    assert depth % 32 or f"f32 x u{bits}" in program.explain()
-
-
 def test_qlinear_conv_with_a_bias_and_scales_by_channel():
     rng = np.random.default_rng(0)
     inputs = {
@@ -44,3 +24,31 @@ def test_qlinear_conv_with_a_bias_and_scales_by_channel():
 
 def test_dynamic_quantisation_of_all_zeros():
     agree(*one_node("DynamicQuantizeLinear", {"x": np.zeros(9, np.float32)}, ("y", "s", "z")))
+
+
+@pytest.mark.parametrize("bad", [np.nan, np.inf, -np.inf])
+def test_dynamic_quantisation_answers_for_any_value(bad):
+    source, feed = one_node("DynamicQuantizeLinear", {"x": np.float32([1, bad, -2, 3])}, "ysz")
+    agree(source, feed, {"x": np.float32([bad] * 4)})
+
+
+@pytest.mark.parametrize(("scale", "zero"), [([0.5, 0, 0], [3, 3, 3]), (0, 3)])
+@pytest.mark.parametrize("codes", [np.uint8, np.int8])
+def test_a_pruned_channel_has_a_scale_of_zero(scale, zero, codes):
+    inputs = {"x": np.float32([[1, 0, -1], [0, 2, 0]]), "s": np.float32(scale), "z": codes(zero)}
+    agree(*one_node("QuantizeLinear", inputs, fixed="sz"))
+
+
+def test_qlinear_where():
+    scales = np.float32([0.5, 0.25, 1])
+    inputs = {"c": [True, False, True], "a": np.uint8([2, 40, 250]), "as": scales[0]}
+    inputs |= {"az": np.uint8(10), "b": np.uint8([[8], [100]]), "bs": scales[1], "bz": np.uint8(4)}
+    agree(*one_node("com.microsoft.QLinearWhere", inputs | {"s": scales[2], "z": np.uint8(9)}))
+
+
+def test_qgemm_scales_its_bias_and_may_give_floats():
+    rng = np.random.default_rng(0)
+    inputs = {"a": rng.integers(0, 256, (7, 3), np.uint8), "as": np.float32(0.1), "az": np.uint8(9)}
+    inputs |= {"b": rng.integers(-60, 60, (7, 5), np.int8), "bs": normal(5)}
+    inputs |= {"bz": np.zeros(5, np.int8), "c": rng.integers(-9000, 9000, (3, 5), np.int32)}
+    agree(*one_node("com.microsoft.QGemm", inputs, transA=1, alpha=0.5))

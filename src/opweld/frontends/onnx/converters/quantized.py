@@ -3,21 +3,23 @@
 The kernels find the integers again, so these forms and QDQ models run as the same code.
 """
 
+import math
 from collections.abc import Callable
 
 import numpy as np
 
 from opweld import ops
 from opweld.errors import require
-from opweld.frontends.decompositions.tensors import axis_of, iota, narrow
+from opweld.frontends.decompositions.tensors import axis_of, cast, full, iota, number
 from opweld.frontends.onnx.context import NodeContext, converts
 from opweld.frontends.onnx.converters.layers import convolution
 from opweld.frontends.onnx.files import element_type
 from opweld.ir.graph import Value
 from opweld.ir.op import Op
 from opweld.ops.quantization import check_scales
-from opweld.tensor.dims import Dim, ceil_div
-from opweld.tensor.dtypes import FLOATS, Array, DType, convert, f32, s32, u4, u8
+from opweld.ops.window import from_channels_first, to_channels_first
+from opweld.tensor.dims import ceil_div
+from opweld.tensor.dtypes import FLOATS, Array, DType, convert, f32, s32, u8
 from opweld.tensor.shapes import may_equal
 
 ONE = np.ones(1, np.float32)
@@ -29,7 +31,7 @@ def _stored(constant: Array) -> Array:
     return convert(constant[once], f32)
 
 
-def _zero_point(context: NodeContext, index: int) -> list[Value]:
+def zero_point(context: NodeContext, index: int) -> list[Value]:
     """None, if it is absent or known to be zero."""
     if not context.has(index):
         return []
@@ -55,29 +57,55 @@ def _scaled(
     return op(x, scale, *zero, dtype=dtype)
 
 
-def _quantize(x: Value, scale: Value, zero: list[Value], axis: int, dtype: DType) -> Value:
-    if scale.constant is not None:
-        check_scales(_stored(scale.constant))
+def quantize(x: Value, scale: Value, zero: list[Value], axis: int, dtype: DType) -> Value:
+    """A constant scale may be 0, as that of a pruned channel is. Its codes then saturate."""
     x = x if x.dtype in FLOATS else ops.Cast()(x, dtype=f32)
+    if scale.constant is not None:
+        scales = _stored(scale.constant)
+        check_scales(np.where(scales == 0, 1, scales))
+        if not scales.all():
+            steps = cast(x, f32) / dequantize(full(x.shape, 1, u8), scale, [], axis)
+            x = ops.Select()(ops.IsNaN()(steps), number(-math.inf, f32), steps)
+            scale = full(scale.shape, 1, f32)
     return _scaled(ops.DynamicQuantize, x, scale, zero, axis, dtype)
 
 
-def _dequantize(x: Value, scale: Value, zero: list[Value], axis: int, dtype: DType = f32) -> Value:
+def dequantize(x: Value, scale: Value, zero: list[Value], axis: int, dtype: DType = f32) -> Value:
     return _scaled(ops.DynamicDequantize, x, scale, zero, axis, dtype)
 
 
+def real_input(context: NodeContext, *indices: int, axis: int = 1) -> Value:
+    """From the inputs that hold codes, their scale and their zero point. Given one index, those
+    follow each other."""
+    codes, scale, zero = indices if len(indices) == 3 else range(indices[0], indices[0] + 3)
+    return dequantize(context[codes], context[scale], zero_point(context, zero), axis)
+
+
+def quantized_output(context: NodeContext, x: Value, scale: int, axis: int = 1) -> Value:
+    """By the input `scale` and the zero point after it. Without that, the type is input 0's."""
+    dtype = context[scale + 1 if context.has(scale + 1) else 0].dtype
+    return quantize(x, context[scale], zero_point(context, scale + 1), axis, dtype)
+
+
+def by_block(x: Value, parameters: list[Value], axis: int, block: int) -> list[Value]:
+    """Scales and zero points for blocks of `x`. If the last is short, each element gets its own."""
+    shapes = f"the scales are {parameters[0].type} and the data {x.type}"
+    require(parameters[0].rank == x.rank, f"{shapes}; for blocks, they need one rank")
+    size, count = x.shape[axis], parameters[0].shape[axis]
+    covered = block > 0 and may_equal(ceil_div(size, block), count)
+    require(covered, f"{count} blocks of {block} do not cover {size}")
+    if size == count * block and x.rank > 1:
+        return parameters
+    return [ops.Gather(axis=axis)(values, iota(size) / block) for values in parameters]
+
+
 def _parameters(context: NodeContext) -> tuple[Value, list[Value], int]:
-    """The scale, zero point and axis. Blocks whose last one is short get a scale an element."""
-    x, parameters = context[0], [context[1], *_zero_point(context, 2)]
+    """The scale, zero point and axis."""
+    x, parameters = context[0], [context[1], *zero_point(context, 2)]
     axis, block = context.attribute("axis", 1), context.attribute("block_size", 0)
     if block:
         axis = axis_of(axis, x.rank)
-        size, count = x.shape[axis], context.ranked(1, x.rank).shape[axis]
-        covered = block > 0 and may_equal(ceil_div(size, block), count)
-        require(covered, f"{count} blocks of {block} do not cover {size}")
-        if size != count * block or x.rank == 1:
-            owners = iota(size) / block
-            parameters = [ops.Gather(axis=axis)(values, owners) for values in parameters]
+        parameters = by_block(x, parameters, axis, block)
     return parameters[0], parameters[1:], axis
 
 
@@ -87,72 +115,61 @@ def quantize_linear(context: NodeContext) -> Value:
     dtype = context[2].dtype if context.has(2) else element_type(stated) if stated else u8
     if dtype.is_float and not context.flag("saturate", True):
         context.refuse("quantising to 8-bit floats always saturates")
-    return _quantize(context[0], *_parameters(context), dtype)
+    return quantize(context[0], *_parameters(context), dtype)
 
 
 @converts("DequantizeLinear", "com.microsoft.DequantizeLinear")
 def dequantize_linear(context: NodeContext) -> Value:
     stated = context.attribute("output_dtype", 0)
     dtype = element_type(stated) if stated else context[1].dtype
-    return _dequantize(context[0], *_parameters(context), dtype)
+    return dequantize(context[0], *_parameters(context), dtype)
 
 
 @converts("DynamicQuantizeLinear")
 def dynamic_quantize_linear(context: NodeContext) -> list[Value]:
-    x, axes = context[0], range(context[0].rank)
-    low = ops.Minimum()(ops.ReduceMin(axes=axes)(x), 0)
-    scale = (ops.Maximum()(ops.ReduceMax(axes=axes)(x), 0) - low) / 255
+    return list(dynamically_quantized(context[0]))
+
+
+def dynamically_quantized(x: Value) -> tuple[Value, Value, Value]:
+    """Codes, scale and zero point. As in ONNX Runtime, the range leaves out NaN, whose code is 0,
+    and an infinity makes the scale infinite."""
+    low, high = (ops.RangeLimit(axes=range(x.rank), upper=end)(x) for end in (False, True))
+    scale = (high - low) / 255
     scale = ops.Select()(ops.GreaterEqual()(np.float32(0), scale), 1, scale)  # for all zeros
-    zero = ops.DynamicQuantize()(0 - low, scale, dtype=u8)
-    return [ops.DynamicQuantize()(x, scale, zero, dtype=u8), scale, zero]
+    zero = ops.DynamicQuantize()(0 - low, ops.Minimum()(scale, f32.limits[1]), dtype=u8)
+    return ops.DynamicQuantize()(x / scale, Value.of(ONE), zero, dtype=u8), scale, zero
 
 
 @converts("MatMulInteger", "ConvInteger")
 def integer_product(context: NodeContext) -> Value:
     is_matmul = context.op_type == "MatMulInteger"
-    a = _dequantize(context[0], Value.of(ONE), _zero_point(context, 2), -2 if is_matmul else 1, s32)
-    b = _dequantize(context[1], Value.of(ONE), _zero_point(context, 3), -1 if is_matmul else 0, s32)
+    a = dequantize(context[0], Value.of(ONE), zero_point(context, 2), -2 if is_matmul else 1, s32)
+    b = dequantize(context[1], Value.of(ONE), zero_point(context, 3), -1 if is_matmul else 0, s32)
     return a @ b if is_matmul else convolution(context, b)(a, b)
 
 
 @converts("QLinearMatMul")
 def qlinear_matmul(context: NodeContext) -> Value:
-    a = _dequantize(context[0], context[1], _zero_point(context, 2), -2)
-    b = _dequantize(context[3], context[4], _zero_point(context, 5), -1)
-    return _quantize(a @ b, context[6], _zero_point(context, 7), -2, context[7].dtype)
+    product = real_input(context, 0, axis=-2) @ real_input(context, 3, axis=-1)
+    return quantized_output(context, product, 6, axis=-2)
 
 
-@converts("QLinearConv")
+@converts("QLinearConv", "com.microsoft.QLinearConv")
 def qlinear_conv(context: NodeContext) -> Value:
-    src = _dequantize(context[0], context[1], _zero_point(context, 2), 1)
-    weights = _dequantize(context[3], context[4], _zero_point(context, 5), 0)
-    bias = [_dequantize(context[8], context[1] * context[4], [], 0)] if context.has(8) else []
+    src, weights = channels_first(context, real_input(context, 0)), real_input(context, 3, axis=0)
+    bias = [dequantize(context[8], context[1] * context[4], [], 0)] if context.has(8) else []
     result = convolution(context, weights)(src, weights, *bias)
-    return _quantize(result, context[6], _zero_point(context, 7), 1, context[7].dtype)
+    return channels_as_given(context, quantized_output(context, result, 6))
 
 
-@converts("com.microsoft.MatMulNBits")
-def matmul_n_bits(context: NodeContext) -> Value:
-    """Each row of B is a column of the weights, in blocks that are padded to their full size."""
-    depth, columns = context.count("K"), context.count("N")
-    bits, block = context.attribute("bits", 4), context.count("block_size")
-    if bits not in (4, 8) or context.has(4) or (context.has(3) and context[3].dtype is not u8):
-        context.refuse("only 4 or 8 bits, with packed zero points and no g_idx, are supported")
-    blocks, x = ceil_div(depth, block), context[0]
-    quantized = _unpacked(context[1], columns, blocks * block, bits)
-    middle = Value.of(np.full((), 1 << bits - 1, np.uint8))
-    zero = _unpacked(context[3], columns, blocks, bits) if context.has(3) else middle
-    weights = _dequantize(quantized, context[2].reshape(columns, blocks), [zero], 1, x.dtype)
-    bias = [context[5]] if context.has(5) else []
-    return ops.MatMul(transpose_b=True)(x, narrow(weights, 1, 0, depth), *bias)
+def channels_first(context: NodeContext, x: Value) -> Value:
+    """ONNX Runtime's own ops may have their channels last."""
+    if not context.flag("channels_last"):
+        return x
+    return x.transpose(*to_channels_first("NXC", x.rank))
 
 
-def _unpacked(packed: Value, rows: int, count: Dim, bits: int) -> Value:
-    """The first `count` quantised values of each row. The low half of a byte comes first."""
-    quantized, width = packed.reshape(rows, -1), ceil_div(count * bits, 8)
-    wanted = f"K, N, bits and block_size call for {rows} rows of {width} bytes"
-    require(may_equal(quantized.shape[1], width), f"an input is {packed.type}, but {wanted}")
-    if bits == 4:
-        wide = ops.Cast()(quantized.reshape(rows, -1, 1), dtype=s32)
-        quantized = ops.Cast()(wide / np.array([1, 16], np.int32), dtype=u4).reshape(rows, -1)
-    return ops.Slice(starts=(0, 0), shape=(rows, count), steps=(1, 1))(quantized)
+def channels_as_given(context: NodeContext, x: Value) -> Value:
+    if not context.flag("channels_last"):
+        return x
+    return x.transpose(*from_channels_first("NXC", x.rank))
