@@ -31,6 +31,7 @@ from opweld.kernels.reorder.int4 import Int4Repack
 from opweld.kernels.reorder.kernel import MoveBox, MoveBoxes
 from opweld.kernels.reorder.plan import plan_reorder
 from opweld.kernels.sequential.binary_search import BinarySearch
+from opweld.kernels.sequential.coupling import CoordinateDescent
 from opweld.kernels.sequential.determinant import GaussianElimination
 from opweld.kernels.sequential.kernel import SequentialNest
 from opweld.kernels.sequential.merge_sort import MergeSort
@@ -39,6 +40,7 @@ from opweld.kernels.sequential.rnn import RecurrentLayer
 from opweld.kernels.sequential.roi_align import BoxPooling
 from opweld.kernels.sequential.suppression import GreedySuppression
 from opweld.kernels.sequential.top_k import HeapTopK
+from opweld.kernels.sequential.trees import TreeWalk
 from opweld.runtime.kernel import Kernel
 from opweld.runtime.schedule import Schedule
 from opweld.tensor.memory import TensorView
@@ -48,6 +50,7 @@ from tests.kernels.gemm.test_formats import ALL, codes, integers
 from tests.kernels.gemm.test_int8_saturating import bright, trained
 from tests.kernels.guards import both_ends
 from tests.kernels.reorder import model
+from tests.ops.cases import coupled_pairs, random_forest
 from tests.test_reorder import packed
 
 BF16, S4, U4 = ml_dtypes.bfloat16, ml_dtypes.int4, ml_dtypes.uint4
@@ -507,6 +510,26 @@ CASES = {
         ),
         [(2, "n", 4), (2, 3, "n")],
         sizes={"n": (1, 2, 11, 67)},
+    ),
+    "trees in flight": Case(
+        TreeWalk,
+        ops.TreeEnsemble(forest=random_forest(np.random.default_rng(0), 11, 5, 13, 11)),
+        [("m", 5)],
+        sizes={"m": (1, 0, 131)},
+        on=EVERYWHERE,
+    ),
+    "rows in flight through one tree": Case(
+        TreeWalk,
+        ops.TreeEnsemble(forest=random_forest(np.random.default_rng(0), 1, 5, 3, 3)),
+        [("m", 5)],
+        sizes={"m": (1, 7, 67)},
+    ),
+    "pairwise coupling": Case(
+        CoordinateDescent,
+        ops.PairwiseCoupling(),
+        [("m", "n", "n")],
+        sizes={"m": (1, 3), "n": (2, 5)},
+        draws=(coupled_pairs,),
     ),
     "binary search": Case(
         BinarySearch,

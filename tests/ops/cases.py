@@ -7,6 +7,7 @@ import numpy as np
 from opweld import ops
 from opweld.errors import InvalidError
 from opweld.ir.graph import KINDS, TensorType
+from opweld.ops.trees import Forest
 from opweld.tensor.dtypes import f32, f64
 
 SIZES = (1, 2, 3, 4, 5, 8, 17, 35)  # below, at and beyond a vector, with tails
@@ -274,6 +275,43 @@ def nonzero(kind, dice):
 def random(kind, dice):
     dtype = dice.pick(f32, f64) if kind.__name__ == "RandomUniform" else f32
     return Case(kind(shape=dice.shape()), [dice.rng.integers(-(2**63), 2**63, 3)], [dtype])
+
+
+def random_forest(rng, trees, features, targets, width, depth=3):
+    """Full trees, with every kind of test."""
+    inner, branches, leaves = 2**depth - 1, trees * (2**depth - 1), trees * 2**depth
+    tree, child = np.arange(trees)[:, None, None], np.arange(1, 2 * inner + 1).reshape(inner, 2)
+    leaf = branches + tree * (inner + 1) + child - inner
+    return Forest(
+        roots=np.arange(trees) * inner,
+        features=rng.integers(features, size=branches),
+        thresholds=rng.standard_normal(branches, np.float32).round(),
+        tests=rng.integers(16, size=branches),
+        children=np.where(child < inner, tree * inner + child, leaf).reshape(branches, 2),
+        first_targets=rng.integers(targets - width + 1, size=leaves),
+        weights=rng.standard_normal((leaves, width), np.float32),
+        targets=targets,
+    )
+
+
+@case("TreeEnsemble")
+def tree_ensemble(kind, dice):
+    (rows, features, targets), fold = dice.shape(3, 3), dice.pick("add", "minimum", "maximum")
+    width = dice.pick(1, targets) if fold == "add" else targets
+    forest = random_forest(dice.rng, dice.pick(1, 3, 11), features, targets, width)
+    return Case(kind(forest=forest, fold=fold), [dice.data((rows, features)).round()])
+
+
+def coupled_pairs(rows, classes, _=None):
+    """Matrices whose minimum is at known probabilities, which differ from row to row."""
+    p = 1 + np.arange(rows * classes, dtype=np.float32).reshape(rows, classes, 1) % 7
+    r = p / (p + p.mT) * ~np.eye(classes, dtype=bool)
+    return np.where(np.eye(classes, dtype=bool), (r * r).sum(1, keepdims=True), -r * r.mT)
+
+
+@case("PairwiseCoupling")
+def pairwise_coupling(kind, dice):
+    return Case(kind(), [coupled_pairs(*dice.shape(2, 2))])
 
 
 @case("SearchSorted")

@@ -68,6 +68,17 @@ def tensors_of(values: Mapping[Key, Any]) -> dict[str, Array]:
     return found
 
 
+def without_objects(outputs: Mapping[Key, Any]) -> dict[Key, Array]:
+    """Text as NumPy's own strings, and a list of maps as the matrix of their values."""
+
+    def plain(output: Any) -> Any:
+        if isinstance(output, list) and all(isinstance(row, dict) for row in output):
+            return np.array([list(row.values()) for row in output], np.float32)
+        return output.astype(str) if getattr(output, "dtype", None) == np.dtype(object) else output
+
+    return {key: plain(output) for key, output in outputs.items()}
+
+
 def save_outputs(path: Path, outputs: Mapping[Key, Array]) -> None:
     """As `np.savez` would, but that takes names such as "file" for its own arguments."""
     with writing(path) as file, zipfile.ZipFile(file, "w") as archive:

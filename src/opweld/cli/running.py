@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from opweld.cli.arrays import save_outputs, tensors_of
+from opweld.cli.arrays import save_outputs, tensors_of, without_objects
 from opweld.cli.job import ModelJob
 from opweld.cli.options import Request
 from opweld.cli.report import Report
@@ -29,7 +29,7 @@ def run(request: Request, check: bool, output: Path | None) -> Report:
     job = ModelJob(request)
     program, seconds = job.compile()
     inputs = job.inputs(program.inputs)
-    outputs = program.run(inputs)
+    outputs = without_objects(program.run(inputs))
     if output:
         save_outputs(output, outputs)
     heading, fusions = program.explanation.heading, program.explanation.fusions()
@@ -106,13 +106,19 @@ def _add_arrays(report: Report, side: str, arrays: Mapping[Key, Array]) -> None:
         described[key] = {"dtype": str(array.dtype), "shape": array.shape}
 
 
+def _error(got: Array, expected: Array) -> float:
+    if expected.dtype.kind == "U":
+        return 0.0 if np.array_equal(got, expected) else np.inf
+    return relative_error(got, expected)
+
+
 def _add_check(
     report: Report, job: ModelJob, inputs: Mapping[Key, Array], outputs: Mapping[Key, Array]
 ) -> None:
     """Compressed weights are meant to change the results, so any finite error passes."""
     reference = instance(job.source, inputs, job.request.seed or 0)
-    got, expected = tensors_of(outputs), tensors_of(reference.outputs())
-    errors = (relative_error(got[key], array) for key, array in expected.items())
+    got, expected = tensors_of(outputs), tensors_of(without_objects(reference.outputs()))
+    errors = (_error(got[key], array) for key, array in expected.items())
     error = max(errors, default=0.0) if got.keys() == expected.keys() else np.inf
     weights = job.request.weights
     tolerance = np.inf if weights else reference.tolerance

@@ -110,7 +110,9 @@ def _owned(result: Any, given: set[int]) -> Any:
     """A result that shares its memory with no input, constant or other result."""
     if result is None or isinstance(result, tuple):
         return None if result is None else [_owned(item, given) for item in result]
-    if id(result) in given or not result.flags.writeable:
+    if isinstance(result, list):  # of maps
+        result = list(map(dict, result)) if id(result) in given else result
+    elif id(result) in given or not result.flags.writeable:
         return result.copy()
     given.add(id(result))
     return result

@@ -72,6 +72,7 @@ def frozen_constants(template: Template, constants: Mapping[Key, object]) -> dic
     for key in constants:
         kind = template.inputs[key]
         require(not isinstance(kind, Container), f"{key!r} is a {kind}; a constant is a tensor")
+        require(kind.dtype.kind != "text", f"{key!r} is text; give it with each run instead")
     bound = {k: frozen(as_array(k, v, template.inputs[k].dtype)) for k, v in constants.items()}
     for key, array in bound.items():
         check_declared(key, array, template.inputs[key])

@@ -123,7 +123,7 @@ class _Cutter:
         if value.constant is not None:
             array = value.constant.view()
             array.flags.writeable = False
-            return self._constants.setdefault(value, Value.of(array))
+            return self._constants.setdefault(value, Value(value.type, constant=array))
         if not value.producer:
             return value
         return (draft if _is_repeated(value) else self._homes[value]).outputs[value]

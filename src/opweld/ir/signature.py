@@ -8,6 +8,7 @@ import numpy as np
 from opweld.errors import InvalidError, require
 from opweld.ir.containers import Container, is_optional, is_sequence
 from opweld.ir.graph import IRGraph, Key, TensorType, Value
+from opweld.ir.text import as_text, string
 from opweld.support.imports import importing
 from opweld.tensor.dims import Atom, Computed, Dim, Shape, Symbol, SymbolValues, atoms_of, resolve
 from opweld.tensor.dtypes import Array, DType
@@ -135,6 +136,8 @@ def _as_any(key: Key, value: Any, kind: TensorType) -> Any:
 
 def as_array(key: Key, value: Any, dtype: DType) -> Array:
     """An array of the given type. Other types are converted where that loses nothing."""
+    if dtype is string:
+        return as_text(key, value)
     if type(value) is np.ndarray and value.dtype == dtype.numpy:
         return value
     masked = isinstance(value, np.ndarray) and hasattr(value, "mask")  # numpy.ma is slow to import

@@ -10,6 +10,7 @@ from opweld.kernels.gemm.matmul import plan_matmul
 from opweld.kernels.generic import plan_generic
 from opweld.kernels.region import Region
 from opweld.kernels.sequential.binary_search import plan_binary_search
+from opweld.kernels.sequential.coupling import plan_coupling
 from opweld.kernels.sequential.cumulative import plan_cumulative
 from opweld.kernels.sequential.determinant import plan_determinant
 from opweld.kernels.sequential.merge_sort import plan_merge_sort
@@ -19,6 +20,7 @@ from opweld.kernels.sequential.roi_align import plan_roi_align
 from opweld.kernels.sequential.scatter import plan_scatter
 from opweld.kernels.sequential.suppression import plan_suppression
 from opweld.kernels.sequential.top_k import plan_top_k
+from opweld.kernels.sequential.trees import plan_trees
 from opweld.kernels.views import plan_bit_cast, plan_concat, plan_views
 from opweld.runtime.kernel import Kernel
 
@@ -43,6 +45,8 @@ PLANNERS = (
     plan_binary_search,
     plan_merge_sort,
     plan_suppression,
+    plan_trees,
+    plan_coupling,
     plan_fft,
 )
 

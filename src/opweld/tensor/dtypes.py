@@ -22,7 +22,7 @@ class DType:
     """How one element is stored. There is one instance of each, so `is` compares them."""
 
     name: str
-    kind: Literal["float", "signed", "unsigned", "boolean"]
+    kind: Literal["float", "signed", "unsigned", "boolean", "text"]
     bits: int
     numpy_name: str  # in NumPy or, failing that, in ml_dtypes
 

@@ -157,7 +157,7 @@ def _array(x):
 
 def _compare(got, expected, case):
     """By the case's own tolerances, which ONNX's runner widens to two steps for bf16."""
-    if got.dtype.kind in "biu":
+    if got.dtype.kind in "biuO":
         return np.testing.assert_array_equal(got, expected, case.name)
     rtol = max(case.rtol, 2**-6) if got.dtype.name == "bfloat16" else case.rtol
     got, expected = got.astype(np.float64), expected.astype(np.float64)

@@ -55,6 +55,7 @@ class NodeContext:
 
     op_type: str
     opset: int
+    opsets: Mapping[str, int]  # of every domain
     inputs: Sequence[Tensor | None]
     attributes: dict[str, Any]
     output_count: int

@@ -16,6 +16,7 @@ from opweld.errors import InvalidError, UnsupportedError, blaming, require
 from opweld.frontends.bounds import check_size
 from opweld.ir.containers import ANY_RANK, VARIES, contained, is_optional, is_sequence
 from opweld.ir.graph import TensorType
+from opweld.ir.text import Maps, string
 from opweld.tensor.dims import Dim, Symbol
 from opweld.tensor.dtypes import Array, DType, as_dtype
 from opweld.tensor.owners import MappedFile
@@ -50,9 +51,9 @@ def external_tensors(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.TensorPro
 
 def check_text(*strings: str | bytes) -> None:
     """Protobuf hands over a string that is not UTF-8 as bytes."""
-    for string in strings:
-        if isinstance(string, bytes):
-            raise InvalidError(f"it is damaged: {string!r} is not UTF-8; fetch or export it again")
+    for text in strings:
+        if isinstance(text, bytes):
+            raise InvalidError(f"it is damaged: {text!r} is not UTF-8; fetch or export it again")
 
 
 def element_type(code: int) -> DType:
@@ -64,19 +65,27 @@ def element_type(code: int) -> DType:
         raise UnsupportedError(f"the element type {name} is not supported") from None
 
 
+def _stored_type(code: int) -> DType:
+    """A file's tensors may hold text, though no op can compute it."""
+    return string if code == onnx.TensorProto.STRING else element_type(code)
+
+
 def declared_type(proto: onnx.TypeProto, name: str, is_held: bool = False) -> TensorType:
     """The free sizes of what a container holds may differ from element to element."""
     optional = proto.HasField("optional_type")
     inner = proto.optional_type.elem_type if optional else proto
     sequence = inner.HasField("sequence_type")
+    if (maps := inner.sequence_type.elem_type.map_type).key_type:
+        values = element_type(maps.value_type.tensor_type.elem_type)
+        return Maps(values, (), keys=_stored_type(maps.key_type))
     tensor = (inner.sequence_type.elem_type if sequence else inner).tensor_type
     if not tensor.HasField("shape"):
-        unranked = TensorType(element_type(tensor.elem_type or onnx.TensorProto.FLOAT), ANY_RANK)
+        unranked = TensorType(_stored_type(tensor.elem_type or onnx.TensorProto.FLOAT), ANY_RANK)
         return contained(unranked, sequence, optional)
     shape = [_size(dim, f"{name}[{axis}]") for axis, dim in enumerate(tensor.shape.dim)]
     if is_held or sequence or optional:
         shape = [size if isinstance(size, int) else VARIES for size in shape]
-    return contained(TensorType(element_type(tensor.elem_type), tuple(shape)), sequence, optional)
+    return contained(TensorType(_stored_type(tensor.elem_type), tuple(shape)), sequence, optional)
 
 
 def _size(dim: onnx.TensorShapeProto.Dimension, fallback: str) -> Dim:
@@ -91,6 +100,8 @@ def type_name(kind: TensorType) -> str:
     """As ONNX's schemas spell it."""
     code = onnx.helper.np_dtype_to_tensor_dtype(kind.dtype.numpy)
     name = f"tensor({onnx.TensorProto.DataType.Name(code).lower()})"
+    if isinstance(kind, Maps):
+        name = f"map({'string' if kind.keys is string else 'int64'},{name})"
     name = f"seq({name})" if is_sequence(kind) else name
     return f"optional({name})" if is_optional(kind) else name
 
@@ -110,7 +121,7 @@ class Tensors:
 
     def array(self, tensor: onnx.TensorProto) -> Array:
         with blaming(f"tensor {tensor.name!r}"):
-            dtype = element_type(tensor.data_type)
+            dtype = _stored_type(tensor.data_type)
             require(min(tensor.dims, default=0) >= 0, f"its shape is {list(tensor.dims)}")
             if 0 in tensor.dims or len(tensor.dims) > HIGHEST_RANK:  # no data bounds these
                 check_size(TensorType(dtype, tuple(tensor.dims)))
@@ -123,6 +134,7 @@ class Tensors:
         return array
 
     def _external(self, tensor: onnx.TensorProto, dtype: DType) -> Array:
+        require(dtype is not string, "text cannot be external data; save it in the model")
         where = {entry.key: entry.value for entry in tensor.external_data}
         check_text(location := where.get("location", ""))
         offset, length = _byte_count(where, "offset"), _byte_count(where, "length")

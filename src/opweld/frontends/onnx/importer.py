@@ -32,7 +32,9 @@ from opweld.frontends.onnx.functions import (
 )
 from opweld.frontends.onnx.schemas import Opsets, check_node
 from opweld.frontends.onnx.symbolic import Symbolic, Tensor, Undecided, check_simple
+from opweld.frontends.onnx.text import convert_any
 from opweld.ir.graph import Node, TensorType, Value
+from opweld.ir.text import constant_of
 from opweld.passes.widen_intermediates import folded_in_f32
 
 _REPEATING = ("Expand", "Tile")
@@ -123,13 +125,14 @@ class Importer:
         context = NodeContext(
             op_type=node.op_type,
             opset=self.opsets[""],
+            opsets=self.opsets,
             inputs=inputs,
             attributes=attributes,
             output_count=len(node.output),
             builder=self.builder,
             subgraphs=self,
         )
-        made = CONVERTERS[full_name(node)](context)
+        made = convert_any(CONVERTERS[full_name(node)], context)
         return [made] if isinstance(made, Value | Symbolic) else made
 
     def _call(self, node: onnx.NodeProto, inputs: list[Tensor | None]) -> list[Any]:
@@ -153,7 +156,9 @@ class Importer:
     ) -> list[Tensor]:
         names = [info.name for info in graph.input]
         require(len(names) == len(inputs), f"its subgraph takes {names}, not {len(inputs)} inputs")
-        own: dict[str, Any] = {t.name: Value.of(self.tensors.array(t)) for t in graph.initializer}
+        own: dict[str, Any] = {
+            t.name: constant_of(self.tensors.array(t)) for t in graph.initializer
+        }
         own.update(zip(names, inputs, strict=True))
         known = self.known.new_child(own)
         inner = self._nested(known=known, builder=builder, repeats=self.repeats * times)

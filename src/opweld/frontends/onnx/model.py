@@ -31,12 +31,14 @@ from opweld.frontends.onnx.importer import Importer
 from opweld.frontends.onnx.symbolic import Undecided, as_value
 from opweld.ir.containers import ANY_RANK, Container
 from opweld.ir.graph import IRGraph, Key, TensorType, Value
+from opweld.ir.text import constant_of, string
 from opweld.passes.widen_intermediates import widen_intermediates
 from opweld.tensor.dims import Shape, substitute
 from opweld.tensor.dtypes import Array, f32
 from opweld.tensor.shapes import Assumption, solved
 
 OLDEST_OPSET = 7
+_AGELESS = ("Cast", "Identity")  # exporters of `ai.onnx.ml` write these in any older opset
 
 
 class Model:
@@ -86,7 +88,8 @@ class Model:
                 except InvalidError as error:  # so some of those sizes are 1, and broadcast
                     raise Underspecified(str(error)) from None
             ports = (*block.inputs.values(), *block.outputs.values())
-            if block.statements or any(isinstance(value.type, Container) for value in ports):
+            is_hosted = any(isinstance(v.type, Container) or v.dtype is string for v in ports)
+            if block.statements or is_hosted:
                 return cut(block).mapped(_widened)
             return widen_intermediates(IRGraph(block.inputs, block.outputs, None, assumptions))
 
@@ -109,7 +112,7 @@ class Model:
     def _load(self, proto: onnx.ModelProto) -> None:
         """Copy what is needed, since any part of `proto` would keep all its weights in memory."""
         given = proto.graph.initializer
-        self._weights = {t.name: Value.of(self._tensors.array(t), t.name) for t in given}
+        self._weights = {t.name: constant_of(self._tensors.array(t), t.name) for t in given}
         for owner in (proto.graph, *proto.functions):
             for tensor in external_tensors(owner.node):
                 self._tensors.array(tensor)  # so that every file is known
@@ -127,6 +130,8 @@ class Model:
         require(whole, "it is truncated or not an ONNX model: it lacks outputs or an opset")
         newest = onnx.defs.onnx_opset_version()
         self._opsets = {"": newest} | opsets_of(proto)
+        if all(n.domain == "ai.onnx.ml" or n.op_type in _AGELESS for n in proto.graph.node):
+            self._opsets[""] = max(self._opsets[""], OLDEST_OPSET)
         functions = Functions(proto.functions)
         if missing := functions.missing(proto.graph.node, self._opsets):
             listed = ", ".join(f"{name} ({count})" for name, count in sorted(missing.items()))

@@ -23,7 +23,7 @@ _VENDOR_ATTRIBUTES = {
     "FLOAT": """activation_alpha activation_beta activation_gamma alpha beta clip epsilon
     mask_filter_value qk_norm_epsilon scale softcap""",
     "FLOATS": "activation_params",
-    "STRING": "activation auto_pad direction",
+    "STRING": "activation auto_pad direction metric",
     "STRINGS": "activations",
 }
 _VENDOR_TYPES = {name: kind for kind, names in _VENDOR_ATTRIBUTES.items() for name in names.split()}

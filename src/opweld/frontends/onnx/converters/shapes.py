@@ -15,6 +15,7 @@ from opweld.frontends.onnx.context import NodeContext, converts
 from opweld.frontends.onnx.symbolic import Symbolic, Tensor, are_sizes, as_value, of_sizes
 from opweld.ir.graph import Value
 from opweld.ir.op import Op
+from opweld.ir.text import constant_of
 from opweld.tensor.dims import (
     Dim,
     Shape,
@@ -56,7 +57,7 @@ def constant(context: NodeContext) -> Value:
     if name not in ("value", "value_int", "value_ints", "value_float", "value_floats"):
         context.refuse(f"a constant given as {name} is not supported")
     dtype = None if name == "value" else np.float32 if "float" in name else np.int64
-    return Value.of(np.asarray(value, dtype))
+    return constant_of(np.asarray(value, dtype))
 
 
 @converts("Identity")
