@@ -4,6 +4,7 @@ NumPy and the inputs are loaded before the clock starts. The files are in the pa
 """
 
 import argparse
+import compileall
 import json
 import os
 import statistics
@@ -16,6 +17,7 @@ from pathlib import Path
 import numpy as np
 import psutil
 
+import opweld
 from benchmarks.applications import APPLICATIONS
 from benchmarks.models import MODELS
 
@@ -95,6 +97,7 @@ if __name__ == "__main__":
     parser.add_argument("models", nargs="*", default=NAMES)
     parser.add_argument("--turns", type=int, default=5)
     args, ratios = parser.parse_args(), []
+    compileall.compile_dir(Path(opweld.__file__).parent, quiet=1)  # as pip does, unless editable
     print(HEADING)
     for name in args.models:
         with tempfile.TemporaryDirectory() as folder:

@@ -21,6 +21,7 @@ from opweld.ir.graph import IRGraph, Key
 from opweld.runtime.limits import thread_count
 from opweld.support import disk_cache
 from opweld.support.cached import cached_property
+from opweld.support.garbage import collecting_seldom
 from opweld.support.imports import importing
 from opweld.support.locks import new_lock
 from opweld.support.log import log
@@ -51,7 +52,8 @@ class ProgramFactory:
 
     def program(self, known: Specialization) -> Runnable | Underspecified:
         if (found := self._store.get(known) if self._store else None) is None:
-            found = self._compiled(known)
+            with collecting_seldom():
+                found = self._compiled(known)
             if self._store:
                 self._store.put(known, found)
         if isinstance(found, Runnable):

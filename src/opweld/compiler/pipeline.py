@@ -29,6 +29,7 @@ from opweld.runtime.limits import thread_count
 from opweld.runtime.link import Linker
 from opweld.runtime.size_assembler import Opcode, SizeAssembler
 from opweld.support.deferred import Deferred
+from opweld.support.garbage import collecting_seldom
 from opweld.support.log import log
 from opweld.tensor.estimates import guessing
 from opweld.tensor.shapes import show
@@ -47,7 +48,7 @@ def compile_graph(
     target, threads = target or host(), thread_count(threads)
     start, fusions = time.perf_counter(), chosen(fusions)
     graph = bind_constants(graph, constants or {})
-    with guessing(size for value in graph.readers for size in value.shape):
+    with collecting_seldom(), guessing(size for value in graph.readers for size in value.shape):
         program = _compile(graph, threads, target, progress, fusions, weights, pool or WeightPool())
     log.info("compiled %s, in %.2f s", program.explanation.heading, time.perf_counter() - start)
     return program

@@ -17,6 +17,7 @@ from opweld.ir.graph import IRGraph, Key
 from opweld.support import disk_cache
 from opweld.support.cached import cached_property
 from opweld.support.digests import build_digest, digest, file_digest
+from opweld.support.garbage import collecting_seldom
 from opweld.support.imports import importing
 from opweld.tensor.dims import Shape
 from opweld.tensor.dtypes import Array
@@ -108,7 +109,7 @@ class OnnxSource:
         return declaration
 
     def _parsed(self) -> Model:
-        with importing():
+        with importing(), collecting_seldom():
             from opweld.frontends.onnx import Model  # only now: onnx takes long to import
         if self._model is None:
             self._model = Model(self._source, self._path)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -12,6 +13,16 @@ from llvmlite import ir
 from opweld.jit.target import Target
 
 POINTER, WORD, VOID = ir.PointerType(), ir.IntType(64), ir.VoidType()
+
+
+class _Numbering:
+    """Names a function's values. llvmlite's own way takes a tenth of the time of tracing."""
+
+    def __init__(self) -> None:
+        self._numbers = itertools.count()
+
+    def register(self, name: str, deduplicate: bool = False) -> str:
+        return f"v{next(self._numbers)}"
 
 
 class Trace:
@@ -63,6 +74,7 @@ def function(module: ir.Module, name: str, arity: int, target: Target) -> Iterat
     """Trace `void name(i64, ...)`. The block receives the arguments as LLVM values."""
     code = ir.Function(module, ir.FunctionType(VOID, [WORD] * arity), name)
     code.attributes.add("nounwind")
+    code.scope = _Numbering()
     trace = Trace(module, code, target)
     token = _current.set(trace)
     try:

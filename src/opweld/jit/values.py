@@ -204,6 +204,12 @@ def _spelled(text: str, dtype: DType, lanes: int) -> Val:
 
 def align(*operands: Operand) -> list[Val]:
     """The operands with one type and one number of lanes."""
+    first: Any = operands[0]
+    for x in operands:  # most already agree, and this runs for every instruction
+        if type(x) is not Val or x.dtype is not first.dtype or x.lanes != first.lanes:
+            break
+    else:
+        return list(operands)  # type: ignore[arg-type]
     traced = [x for x in operands if isinstance(x, Val)]
     dtype, lanes = traced[0].dtype, max(x.lanes for x in traced)
     if any(x.dtype is not dtype or x.lanes not in (1, lanes) for x in traced):

@@ -29,6 +29,10 @@ class ConvolutionSpec(ContractionSpec):
     def is_depthwise(self) -> bool:
         return self.group.extent != 1 and self.summed[-1].extent == self.column.extent == 1
 
+    @property
+    def has_many_rows(self) -> bool:
+        return not all(isinstance(pixel.extent, int) for pixel in self.outer[2:])
+
     def merges_inner_sums(self, depth: int) -> bool:
         """If the channels leave part of a dot product empty, as an image's three do, a row of taps
         is better summed as one run."""

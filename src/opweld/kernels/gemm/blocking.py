@@ -9,13 +9,14 @@ they are chosen with unknown sizes guessed. A task's size is a `Dim`, and follow
 Neither the tiles nor the tasks change a result: every sum is added up in the order of K.
 """
 
+import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from opweld.jit.target import Target
 from opweld.kernels.common import as_argument, if_at_most
 from opweld.kernels.microkernel.brgemm import UNROLL, cycles, tallest
-from opweld.tensor.dims import Dim, at_most, ceil_div, maximum, minimum
+from opweld.tensor.dims import Dim, at_most, ceil_div, maximum, minimum, terms_of
 from opweld.tensor.estimates import estimate
 
 MANY_ROWS = 840  # stands for an unknown M: every mr divides it
@@ -30,6 +31,7 @@ TILES_PER_DEQUANTIZING = 24  # with this many sharing a block, dequantising cost
 TASK_PRODUCTS = 1 << 20  # multiply-adds in a task: some 20 microseconds
 FEWEST_PRODUCTS = 1 << 16  # a task with fewer is not worth handing to another thread
 TASKS_PER_THREAD = 4  # at least, so that work stealing can make up for a slow thread
+SPARE_HEIGHTS = 2  # each saves at most a few rows of a product, and costs as much code again
 OVERLAP = 90  # one row in this many may be computed twice, if that spares a second tile height
 # Weights that are read once come from memory 1.5 times as fast in four streams as in one, since
 # the CPU's prefetcher runs only so far ahead in each.
@@ -46,6 +48,7 @@ class GemmShape:
     taps: Dim
     run: Dim
     is_k_one_axis: bool  # of B, as in a matmul
+    has_many_rows: bool = False  # though their number is unknown
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -81,6 +84,7 @@ class Blocking:
     panels_per_task: Dim
     tasks_share_b: bool  # consecutive tasks share their panels of B, rather than their rows of A
     streams: int  # B is stored in this many distant parts, which hold the steps of K in turns
+    spare_heights: int  # tiles below mr that get code of their own, if M is unknown
     abreast: int  # panels stored side by side: 1, unless B was packed for a wider tile
 
     @property
@@ -91,7 +95,7 @@ class Blocking:
         """The tile heights to generate code for. Rows are spread evenly over the tiles, so 49
         rows make tiles of 6 and 5, never one of 1."""
         if not isinstance(m, int):
-            return list(range(self.mr, max(self.mr - 3, 0), -1))
+            return list(range(self.mr, max(self.mr - 1 - self.spare_heights, 0), -1))
         if self.overlaps(m):
             return [self.mr]
         tiles = max(-(-m // self.mr), 1)
@@ -162,6 +166,7 @@ def plan_blocking(
         panels_per_task=as_argument(panels),
         tasks_share_b=tasks_share_b,
         streams=STREAMS if has_streams else 1,
+        spare_heights=0 if shape.has_many_rows or _comes_in_hundreds(shape.m) else SPARE_HEIGHTS,
         abreast=given.width // nr if given else 1,
     )
 
@@ -253,6 +258,11 @@ def _can_use_streams(shape: GemmShape, kc: int) -> bool:
     the leftover steps of a last segment, whose length is found at run time, would not."""
     is_known = shape.is_k_one_axis and isinstance(shape.run, int)
     return is_known and (at_most(shape.run, kc) or shape.run % STREAMS == 0)
+
+
+def _comes_in_hundreds(rows: Dim) -> bool:
+    """As with a free batch of long sequences, where a few rows more are under 1% of the work."""
+    return math.gcd(*terms_of(rows).values()) >= SPARE_HEIGHTS * OVERLAP
 
 
 def _about(size: Dim) -> int:

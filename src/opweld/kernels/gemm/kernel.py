@@ -13,6 +13,7 @@ With filter taps among the segments, this is an implicit GEMM convolution. With 
 GEMV. There is no split-K: a sum belongs to one task, so it has the same bits at any thread count.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from opweld.formula.expr import Load, walk
@@ -99,8 +100,25 @@ class _MacroKernel:
                 self._row_tile(row_tile, k_block)
 
     def _row_tile(self, row_tile: Val, k_block: Val) -> None:
-        """Branch to the code for this tile's height."""
+        """The task's whole panels, and then the partial one if it has that.
+
+        If M is unknown, a partial panel that follows whole ones has code for only the tallest tile.
+        """
+        nr, n = self.blocking.nr, self.size(self.space.column.extent)
+        (first, last), whole = self.task.panels, n // nr
         heights = self.format.tile_heights(self.space)
+        if not isinstance(whole, int) or whole:
+            for rows in self._rows(row_tile, heights):
+                with loop(first, smaller(last, whole)) as panel:
+                    self._tile(TileAt(rows, row_tile, panel, k_block), nr)
+            heights = heights if isinstance(self.space.m, int) else heights[:1]
+        if not isinstance(n, int) or n % nr:
+            with when(last > whole):
+                for rows in self._rows(row_tile, heights):
+                    self._tile(TileAt(rows, row_tile, whole, k_block), n - whole * nr)
+
+    def _rows(self, row_tile: Val, heights: list[int]) -> Iterator[list[Scope]]:
+        """Branch to the code for this tile's height. The caller traces that once for each."""
         top, bottom = self._row_range(row_tile)
         for height, next_height in zip(heights, [*heights[1:], 0], strict=True):
             # With an unknown M, a height also serves fewer rows, by repeating the last of them.
@@ -109,7 +127,7 @@ class _MacroKernel:
             fits = (count > next_height) & (count <= height) if repeats else count.equals(height)
             with when(len(heights) == 1 or fits):
                 rows = [smaller(top + i, bottom - 1) if repeats else top + i for i in range(height)]
-                self._panels(list(map(self._row, rows)), row_tile, k_block)
+                yield list(map(self._row, rows))
 
     def _row_range(self, row_tile: Val) -> tuple[Val, Val]:
         m, mr = self.space.m, self.blocking.mr
@@ -121,17 +139,6 @@ class _MacroKernel:
     def _row(self, number: Int) -> Scope:
         at = unflatten(number, [self.size(index.extent) for index in self.space.rows])
         return self.task.scope.bind(dict(zip(self.space.rows, at, strict=True)))
-
-    def _panels(self, rows: list[Scope], row_tile: Val, k_block: Val) -> None:
-        """The task's whole panels, and then the partial one if it has that."""
-        nr, n = self.blocking.nr, self.size(self.space.column.extent)
-        (first, last), whole = self.task.panels, n // nr
-        if not isinstance(whole, int) or whole:
-            with loop(first, smaller(last, whole)) as panel:
-                self._tile(TileAt(rows, row_tile, panel, k_block), nr)
-        if not isinstance(n, int) or n % nr:
-            with when(last > whole):
-                self._tile(TileAt(rows, row_tile, whole, k_block), n - whole * nr)
 
     def _tile(self, tile: TileAt, columns: Int) -> None:
         """Panels are padded with zeros, so only the epilogue has to mind a partial one."""

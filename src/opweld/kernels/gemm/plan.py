@@ -53,7 +53,9 @@ def plan_contraction(
     if format is None:
         return plan_naive(spec, a, b, epilogue, context)
     prepared = format.prepare(spec, a, b, context)
-    return plan_gemm(prepared, b.value, format, epilogue(prepared.result), context)
+    return plan_gemm(
+        prepared, b.value, format, epilogue(prepared.result), context, spec.has_many_rows
+    )
 
 
 def plan_gemm(
@@ -62,6 +64,7 @@ def plan_gemm(
     format: WeightFormat,
     stores: Sequence[Store],
     context: PlanContext,
+    has_many_rows: bool = False,
 ) -> Gemm:
     """Sort the indices into batch, M, N and K, choose the blocking, and pack B.
 
@@ -93,6 +96,7 @@ def plan_gemm(
         taps=product(index.extent for index in taps),
         run=run.extent,
         is_k_one_axis=len(gemm.summed) == 1,
+        has_many_rows=has_many_rows,
     )
     space = GemmSpace(
         batch=batch,

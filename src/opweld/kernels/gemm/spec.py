@@ -35,6 +35,11 @@ class ContractionSpec:
         """Whether the innermost sum reads consecutive elements of a copy of A."""
         return stride_of(self.a_at[self.a_order[-1]], self.summed[-1]) == 1
 
+    @property
+    def has_many_rows(self) -> bool:
+        """Whether a number of rows that is unknown can be expected to be in the hundreds."""
+        return False
+
     def merges_inner_sums(self, depth: int) -> bool:
         """Whether the last two indices of the sum should be run as one, for a dot-product
         instruction that takes `depth` elements at once."""
