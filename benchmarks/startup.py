@@ -7,6 +7,7 @@ import argparse
 import compileall
 import json
 import os
+import shutil
 import statistics
 import subprocess
 import sys
@@ -22,7 +23,7 @@ from benchmarks.applications import APPLICATIONS
 from benchmarks.models import MODELS
 
 NAMES = ("magika", "vad", "ocr-det", "ocr-rec", "minilm", "resnet50", "bert")
-WORKERS = 8
+WORKERS, COLD_TURNS = 8, 3
 PROCESS = """
 import sys, time, numpy
 engine, path, inputs = sys.argv[1:]
@@ -66,7 +67,11 @@ def race(name, folder, turns):
     path, cache = model.path(), folder / "cache"
     np.savez(inputs, **model.inputs())
     once("onnxruntime", path, inputs, cache)
-    cold, _, leaving = once("opweld", path, inputs, cache)
+    colds = []
+    for _ in range(COLD_TURNS):
+        shutil.rmtree(cache, ignore_errors=True)
+        colds.append(once("opweld", path, inputs, cache))
+    cold, _, leaving = np.median(colds, axis=0)
     command = [sys.executable, "-m", "opweld", "compile", path, "--threads", "2", "-o", saved]
     environment = os.environ | {"OPWELD_CACHE_DIR": str(cache)}
     subprocess.run([*command, "--input", inputs], env=environment, check=True, capture_output=True)

@@ -9,7 +9,7 @@ import numpy.ma  # noqa: F401 - NumPy would import it on first use, which a fork
 
 from opweld.compiler.binder import Interface, port_sizes
 from opweld.compiler.block_program import BlockProgram, RunProgram
-from opweld.compiler.compile_kernels import compile_kernels
+from opweld.compiler.compile_kernels import KernelCompiler
 from opweld.compiler.compiled_program import CompiledProgram, Notes
 from opweld.compiler.constants import precompute, split_constant
 from opweld.compiler.options import Progress
@@ -64,15 +64,16 @@ def _compile(
     pool: WeightPool,
 ) -> CompiledProgram:
     graph, rewrites = run_passes(graph, fusions, weights)
-    with pool.planning() as layouts:
-        lowered = lower(graph, target, threads, fusions, layouts)
-    kernels = lowered.kernels
-    if log.isEnabledFor(logging.DEBUG):
-        for kernel in kernels:
-            log.debug("kernel: %s", kernel.describe())
-    once, always = split_constant(kernels)
     here = target if target.runs_here else target.hosted()  # where the weights are packed
-    codes = compile_kernels(kernels if here is target else always, target, threads, progress)
+    with KernelCompiler(target, threads, progress) as compiler:
+        with pool.planning() as layouts:
+            planned = compiler.begin if here is target else None
+            lowered = lower(graph, target, threads, fusions, layouts, planned)
+        if log.isEnabledFor(logging.DEBUG):
+            for kernel in lowered.kernels:
+                log.debug("kernel: %s", kernel.describe())
+        once, always = split_constant(lowered.kernels)
+        codes = compiler.finish(lowered.kernels if here is target else always)
     linker = Linker(
         target=target, threads=threads, codes=codes, fault_messages=lowered.fault_messages
     )

@@ -5,7 +5,7 @@ After:  a list of kernels over buffers. Each partition reads its inputs where th
         reorder where it must, and chooses the layout of its results.
 """
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -59,7 +59,10 @@ def lower(
     threads: int,
     fusions: Iterable[Fusion] | None = None,
     weight_layouts: WeightLayouts | None = None,
+    planned: Callable[[Sequence[Kernel]], None] | None = None,
 ) -> Lowered:
+    """`planned` is given each stage's kernels as soon as they are final."""
+
     def external(key: Key, value: Value) -> TensorView:
         return TensorView.external(graph.layouts.get(key) or Layout(value.shape, value.dtype))
 
@@ -69,7 +72,12 @@ def lower(
     context = PlanContext(target, threads, hints, weight_layouts)
     context.views.update((graph.inputs[key], view) for key, view in inputs.items())
     fusions = [f for f in chosen(fusions) if f.patterns and not (f.grouping or f.replacement)]
-    stages = [s for part in partition(graph, fusions) for s in _lower(part, fusions, context)]
+    stages = []
+    for part in partition(graph, fusions):
+        for stage in _lower(part, fusions, context):
+            stages.append(stage)
+            if planned:
+                planned(stage.kernels)
     messages: dict[Buffer, str] = {}
     for stage in stages:
         messages.update(fault_messages(stage.nodes, stage.kernels, graph, context))

@@ -11,7 +11,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, TypeAlias, TypeVar, cast
 
 from opweld.errors import InternalError
 from opweld.support.cached import cached_property
@@ -21,7 +21,14 @@ LONGEST_KEY = 200  # a longer one becomes a digest, since each nesting can multi
 DEEPEST_SHOWN = 6  # nested calls in a message, for the same reason
 PROOF_DEPTH = 4  # calls that one proof may replace by their bounds; each can double its cases
 
+F = TypeVar("F", bound=Callable[..., Any])
+
 _serials = itertools.count()
+
+
+def _remembered(function: F) -> F:
+    """A model's layers ask the same few questions over and over."""
+    return cast(F, lru_cache(1 << 12, typed=True)(function))
 
 
 class Sym:
@@ -39,15 +46,12 @@ class Sym:
     def __add__(self, other: Dim) -> Dim:
         if not isinstance(other, int | Sym):
             return NotImplemented
-        return self if other == 0 else _sum([*self.terms.items(), *terms_of(other).items()])
+        return self if other == 0 else _added(self, other)
 
     def __mul__(self, other: Dim) -> Dim:
         if not isinstance(other, int | Sym):
             return NotImplemented
-        if other == 1:
-            return self
-        pairs = itertools.product(self.terms.items(), terms_of(other).items())
-        return _sum((tuple(sorted(m + n, key=_key)), a * b) for (m, a), (n, b) in pairs)
+        return self if other == 1 else _multiplied(self, other)
 
     __radd__, __rmul__ = __add__, __mul__
 
@@ -256,6 +260,7 @@ def maximum(a: Dim, b: Dim) -> Dim:
     return b if at_most(a, b) else a if at_most(b, a) else Call("max", *_ordered(a, b))
 
 
+@_remembered
 def at_most(a: Dim, b: Dim) -> bool:
     """Whether `a <= b` can be proved. False also means "do not know"."""
     return _is_nonnegative(b - a, PROOF_DEPTH)
@@ -282,7 +287,7 @@ def _by_signs(gap: Sym, depth: int) -> bool:
     return gap.terms.get((), 0) >= 0
 
 
-@lru_cache(1 << 14)
+@_remembered
 def _by_cases(gap: Sym, depth: int) -> bool:
     """Replace the outermost call that is a term by itself with what bounds it."""
     alone = (atoms[0] for atoms in gap.terms if len(atoms) == 1)
@@ -304,6 +309,7 @@ def _by_cases(gap: Sym, depth: int) -> bool:
     return _is_nonnegative(rest * call.right + factor * bound + slack, depth - 1)
 
 
+@_remembered
 def stride_of(dim: Dim, index: Index) -> Dim | None:
     """How much `dim` grows when `index` grows by one, or None if that is not constant."""
     stride: Dim = 0
@@ -387,6 +393,17 @@ def _ordered(a: Dim, b: Dim) -> tuple[Dim, Dim]:
     return (a, b) if _key(a) <= _key(b) else (b, a)
 
 
+@_remembered
+def _added(a: Sym, b: Dim) -> Dim:
+    return _sum([*a.terms.items(), *terms_of(b).items()])
+
+
+@_remembered
+def _multiplied(a: Sym, b: Dim) -> Dim:
+    pairs = itertools.product(a.terms.items(), terms_of(b).items())
+    return _sum((tuple(sorted(m + n, key=_key)), x * y) for (m, x), (n, y) in pairs)
+
+
 def _sum(terms: Iterable[tuple[Monomial, int]]) -> Dim:
     total: dict[Monomial, int] = {}
     for atoms, factor in terms:
@@ -401,6 +418,7 @@ def _sum(terms: Iterable[tuple[Monomial, int]]) -> Dim:
     return Sym({m: f for _, m, f in keyed}, "+".join(f"{f}*{key}" for key, _, f in keyed))
 
 
+@_remembered
 def _floor(dividend: Dim, divisor: Dim) -> Dim:
     """Floor division. Dividing by an empty size gives 0, in generated code too."""
     if divisor == 0:
