@@ -10,7 +10,7 @@ from opweld.jit.bounds import Bounds
 from opweld.jit.control import word
 from opweld.jit.convert import carrier, narrow, widen
 from opweld.jit.trace import POINTER, VOID, WORD, at_entry, builder, call, current, mangle, once
-from opweld.jit.values import Int, Val, const, gather_lanes, llvm_type, select
+from opweld.jit.values import Int, Val, const, gather_lanes, llvm_type, select, word_constant
 from opweld.tensor.dtypes import DType, s32, s64, u8
 
 LINE_BYTES = 64  # of a cache
@@ -34,7 +34,7 @@ class Pointer:
     def ir(self) -> ir.Value:
         if not self.shift:
             return self.base
-        return builder().gep(self.base, [ir.Constant(WORD, self.shift)], source_etype=llvm_type(u8))
+        return builder().gep(self.base, [word_constant(self.shift)], source_etype=llvm_type(u8))
 
     @classmethod
     def at(cls, address: Val, dtype: DType, bounds: Bounds | None = None) -> Pointer:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -10,25 +9,16 @@ from typing import Any
 
 from llvmlite import ir
 
+from opweld.jit.fast_builder import FastBuilder, Numbering
 from opweld.jit.target import Target
 
 POINTER, WORD, VOID = ir.PointerType(), ir.IntType(64), ir.VoidType()
 
 
-class _Numbering:
-    """Names a function's values. llvmlite's own way takes a tenth of the time of tracing."""
-
-    def __init__(self) -> None:
-        self._numbers = itertools.count()
-
-    def register(self, name: str, deduplicate: bool = False) -> str:
-        return f"v{next(self._numbers)}"
-
-
 class Trace:
     def __init__(self, module: ir.Module, function: ir.Function, target: Target) -> None:
         self.module, self.function, self.target = module, function, target
-        self.entry, self.builder = (ir.IRBuilder(function.append_basic_block()) for _ in range(2))
+        self.entry, self.builder = (FastBuilder(function.append_basic_block()) for _ in range(2))
         self.variables: list[Any] = []  # the `Var`s in scope
         self.addresses: dict[object, ir.Value] = {}  # see `once`
 
@@ -74,7 +64,7 @@ def function(module: ir.Module, name: str, arity: int, target: Target) -> Iterat
     """Trace `void name(i64, ...)`. The block receives the arguments as LLVM values."""
     code = ir.Function(module, ir.FunctionType(VOID, [WORD] * arity), name)
     code.attributes.add("nounwind")
-    code.scope = _Numbering()
+    code.scope = Numbering()
     trace = Trace(module, code, target)
     token = _current.set(trace)
     try:

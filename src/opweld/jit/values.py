@@ -10,7 +10,7 @@ addresses of neighbouring rows thus come out as one register and several displac
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any, TypeAlias
 
 from llvmlite import ir
@@ -36,6 +36,12 @@ _NEAR = 1 << 31  # displacements are smaller
 def llvm_type(dtype: DType, lanes: int = 1) -> ir.Type:
     element = _FLOAT_TYPES.get(dtype) or ir.IntType(1 if dtype is boolean else dtype.bits)
     return element if lanes == 1 else ir.VectorType(element, lanes)
+
+
+@lru_cache(1024)
+def word_constant(number: int) -> ir.Constant:
+    """An instance remembers its own text."""
+    return ir.Constant(WORD, number)
 
 
 def _arithmetic(
@@ -77,7 +83,7 @@ class Val:
     def ir(self) -> ir.Value:
         if not self.shift:
             return self.base
-        shift = ir.Constant(WORD, self.shift)
+        shift = word_constant(self.shift)
         return shift if self.base is _NOTHING else once("add", self.base, shift)
 
     @property
@@ -109,7 +115,7 @@ class Val:
             return _multiply(self, other)
         if other in (0, 1) or self.is_constant:
             return self if other == 1 else const(self.shift * other, s64)
-        return Val(once("mul", self.base, ir.Constant(WORD, other)), s64, self.shift * other)
+        return Val(once("mul", self.base, word_constant(other)), s64, self.shift * other)
 
     __radd__, __rmul__, __rsub__ = __add__, __mul__, _arithmetic("fsub", "sub", reflected=True)
     __truediv__, __rtruediv__ = (
@@ -227,8 +233,14 @@ def select(condition: Val, a: Operand, b: Operand) -> Val:
 def intrinsic(name: str, *operands: Operand) -> Val:
     """An LLVM intrinsic whose operands and result all have one type."""
     values = align(*operands)
-    kind = values[0].ir.type
-    return Val(call(f"llvm.{name}.{mangle(kind)}", kind, *(v.ir for v in values)), values[0].dtype)
+    dtype, lanes = values[0].dtype, values[0].lanes
+    full_name = _overload(name, dtype, lanes)
+    return Val(call(full_name, llvm_type(dtype, lanes), *[value.ir for value in values]), dtype)
+
+
+@cache
+def _overload(name: str, dtype: DType, lanes: int) -> str:
+    return f"llvm.{name}.{mangle(llvm_type(dtype, lanes))}"
 
 
 def with_overflow(name: str, a: Val, b: Val) -> tuple[Val, Val]:
