@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 COUNT ?= 5000
 
-.PHONY: run test fuzz lint bench
+.PHONY: run test fuzz lint bench packages
 
 run: .venv/installed
 	@$(BIN)/opweld run $(if $(MODEL),"$(MODEL)") --check
@@ -22,6 +22,9 @@ lint: .venv/installed-test
 
 bench: .venv/installed-bench
 	$(BIN)/python -m benchmarks.race $(MODELS)
+
+packages: .venv/installed-bench
+	$(BIN)/python -m benchmarks.packages $(JOBS)
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

@@ -14,7 +14,7 @@ ROOT = Path(opweld.__file__).parent
 LAYERS = {
     "": """version errors support display tensor formula ir ops analysis match passes partition jit
         runtime kernels lowering control compiler frontends * cli __init__ __main__""",
-    "runtime": """limits arrays output_pool size_program structures executable timeline
+    "runtime": """limits arrays stopping output_pool size_program structures executable timeline
         thread_pool executor size_assembler scheduler frame fingerprint kernel arena link
         schedule""",
     "kernels": """common codegen loopnest reorder weight_layouts context region generic views

@@ -33,7 +33,7 @@ __all__ = [
 ]
 
 # Each name is imported when it is first used, so that a program pays only for what it needs.
-_MODULES = ("backend", "fusion", "onednn", "ops", "torch")
+_MODULES = ("backend", "fusion", "onednn", "onnxruntime", "ops", "torch")
 _HOMES = {
     "Graph": "frontends.builder",
     "InferenceSession": "session",

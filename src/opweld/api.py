@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, Literal
 
 from opweld.compiler.options import Options, Progress
@@ -23,6 +23,7 @@ def compile(
     weights: Literal["bf16", "int8", "int4"] | None = None,
     progress: Progress | None = None,
     seed: int | None = None,
+    outputs: Collection[Any] | None = None,
 ) -> Program:
     """Generate machine code for a model, on this CPU.
 
@@ -32,8 +33,9 @@ def compile(
     compile. `weights` stores large matmul weights in fewer bits, which changes the results.
     `progress` is called with the number of kernels compiled, and the number in all. `seed` makes
     random ops repeatable: each run draws new numbers, and the series of runs is always the same.
+    `outputs` names any tensors of an ONNX model, and only what they need is compiled.
     """
-    options = Options.of(fusions, threads=threads, weights=weights, seed=seed)
+    options = Options.of(fusions, threads=threads, weights=weights, seed=seed, outputs=outputs)
     return program_for(source, {} if constants is None else constants, options, progress)
 
 

@@ -12,6 +12,14 @@ class InvalidError(OpweldError, ValueError):
     """A model, graph, argument or input breaks a rule."""
 
 
+class UnreadableError(InvalidError):
+    """A model's file is not what it should be."""
+
+
+class MissingFileError(UnreadableError):
+    """A model's file cannot be opened."""
+
+
 class UnsupportedError(OpweldError):
     """The request is valid, but opweld cannot carry it out."""
 

@@ -117,7 +117,6 @@ def test_a_compile_blocks_no_caller_of_another_program():
         other = pool.submit(program.run, {"x": x, "axes": [1]})
         assert compiling.wait(30)
         assert program.run({"x": x, "axes": [0]})["y"].shape == (3, 4)
-        assert program.run({"x": x, "axes": [2]})["y"].shape == (2, 3)
         finished.set()
         assert other.result()["y"].shape == (2, 4)
 

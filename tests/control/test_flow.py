@@ -218,3 +218,18 @@ def test_a_slice_of_one_row_broadcasts_in_a_loop():
 def test_a_slice_of_one_row_may_lie_outside_its_axis():
     text = "(float[n] x, int64[1] i) => (y) { next = Add (i, one)  y = Slice (x, i, next) }"
     agree(model(text, one=[1]), *({"x": normal(3), "i": np.array([i])} for i in range(-5, 5)))
+
+
+def test_a_size_that_is_1_in_some_iterations_broadcasts(caplog):
+    text = """(float[n] x, int64 count) => (y) { y = Loop (count, , x) <body = step (
+        int64 i, bool go, float[m] a) => (bool more, b) {
+        more = Identity (go)  q = Add (a, x)  b = ReduceSum (q) }> }"""
+    agree(model(text), *({"x": normal(n), "count": np.array(3)} for n in (3, 1, 8)))
+    assert len(caplog.records) <= 1
+
+
+def test_the_steps_of_a_slice_decide_a_program_and_its_bounds_do_not(caplog):
+    text = "(float[n] x, int64[1] s, int64[1] e, int64[1] t) => (y) { y = Slice (x, s, e, z, t) }"
+    feeds = ({"s": np.array([s]), "e": np.array([9]), "t": np.array([2])} for s in range(4))
+    agree(model(text, z=[0]), *({"x": normal(12)} | feed for feed in feeds))
+    assert len(caplog.records) == 1

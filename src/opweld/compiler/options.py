@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from numbers import Integral
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -14,6 +14,8 @@ from opweld.support.imports import importing
 if TYPE_CHECKING:
     from opweld.partition.registry import Fusion
 
+COMPRESSIONS = ("bf16", "int8", "int4")
+
 Progress = Callable[[int, int], None]  # kernels compiled, and kernels in all
 
 
@@ -23,6 +25,7 @@ class Options(NamedTuple):
     threads: int | None = None  # if the caller left it open, so does a pickle
     weights: str | None = None
     seed: int | None = None
+    outputs: tuple[Any, ...] | None = None
     without: tuple[str, ...] = ()  # built-in fusions and rewrites
     fusions: list[Fusion] | None = None  # only if the list is not the built-in one, less some
 
@@ -36,6 +39,18 @@ class Options(NamedTuple):
             valid = isinstance(seed, Integral) and 0 <= seed < 2**63
             require(valid, f"seed is {seed!r}; it must be a whole number from 0 to 2**63 - 1")
             options = options._replace(seed=int(seed))
+        require(
+            options.weights in (None, *COMPRESSIONS),
+            f"weights is {options.weights!r}; it must be one of {', '.join(COMPRESSIONS)}",
+        )
+        if (outputs := options.outputs) is not None:
+            valid = (
+                isinstance(outputs, Collection)
+                and not isinstance(outputs, str)
+                and len(outputs) > 0
+            )
+            require(valid, f"outputs is {outputs!r}; it must be a list of one or more names")
+            options = options._replace(outputs=tuple(dict.fromkeys(outputs)))
         if fusions is None and "opweld.partition.registry" not in sys.modules:
             return options  # nothing can have been registered, and a stored program needs no more
         with importing():

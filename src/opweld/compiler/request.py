@@ -59,13 +59,13 @@ class CompileRequest(NamedTuple):
         variants = loaded or [(Specialization(), factory.program(Specialization()))]
         declared = {key: kind for key, kind in source.inputs.items() if key not in constants}
         program: Program
-        may_need_more = source.can_specialize and is_dynamic(declared)
+        may_need_more = (
+            source.defaults or source.unused or (source.can_specialize and is_dynamic(declared))
+        )
         if isinstance(first := variants[0][1], CompiledProgram) and not may_need_more:
             program = first
         else:
-            program = Specializing(
-                declared, source.outputs, variants, factory.program, options.seed
-            )
+            program = Specializing(source, constants, variants, factory.program, options.seed)
         program.origin, _programs[token] = self, program
         return program
 

@@ -10,7 +10,7 @@ from typing import Any, Protocol, TypeVar
 
 from opweld.control.blocks import Block
 from opweld.errors import InvalidError, OpweldError, UnsupportedError, require
-from opweld.ir.containers import Container
+from opweld.ir.containers import ANY_RANK, Container
 from opweld.ir.graph import IRGraph, Key, TensorType
 from opweld.ir.signature import ShapeError, as_array, check_names
 from opweld.tensor.dims import Computed, Dim, Shape, Symbol, atoms_of, resolve
@@ -36,6 +36,8 @@ class Template(Protocol):
 
     inputs: dict[Key, TensorType]
     outputs: dict[Key, TensorType]
+    defaults: dict[Key, TensorType]  # further inputs, which `graph` takes if `shapes` names them
+    unused: tuple[Key, ...]  # further inputs, which are ignored
 
     @property
     def can_specialize(self) -> bool:
@@ -68,14 +70,15 @@ class Template(Protocol):
 
 def frozen_constants(template: Template, constants: Mapping[Key, object]) -> dict[Key, Array]:
     """Copies, since a program may be compiled from them at any later time."""
-    check_names(constants, template.inputs, "input")
+    constants = {key: value for key, value in constants.items() if key not in template.unused}
+    check_names(constants, types := template.inputs | template.defaults, "input")
     for key in constants:
-        kind = template.inputs[key]
+        kind = types[key]
         require(not isinstance(kind, Container), f"{key!r} is a {kind}; a constant is a tensor")
         require(kind.dtype.kind != "text", f"{key!r} is text; give it with each run instead")
-    bound = {k: frozen(as_array(k, v, template.inputs[k].dtype)) for k, v in constants.items()}
+    bound = {k: frozen(as_array(k, v, types[k].dtype)) for k, v in constants.items()}
     for key, array in bound.items():
-        check_declared(key, array, template.inputs[key])
+        check_declared(key, array, types[key])
     return bound
 
 
@@ -102,7 +105,7 @@ class Specialization:
         shapes: dict[Key, Shape] = {key: array.shape for key, array in arrays.items()}
         if isinstance(failure, Underspecified) and set(failure.inputs) - self.values.keys():
             return replace(more, values=self.values | _contents(failure.inputs, arrays))
-        if isinstance(failure, ShapeError) and not failure.rule and not self.shapes:
+        if not getattr(failure, "rule", None) and self.shapes.keys() < arrays.keys():
             if renamed := _renamed_apart(declared, arrays):
                 return replace(more, shapes=renamed)
         if isinstance(failure, ShapeError) and (rule := failure.rule):
@@ -127,15 +130,23 @@ class Specialization:
 def _renamed_apart(
     declared: Mapping[Key, TensorType], arrays: Mapping[Key, Array]
 ) -> dict[Key, Shape] | None:
-    """Files often give one name to sizes that differ. Those get a name each, if there are any."""
+    """Files often give one name to sizes that differ, or state no rank. Those sizes get a name
+    each, if there are any."""
     met = defaultdict[Dim, dict[int, int]](dict)
 
     def renamed(dim: Dim, size: int) -> Dim:
         number = met[dim].setdefault(size, len(met[dim]))
         return Symbol(f"{dim}#{number + 1}") if number else dim
 
-    shapes = {k: tuple(map(renamed, declared[k].shape, x.shape)) for k, x in arrays.items()}
-    return shapes if any(len(sizes) > 1 for sizes in met.values()) else None
+    shapes = {k: tuple(map(renamed, ranked(k, declared[k], x), x.shape)) for k, x in arrays.items()}
+    return shapes if any(shape != declared[key].shape for key, shape in shapes.items()) else None
+
+
+def ranked(key: Key, declared: TensorType, array: Array) -> Shape:
+    """The declared shape or, if there is none, free sizes of the array's rank."""
+    if declared.shape != ANY_RANK:
+        return declared.shape
+    return tuple(Symbol(f"{key}[{axis}]") for axis in range(array.ndim))
 
 
 def _contents(keys: Sequence[Key], arrays: Mapping[Key, Array]) -> dict[Key, Array]:
@@ -150,9 +161,10 @@ def most_general(
     arrays: Mapping[Key, Array],
     declared: Mapping[Key, TensorType],
     failure: OpweldError | None = None,
+    known: Specialization | None = None,
 ) -> T:
-    """Tell `attempt` more about a run until it succeeds. With nothing, it met that `failure`."""
-    known = Specialization()
+    """Tell `attempt` more about a run until it succeeds. With `known`, it met that `failure`."""
+    known = known or Specialization()
     while True:
         if failure:
             known = known.after(failure, arrays, declared)
@@ -167,7 +179,7 @@ def is_dynamic(types: Mapping[Key, TensorType]) -> bool:
 
 
 def check_declared(key: Key, array: Array, declared: TensorType) -> None:
-    pairs = zip(declared.shape, array.shape, strict=False)
-    fits = array.ndim == declared.rank and all(n == m or not isinstance(n, int) for n, m in pairs)
+    pairs = zip(shape := ranked(key, declared, array), array.shape, strict=False)
+    fits = array.ndim == len(shape) and all(n == m or not isinstance(n, int) for n, m in pairs)
     shapes = f"has shape {show(array.shape)}, but the model takes {show(declared.shape)}"
     require(fits, f"input {key!r} {shapes}")

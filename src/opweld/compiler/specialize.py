@@ -7,7 +7,7 @@ most recently used of those are kept.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from copy import copy
 from typing import TYPE_CHECKING, Any, TypeAlias
 
@@ -16,14 +16,16 @@ from opweld.compiler.program import Program
 from opweld.compiler.program_cache import ProgramCache
 from opweld.compiler.specialization import (
     Specialization,
+    Template,
     Underspecified,
     check_declared,
     is_dynamic,
     most_general,
+    ranked,
 )
 from opweld.errors import InvalidError, OpweldError, UnsupportedError
 from opweld.ir.containers import Container
-from opweld.ir.graph import Key, TensorType
+from opweld.ir.graph import Key
 from opweld.ir.signature import ShapeError, Signature
 from opweld.runtime.executable import Step
 from opweld.support.imports import importing
@@ -48,15 +50,19 @@ class Specializing(Program):
 
     def __init__(
         self,
-        inputs: dict[Key, TensorType],
-        outputs: dict[Key, TensorType],
+        template: Template,
+        constants: Collection[Key],
         variants: Sequence[Variant],
         make: Callable[[Specialization], Runnable | Underspecified],
         seed: int | None = None,
     ) -> None:
-        """`inputs` and `outputs` are as declared. The first of the `variants` was told nothing."""
-        self._declared, self._make = inputs, make
-        self._signature, self._random = Signature.of(inputs), RandomStream(seed)
+        """The first of the `variants` was told nothing."""
+        inputs, self._defaults = (
+            {key: kind for key, kind in side.items() if key not in constants}
+            for side in (template.inputs, template.defaults)
+        )
+        self._declared, self._optional = inputs, {*self._defaults, *template.unused}
+        self._make, self._signature, self._random = make, Signature.of(inputs), RandomStream(seed)
         self._compiling: dict[Hashable, Any] = {}  # a lock for each program that is on its way
         self._latest: Runnable | None = None  # to be made
         self._is_frozen = False
@@ -66,7 +72,7 @@ class Specializing(Program):
         if not isinstance(first, Underspecified):
             super().__init__(first.inputs, first.outputs)
         elif first.inputs or is_dynamic(inputs):
-            super().__init__(inputs, outputs)
+            super().__init__(inputs, template.outputs)
         else:
             raise UnsupportedError(str(first))  # no run could tell any more
         self._programs = ProgramCache[Variant](
@@ -98,6 +104,12 @@ class Specializing(Program):
     def run(
         self, inputs: Mapping[Any, object], out: Mapping[Any, Array] | None = None
     ) -> dict[Any, Array]:
+        if self._optional and isinstance(inputs, Mapping) and self._optional & inputs.keys():
+            inputs = {
+                k: x for k, x in inputs.items() if k in self._defaults or k not in self._optional
+            }
+            if self._defaults.keys() & inputs.keys():
+                return self._run_specialized(inputs, out, self._random(), None)
         if isinstance(first := self._first, Underspecified):
             return self._run_specialized(inputs, out, self._random(), first)
         self._last_used = first
@@ -113,19 +125,29 @@ class Specializing(Program):
         inputs: Mapping[Any, object],
         out: Mapping[Any, Array] | None,
         stream: tuple[int, int],
-        failure: OpweldError,
+        failure: OpweldError | None,
     ) -> dict[Any, Array]:
-        given = dict(zip(self._declared, self._signature.arrays(inputs), strict=True))
-        arrays = {k: x for k, x in given.items() if not isinstance(self._declared[k], Container)}
+        """With no `failure`, the run replaces some default."""
+        replaced = {
+            key: kind for key, kind in self._defaults.items() if not failure and key in inputs
+        }
+        declared = self._declared | replaced
+        signature = Signature.of(declared) if replaced else self._signature
+        given = dict(zip(declared, signature.arrays(inputs), strict=True))
+        arrays = {key: x for key, x in given.items() if not isinstance(declared[key], Container)}
         for key, array in arrays.items():
-            check_declared(key, array, self._declared[key])
+            check_declared(key, array, declared[key])
+        known = Specialization(
+            shapes={key: ranked(key, kind, arrays[key]) for key, kind in replaced.items()},
+            reason=f"it replaces the initializers {list(replaced)}" if replaced else "",
+        )
 
         def attempt(known: Specialization) -> dict[Any, Array]:
             self._last_used = program = self._program(known)
             return _run(program, {key: given[key] for key in program.inputs}, out, stream)
 
         try:
-            return most_general(attempt, arrays, self._declared, failure)
+            return most_general(attempt, arrays, declared, failure, known)
         except InvalidError as error:
             shapes = ", ".join(f"{key!r} {show(array.shape)}" for key, array in arrays.items())
             lead = f"{failure}; " if isinstance(failure, ShapeError) else f"for inputs {shapes}: "

@@ -12,6 +12,7 @@ from opweld.errors import InvalidError, OpweldError, UnsupportedError, require
 from opweld.ir.containers import ANY_RANK, VARIES
 from opweld.ir.graph import TensorType
 from opweld.runtime.limits import memory_limit
+from opweld.runtime.stopping import current_stop
 from opweld.support.recent import ByShape
 from opweld.tensor.dims import Atom, Shape, Sym, resolve
 from opweld.tensor.dtypes import Array
@@ -112,6 +113,7 @@ class Iterate(HostOp):
         for iteration in range(_only(count, "the count")):
             if not _only(condition, "the condition"):
                 break
+            current_stop.get().check()
             condition, *results = body.run(environment, [np.array(iteration, np.int64), *carried])
             body, carried = self.blocks[-1], results[: len(carried)]
             if self.rows:

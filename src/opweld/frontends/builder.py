@@ -21,7 +21,12 @@ from opweld.frontends.onednn.op_builder import OpBuilder
 from opweld.frontends.onednn.op_list import OpList
 from opweld.frontends.onednn.operation import Operation, make_operation
 from opweld.frontends.onednn.partitions import Partition, partitions
-from opweld.frontends.onednn.whole import OpListTemplate, import_whole, needs_specializing
+from opweld.frontends.onednn.whole import (
+    OpListTemplate,
+    import_whole,
+    needs_specializing,
+    with_outputs,
+)
 from opweld.frontends.summary import GraphSummary, summarize_ops
 from opweld.frontends.value_builder import ValueBuilder
 from opweld.ir.graph import IRGraph, Key, Value
@@ -121,11 +126,15 @@ class Graph:
             return self._values.to_ir()
         return import_whole(self._as_op_list(), constants if isinstance(constants, Mapping) else {})
 
-    def to_source(self, constants: Mapping[Key, object]) -> tuple[Template, Mapping[Key, object]]:
+    def to_source(
+        self, constants: Mapping[Key, object], outputs: Sequence[Key] | None = None
+    ) -> tuple[Template, Mapping[Key, object]]:
         """What to compile, and the constants that are still to be bound."""
         if not self._ops.is_empty and needs_specializing(op_list := self._as_op_list()):
-            return OpListTemplate(op_list), constants
-        return FixedGraph(bind_constants(self.to_ir(constants), constants)), {}
+            return OpListTemplate(op_list, outputs), constants
+        return FixedGraph(
+            bind_constants(with_outputs(self.to_ir(constants), outputs), constants)
+        ), {}
 
     @classmethod
     def loads(cls, text: str | bytes) -> Graph:
@@ -179,8 +188,10 @@ class Graph:
         return self.ops, self.fpmath_mode, self.fpmath_on_integers
 
 
-def source_from_files(kind: str, files: Mapping[str, memoryview]) -> Template:
+def source_from_files(
+    kind: str, files: Mapping[str, memoryview], outputs: Sequence[Key] | None
+) -> Template:
     """The graph in a saved program."""
     if kind == "graph":
         return FixedGraph.from_files(files)
-    return Graph.loads(bytes(files[""])).to_source({})[0]
+    return Graph.loads(bytes(files[""])).to_source({}, outputs)[0]

@@ -29,6 +29,7 @@ class FixedGraph:
             {key: flat.values[at].type for key, at in side.items()}
             for side in (flat.inputs, flat.outputs)
         )
+        self.defaults, self.unused = dict[Key, TensorType](), tuple[Key, ...]()
         self._checksum = _checksum(flat)
 
     def graph(
@@ -98,7 +99,9 @@ class FixedGraph:
         )
 
 
-def _spelled(size: Sym) -> dict[str, Any]:
+def _spelled(size: object) -> dict[str, Any]:
+    if not isinstance(size, Sym):
+        raise UnsupportedError(f"a graph with an attribute such as {size} cannot be saved")
     if isinstance(size, Symbol):
         return {"$symbol": size.name}
     if isinstance(size, Call):

@@ -1,12 +1,12 @@
 """What a model becomes for given inputs: the reference to check its program by."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from opweld.compiler.block_program import BlockProgram
 from opweld.compiler.options import Options
-from opweld.compiler.specialization import Specialization, most_general
+from opweld.compiler.specialization import Specialization, check_declared, most_general
 from opweld.compiler.verify import Verdict, tolerance_for, verify_graph
 from opweld.control.blocks import Block, Environment, HostOp
 from opweld.control.segments import Compute
@@ -16,7 +16,7 @@ from opweld.ir.graph import IRGraph, Key, TensorType
 from opweld.ir.interpreter import run_reference
 from opweld.ir.signature import Signature
 from opweld.partition.registry import Fusion, chosen
-from opweld.tensor.dims import Symbol, SymbolValues
+from opweld.tensor.dims import SymbolValues
 from opweld.tensor.dtypes import Array
 
 
@@ -57,8 +57,7 @@ def instance(source: object, inputs: Mapping[Key, object], seed: int = 0) -> Ins
     if not model.can_specialize and isinstance(graph := model.graph({}, {}, {}), IRGraph):
         return _of_graph(graph, inputs)
     types = {key: kind for key, kind in model.inputs.items() if key not in constants}
-    declared = Signature.of({key: _loosened(key, tensor) for key, tensor in types.items()})
-    given = dict(zip(types, declared.accept(inputs)[0], strict=True))
+    given = dict(zip(types, Signature.of(types).arrays(inputs), strict=True))
 
     def attempt(known: Specialization) -> Instance:
         code = model.graph(known.shapes, constants | known.values, known.pins)
@@ -66,6 +65,8 @@ def instance(source: object, inputs: Mapping[Key, object], seed: int = 0) -> Ins
         return _of_block(code, read, seed) if isinstance(code, Block) else _of_graph(code, read)
 
     arrays = {k: x for k, x in given.items() if not isinstance(model.inputs[k], Container)}
+    for key, array in arrays.items():
+        check_declared(key, array, types[key])
     return most_general(attempt, arrays, model.inputs)
 
 
@@ -93,10 +94,3 @@ def _of_block(block: Block, inputs: Mapping[Key, object], seed: int) -> Instance
 
     outputs = BlockProgram(block.mapped(recorded)).run(inputs, random_stream=(seed, 0))
     return Instance(graphs, lambda: outputs)
-
-
-def _loosened(key: Key, tensor: TensorType) -> TensorType:
-    """Files often give one name to sizes that differ, so only their numbers are binding."""
-    sizes = enumerate(tensor.shape)
-    shape = (n if isinstance(n, int) else Symbol(f"{key}.shape[{axis}]") for axis, n in sizes)
-    return replace(tensor, shape=tuple(shape))

@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, SupportsIndex
 
 from opweld.control.blocks import Block
-from opweld.errors import InvalidError
-from opweld.frontends.declaration import Bundle, Declaration
+from opweld.errors import InvalidError, MissingFileError
+from opweld.frontends.declaration import TEXT_FORMS, Bundle, Declaration
 from opweld.ir.graph import IRGraph, Key
 from opweld.support import disk_cache
 from opweld.support.cached import cached_property
@@ -33,7 +33,13 @@ class OnnxSource:
 
     can_specialize = True
 
-    def __init__(self, source: Any, declaration: Declaration | None = None) -> None:
+    def __init__(
+        self,
+        source: Any,
+        outputs: tuple[Key, ...] | None = None,
+        declaration: Declaration | None = None,
+    ) -> None:
+        self._outputs = tuple(map(str, outputs)) if outputs else None
         source = Path(source) if isinstance(source, str | os.PathLike) else source
         if isinstance(source, Path) and source.exists() and not source.is_file():
             source = _read(source)  # a pipe can be read only once
@@ -46,6 +52,7 @@ class OnnxSource:
             declaration, self._source = self._parsed().declaration, None
         self.declaration = declaration or self._declared()
         self.inputs, self.outputs = self.declaration.inputs, self.declaration.outputs
+        self.defaults, self.unused = self.declaration.defaults, self.declaration.unused
 
     @cached_property
     def identity(self) -> str | None:
@@ -94,10 +101,13 @@ class OnnxSource:
         if self._source is None:
             return super().__reduce_ex__(protocol)
         model, data = self._bundle("a pickle holds the model")
-        return OnnxSource, (Bundle(bytes(model), {name: bytes(x) for name, x in data.items()}),)
+        return OnnxSource, (
+            Bundle(bytes(model), {name: bytes(x) for name, x in data.items()}),
+            self._outputs,
+        )
 
     def _declared(self) -> Declaration:
-        name = f"{digest(build_digest() + self._digest(MAIN))}.model"
+        name = f"{digest(repr((build_digest(), self._digest(MAIN), self._outputs)))}.model"
         if stored := disk_cache.read(name):
             declaration: Declaration = pickle.loads(stored)
         else:
@@ -112,7 +122,7 @@ class OnnxSource:
         with importing(), collecting_seldom():
             from opweld.frontends.onnx import Model  # only now: onnx takes long to import
         if self._model is None:
-            self._model = Model(self._source, self._path)
+            self._model = Model(self._source, self._path, self._outputs)
         return self._model
 
     def _bundle(self, need: str) -> Bundle:
@@ -120,7 +130,11 @@ class OnnxSource:
             return self._source or Bundle(self._parsed().serialized(), {})
         self._check_unchanged(need)
         data = {name: _read(self._located(name)) for name in self.declaration.data_files}
-        return Bundle(_read(self._path), data)
+        if self._path.suffix.lower() not in TEXT_FORMS:
+            return Bundle(_read(self._path), data)
+        with importing():
+            from opweld.frontends.onnx.files import read_model
+        return Bundle(read_model(self._path).SerializeToString(), data)
 
     def _digest(self, name: str) -> str:
         """As the file was when it was first met."""
@@ -145,4 +159,4 @@ def _read(path: Path) -> bytes:
     try:
         return path.read_bytes()
     except OSError as error:
-        raise InvalidError(f"{path}: cannot read it: {error.strerror}") from None
+        raise MissingFileError(f"{path}: cannot read it: {error.strerror}") from None

@@ -1,8 +1,11 @@
 """Tell what kind of model a caller has passed. Each front end is imported when it is first met."""
 
 import os
+import re
 import sys
 from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
 
 from opweld.compiler.options import Options, Progress
 from opweld.compiler.program import Program
@@ -35,13 +38,15 @@ def request_for(
     suffix = os.path.splitext(source)[1].lower() if isinstance(source, str | os.PathLike) else ""
     if suffix == SUFFIX:
         return saved_request(source, constants, options)
+    if suffix == ".json" and _is_onnx_json(source):
+        suffix = ""
     if suffix == ".json" or "opweld.frontends.builder" in sys.modules:
         with importing():
             from opweld.frontends.builder import Graph
         graph = Graph.load(source) if suffix == ".json" else source  # type: ignore[arg-type]
         if isinstance(graph, Graph):
-            return CompileRequest.of(*graph.to_source(constants), options), None
-    return CompileRequest.of(OnnxSource(source), constants, options), None
+            return CompileRequest.of(*graph.to_source(constants, options.outputs), options), None
+    return CompileRequest.of(OnnxSource(source, options.outputs), constants, options), None
 
 
 def saved_request(
@@ -56,13 +61,26 @@ def saved_request(
     is_same = not constants and options.of_code == saved.options.of_code
     source: Template
     if saved.kind == "onnx":
-        source = OnnxSource(Bundle(saved.files.pop(MAIN), saved.files), saved.declaration)
+        declaration = saved.declaration if options.outputs == saved.options.outputs else None
+        source = OnnxSource(
+            Bundle(saved.files.pop(MAIN), saved.files), options.outputs, declaration
+        )
     else:
+        require(options.outputs == saved.options.outputs, "a saved graph keeps its outputs")
         with importing():
             from opweld.frontends.builder import source_from_files
-        source = source_from_files(saved.kind, saved.files)
+        source = source_from_files(saved.kind, saved.files, options.outputs)
     request = CompileRequest.of(source, {**saved.constants, **constants}, options)
     return request, saved.variants if is_same else None
+
+
+def _is_onnx_json(path: Any) -> bool:
+    """Both ONNX and oneDNN Graph have a JSON form. onnx writes this key first."""
+    with suppress(OSError):
+        if os.path.isfile(path):
+            with open(path, "rb") as file:
+                return re.search(rb'"ir_?[vV]ersion"', file.read(200)) is not None
+    return False
 
 
 def load(source: object) -> IRGraph:

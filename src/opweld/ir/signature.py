@@ -14,6 +14,8 @@ from opweld.tensor.dims import Atom, Computed, Dim, Shape, Symbol, SymbolValues,
 from opweld.tensor.dtypes import Array, DType
 from opweld.tensor.shapes import Assumption, show
 
+MOST_LISTED = 12  # names in a message
+
 
 class ShapeError(InvalidError):
     """The sizes do not suit this graph, though they might suit the model that it came from."""
@@ -181,4 +183,6 @@ def _misshapen(key: Key, shape: tuple[int, ...], tensor: TensorType) -> str:
 
 
 def _listed(keys: Iterable[Key]) -> str:
-    return ", ".join(map(repr, keys)) or "none"
+    names = list(map(repr, keys))
+    more = [f"and {len(names) - MOST_LISTED:,} more"] * (len(names) > MOST_LISTED)
+    return ", ".join(names[:MOST_LISTED] + more) or "none"

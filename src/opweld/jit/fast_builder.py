@@ -47,9 +47,9 @@ def _binary(opcode: str) -> Callable[["FastBuilder", Any, Any], _Line]:
 class FastBuilder(ir.IRBuilder):  # type: ignore[misc]
     add, sub, mul, fadd, fsub, fmul = map(_binary, ("add", "sub", "mul", "fadd", "fsub", "fmul"))
 
-    def call(self, callee: Any, args: Sequence[Any]) -> Any:
+    def call(self, callee: Any, args: Sequence[Any], *options: Any) -> Any:
         if not isinstance(callee, ir.Function) or isinstance(callee.ftype.return_type, ir.VoidType):
-            return super().call(callee, args)
+            return super().call(callee, args, *options)
         kind = callee.ftype.return_type
         return self._line(kind, f"call {kind!s} {callee.get_reference()}({_typed(*args)})")
 

@@ -13,6 +13,7 @@ from opweld.errors import InternalError, InvalidError
 from opweld.jit.code import Violation
 from opweld.runtime.arrays import address_of, aligned_bytes
 from opweld.runtime.executable import THREADS, Executable, MemoryPlan
+from opweld.runtime.stopping import NEVER, current_stop
 from opweld.runtime.structures import Job
 from opweld.runtime.thread_pool import thread_pool
 from opweld.runtime.timeline import Timeline, recorder
@@ -57,11 +58,14 @@ class Executor:
             if workspace.sizes != sizes:
                 workspace.resize(self, sizes)
             workspace.values[: self.executable.external_count] = addresses
+            workspace.job[Job.STOP] = (stop := current_stop.get()).address
             if (timelines := recorder.get()) is None:
                 workspace.run(parallel)
             else:
                 times = workspace.run_timed(parallel)
                 timelines.append(Timeline(self.executable.steps.value, dict(sizes), times))
+            if stop is not NEVER:
+                stop.check()
             if workspace.violation and workspace.violation[Violation.CALLER]:
                 raise self._out_of_bounds(workspace.violation, sizes)
             workspace.raise_fault()
@@ -109,13 +113,13 @@ class Workspace:
             self.violation = _words([0] * Violation.WORDS)
             self.values[executable.violation_report] = ctypes.addressof(self.violation)
         self._members = _words([0] * executor.threads)
-        self._job = _words([0] * Job.WORDS)
-        self._job[Job.STEP_COUNT] = len(executable.launches)
-        self._job[Job.STEPS] = ctypes.addressof(executor.step_table)
-        self._job[Job.VALUES] = ctypes.addressof(self.values)
-        self._job[Job.POOL] = self._pool.address
-        self._job[Job.MEMBERS] = ctypes.addressof(self._members)
-        self._job[Job.FLUSH] = executable.flush_denormals
+        self.job = _words([0] * Job.WORDS)
+        self.job[Job.STEP_COUNT] = len(executable.launches)
+        self.job[Job.STEPS] = ctypes.addressof(executor.step_table)
+        self.job[Job.VALUES] = ctypes.addressof(self.values)
+        self.job[Job.POOL] = self._pool.address
+        self.job[Job.MEMBERS] = ctypes.addressof(self._members)
+        self.job[Job.FLUSH] = executable.flush_denormals
 
     @property
     def nbytes(self) -> int:
@@ -132,8 +136,8 @@ class Workspace:
         start = address_of(self._memory)
         found[len(found) - len(executable.arena_slots) :] += start
         np.frombuffer(self.values, np.int64)[executor.sized_slots] = found[len(plan) :]
-        self._job[Job.COUNTERS], self._job[Job.SCRATCH] = start, start + plan.counter_bytes
-        self._job[Job.SCRATCH_BYTES], self._job[Job.THREADS] = plan.scratch_bytes, plan.threads
+        self.job[Job.COUNTERS], self.job[Job.SCRATCH] = start, start + plan.counter_bytes
+        self.job[Job.SCRATCH_BYTES], self.job[Job.THREADS] = plan.scratch_bytes, plan.threads
         self._threads, self._counter_bytes, self.sizes = plan.threads, plan.counter_bytes, sizes
 
     def run(self, parallel: ParallelRegion | None = None) -> None:
@@ -143,13 +147,13 @@ class Workspace:
             self.violation[Violation.CALLER] = 0
             self._memory.fill(POISON)
         if parallel and self._threads > 1:
-            ctypes.memset(self._job[Job.COUNTERS], 0, self._counter_bytes)
-            self._job[Job.JOINED] = 0
-            parallel(self._pool.code.join_job.address, ctypes.addressof(self._job))
+            ctypes.memset(self.job[Job.COUNTERS], 0, self._counter_bytes)
+            self.job[Job.JOINED] = 0
+            parallel(self._pool.code.join_job.address, ctypes.addressof(self.job))
         else:
             if self._threads > 1:
                 self._pool.ensure_workers(self._threads)
-            self._pool.run_job(self._job)
+            self._pool.run_job(self.job)
 
     def raise_fault(self) -> None:
         """Raise the error for any bad input that the last run met."""
@@ -161,12 +165,12 @@ class Workspace:
 
         The cycle counter's rate is found from the length of the run itself.
         """
-        ticks = np.zeros((self._job[Job.STEP_COUNT], self._threads, 3), np.int64)
-        self._job[Job.TIMES], start = address_of(ticks), time.perf_counter()
+        ticks = np.zeros((self.job[Job.STEP_COUNT], self._threads, 3), np.int64)
+        self.job[Job.TIMES], start = address_of(ticks), time.perf_counter()
         try:
             self.run(parallel)
         finally:
-            seconds, self._job[Job.TIMES] = time.perf_counter() - start, 0
+            seconds, self.job[Job.TIMES] = time.perf_counter() - start, 0
         noted = ticks[ticks > 0] if ticks.any() else np.ones(1)
         return np.where(ticks > 0, ticks - noted.min(), np.nan) * seconds / max(np.ptp(noted), 1)
 

@@ -179,7 +179,10 @@ def _run_tasks(job: Pointer, step: Pointer, me: Int, tasks: Val, taken: Pointer)
         with when(task.value < last), repeat(lambda: task.value + 1 < last):
             task.value = first + atomic("add", share, 1)
             with when(task.value < last):
-                call_address(step[StepRow.CODE], step[StepRow.SLOTS], values, task.value, scratch)
+                with when(atomic_load(_words(job[Job.STOP])).equals(0)):
+                    call_address(
+                        step[StepRow.CODE], step[StepRow.SLOTS], values, task.value, scratch
+                    )
                 mine.value += 1
     return mine.value
 

@@ -38,7 +38,8 @@ class Job(IntEnum):
     POOL = 8
     MEMBERS = 9  # a table with the address of the worker for each thread number, or 0
     JOINED = 10  # for `join_job`
-    TIMES, WORDS = 11, 12  # where to note three times for each step and thread, or 0
+    STOP = 11  # the address of a word that is not 0 once the remaining tasks are to be skipped
+    TIMES, WORDS = 12, 13  # where to note three times for each step and thread, or 0
 
 
 class StepRow(IntEnum):

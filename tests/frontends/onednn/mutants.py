@@ -3,10 +3,12 @@
 import copy
 import json
 import zlib
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
 from opweld import ops
+from opweld.errors import UnsupportedError
 from opweld.ir.graph import KINDS
 from opweld.tensor.dtypes import ALL
 from tests.frontends.fuzzing import EDGES, REALS
@@ -24,7 +26,8 @@ def seeds():
     found = [Path(__file__).with_name("saved.json").read_text()]
     for kind, make in CASES.items():
         case = make(Dice(zlib.crc32(kind.encode())))
-        found.append(build(case.apply, *case.arrays)[0].dumps())
+        with suppress(UnsupportedError):  # Graph JSON cannot hold a forest
+            found.append(build(case.apply, *case.arrays)[0].dumps())
     return found + [build(block, *arrays)[0].dumps() for block, arrays in _blocks()] * 8
 
 

@@ -6,7 +6,7 @@ import pytest
 
 import opweld
 from opweld.errors import InvalidError, UnsupportedError
-from tests.frontends.onnx.writing import model
+from tests.frontends.onnx.writing import agree, model
 from tests.helpers import assert_close, normal
 
 WEIGHTS, X = normal(40, 24), normal(3, 40)
@@ -106,13 +106,11 @@ def test_a_damaged_tensor_is_named():
 
 
 def test_every_unsupported_op_is_listed_at_once():
-    source = model("""(float[4] x, bool c) => (float[4] y) {
+    source = model("""(float[4] x) => (float[4] y) {
         a = StringSplit (x)
-        b = StringSplit (x)
-        d = vendor.Magic (x)
-        y = If (c) <
-            then_branch = yes () => (float[4] z) { z = RegexFullMatch (x) },
-            else_branch = no () => (float[4] z) { z = Relu (x) }>
+        b = StringSplit (a)
+        d = vendor.Magic (b)
+        y = RegexFullMatch (d)
     }""")
     refused(source, r"RegexFullMatch \(1\), StringSplit \(2\), vendor.Magic \(1\)")
 
@@ -125,7 +123,6 @@ def test_every_unsupported_op_is_listed_at_once():
         ("y = Add (x, w)", 18, r"Add 'y'.*\[4, 100\] and \[3\] do not broadcast"),
         ("y = Softmax <axis = 2> (x)", 18, "axis 2 is out of range"),
         ('y = Gelu <approximate = "fast"> (x)', 20, "Gelu 'y': .* one of 'none', 'tanh'"),
-        ("y = Relu (x)", 6, "its opset is 6"),
         ("y = Relu (x)", 999, "its opset is 999"),
         ("s = ArgMax <axis = 1, keepdims = 0> (x) \n y = Squeeze (x, s)", 18, "the data in 'x'"),
     ],
@@ -177,3 +174,102 @@ def test_stored_data_that_disagrees_with_its_shape(kind, data):
         name="w", dims=[4], data_type=getattr(onnx.TensorProto, kind), **data
     )
     refused(source, "tensor 'w': its data is damaged")
+
+
+def test_nodes_out_of_order():
+    made = model(
+        "(float[2] x) => (y) { y = Relu (h)  h = Cast <to = 1> (g)  g = Cast <to = 10> (x) }"
+    )
+    assert opweld.compile(made).run({"x": [-1, 2]})["y"].tolist() == [0, 2]
+    with pytest.raises(opweld.OpweldError, match="is computed from itself"):
+        opweld.compile(model("(float[2] x) => (y) { y = Add (x, h)  h = Neg (y) }"))
+
+
+def test_an_initializer_that_is_an_input_is_a_default(caplog):
+    made = model("(float[2] x, float[2] w) => (y) { y = Add (x, w) }", w=np.float32([1, 1]))
+    program = opweld.compile(made)
+    assert list(program.inputs) == ["x"] and program.run({"x": [1, 2]})["y"].tolist() == [2, 3]
+    for w in [10, 20], [5, 6]:
+        assert program.run({"x": [1, 2], "w": w})["y"].tolist() == [1 + w[0], 2 + w[1]]
+    assert program.run({"x": [1, 2]})["y"].tolist() == [2, 3] and len(caplog.records) == 1
+    assert opweld.compile(made, {"w": [7, 7]}).run({"x": [1, 2]})["y"].tolist() == [8, 9]
+    with pytest.raises(opweld.OpweldError, match="input 'w' has shape"):
+        program.run({"x": [1, 2], "w": [1, 2, 3]})
+
+
+def test_an_input_of_no_stated_rank_costs_a_program_for_each_rank(caplog):
+    made = model("(float[] x) => (y) { y = Neg (x) }")
+    program = agree(made, *({"x": normal(*shape)} for shape in [(1, 2), (3, 5), (), (4,), (9,)]))
+    assert len(caplog.records) == 3 and opweld.fusion.verify(made, {"x": normal(2, 2)})
+    assert program.run({"x": [[1, 2]]})["y"].tolist() == [[-1, -2]]
+
+
+def test_an_unsupported_op_matters_only_if_it_is_needed(caplog):
+    text = """(float[2] x, bool c) => (y) { dead = local.Strange (x)  y = If (c) <
+        then_branch = t () => (a) { a = Neg (x) },
+        else_branch = e () => (b) { b = local.Stranger (x) }> }"""
+    program = opweld.compile(model(text))
+    assert "one branch of the model will fail" in caplog.text
+    assert program.run({"x": [1, 2], "c": True})["y"].tolist() == [-1, -2]
+    with pytest.raises(opweld.OpweldError, match=r"does not support local\.Stranger"):
+        program.run({"x": [1, 2], "c": False})
+
+
+def test_an_opset_before_7():
+    text = """(float[2, 3] x, float[3] b) => (float[2, 3] y) {
+        s = Add <broadcast = 1> (x, b)  y = Relu (s) }"""
+    feed = {"x": normal(2, 3), "b": normal(3)}
+    got = opweld.compile(model(text, 6)).run(feed)["y"]
+    np.testing.assert_array_equal(got, (feed["x"] + feed["b"]).clip(0))
+
+
+@pytest.mark.parametrize("indices", [[1, 5], [[0, 1], [1, 2]], [1, 6], [-1, 2]])
+def test_a_sparse_initializer(indices):
+    made = model("(float[2, 3] x) => (y) { y = Add (x, w) }")
+    parts = (
+        onnx.numpy_helper.from_array(np.float32([5, 7]), "w"),
+        onnx.numpy_helper.from_array(np.array(indices)),
+    )
+    made.graph.sparse_initializer.append(onnx.helper.make_sparse_tensor(*parts, [2, 3]))
+    if indices in ([1, 6], [-1, 2]):
+        with pytest.raises(opweld.OpweldError, match="sparse tensor 'w': its indices"):
+            opweld.compile(made)
+    else:
+        assert opweld.compile(made).run({"x": np.ones((2, 3))})["y"].tolist() == [
+            [1, 6, 1],
+            [1, 1, 8],
+        ]
+
+
+@pytest.mark.filterwarnings("ignore:The onnxtxt format")
+@pytest.mark.parametrize("suffix", ["textproto", "json", "onnxtxt"])
+def test_the_text_forms_as_any_editor_saves_them(tmp_path, suffix):
+    path = tmp_path / f"m.{suffix}"
+    onnx.save(model("(float[n] x) => (float[n] y) { y = Mul (x, w) }", w=np.float32([3])), path)
+    path.write_bytes(b"\xef\xbb\xbf" + path.read_bytes().replace(b"\n", b"\r\n"))
+    opweld.compile(path).save(tmp_path / "m.opweld")
+    assert opweld.load(tmp_path / "m.opweld").run({"x": [1, 2]})["y"].tolist() == [3, 6]
+    path.write_bytes(path.read_bytes()[:-9])
+    with pytest.raises(opweld.OpweldError, match="not an ONNX model"):
+        opweld.compile(path)
+
+
+def test_an_ort_file_is_named_as_one():
+    with pytest.raises(opweld.OpweldError, match=r"ONNX Runtime's own \.ort format"):
+        opweld.compile(b"\x14\0\0\0ORTM" + bytes(40))
+
+
+def test_a_model_can_be_cut_at_any_tensors(tmp_path):
+    text = "(float[2] x, float[2] z) => (y) { h = Neg (x)  g = Abs (h)  y = local.Strange (g, z) }"
+    onnx.save(model(text), path := tmp_path / "m.onnx")
+    opweld.compile(path, outputs=["g", "h", "x"]).save(tmp_path / "m.opweld")
+    for program in (
+        opweld.compile(path, outputs=["g", "h", "x"]),
+        opweld.load(tmp_path / "m.opweld"),
+    ):
+        assert list(program.inputs) == ["x"]
+        for feed in {"x": [1, -2]}, {"x": [1, -2], "z": [0, 0]}:
+            assert [y.tolist() for y in program.run(feed).values()] == [[1, 2], [-1, 2], [1, -2]]
+    assert list(opweld.compile(path, outputs=["h"]).outputs) == ["h"]
+    with pytest.raises(opweld.OpweldError, match=r"there is no tensor 'hh' \(did you mean 'h'"):
+        opweld.compile(path, outputs=["hh"])

@@ -62,7 +62,7 @@ def refused(source, message):
         ('y = GridSample <padding_mode = "wrap"> (x, grid)', "padding_mode is 'wrap'"),
         ('y = com.microsoft.FusedGemm <activation = "Shape"> (m2, m2)', "Shape is not supported"),
         ("y = Relu (x)  y = Neg (x)", "tensor 'y' already exists"),
-        ("y = Relu (z)  z = Relu (y)", "tensor 'z' is read before anything produces it"),
+        ("y = Relu (z)  z = Relu (y)", "tensor 'y' is computed from itself"),
         ("y = Scan <num_scan_inputs = 1, body = g () => (x) {}> (v)", r"subgraph takes \[\]"),
         (f'y = Einsum <equation = "{"abcdefgh," * 40}1"> (v)', "does not suit the operands"),
     ],

@@ -1,6 +1,6 @@
 """A graph of operations as one program, with no partitions for the caller to run."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from opweld.compiler.pipeline import bind_constants
@@ -12,6 +12,7 @@ from opweld.frontends.onednn.op_list import OpList
 from opweld.frontends.onednn.operation import attribute_inputs, type_of
 from opweld.ir.containers import ANY_RANK
 from opweld.ir.graph import IRGraph, Key, TensorType
+from opweld.ir.signature import check_names
 from opweld.tensor.dims import Shape
 from opweld.tensor.dtypes import Array, f32
 
@@ -25,6 +26,15 @@ def import_whole(
     return import_op_list(op_list, constants, shapes)
 
 
+def with_outputs(graph: IRGraph, keys: Sequence[Key] | None) -> IRGraph:
+    """Only some of its outputs. Its inputs stay."""
+    if keys is None:
+        return graph
+    check_names(keys, graph.outputs, "output")
+    outputs = {key: graph.outputs[key] for key in keys}
+    return IRGraph(graph.inputs, outputs, graph.layouts, graph.assumptions)
+
+
 def needs_specializing(op_list: OpList) -> bool:
     """Whether it leaves a size or an attribute to each run."""
     unsized = any(None in (op_list.tensors[id].shape or ()) for id in op_list.inputs)
@@ -36,8 +46,9 @@ class OpListTemplate:
 
     can_specialize, is_secret, identity, declaration = True, True, None, None
 
-    def __init__(self, op_list: OpList) -> None:
-        self._op_list = op_list
+    def __init__(self, op_list: OpList, outputs: Sequence[Key] | None = None) -> None:
+        self._op_list, self._chosen = op_list, outputs
+        self.defaults, self.unused = dict[Key, TensorType](), tuple[Key, ...]()
         self.inputs: dict[Key, TensorType] = {
             id: input_type(op_list.tensors[id]) for id in op_list.inputs
         }
@@ -49,7 +60,8 @@ class OpListTemplate:
     def graph(
         self, shapes: Mapping[Key, Shape], values: Mapping[Key, Array], pins: Mapping[str, int]
     ) -> IRGraph:
-        return bind_constants(import_whole(self._op_list, values, shapes), values)
+        graph = with_outputs(import_whole(self._op_list, values, shapes), self._chosen)
+        return bind_constants(graph, values)
 
     def release(self) -> None:
         """It holds no weights."""

@@ -3,6 +3,7 @@
 import math
 import re
 import stat
+import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
@@ -12,11 +13,20 @@ from google.protobuf.message import DecodeError
 
 from opweld.compiler.archive import MAGIC
 from opweld.compiler.saving import SUFFIX
-from opweld.errors import InvalidError, UnsupportedError, blaming, require
+from opweld.errors import (
+    InvalidError,
+    MissingFileError,
+    UnreadableError,
+    UnsupportedError,
+    blaming,
+    require,
+)
 from opweld.frontends.bounds import check_size
-from opweld.ir.containers import ANY_RANK, VARIES, contained, is_optional, is_sequence
+from opweld.frontends.declaration import TEXT_FORMS, Bundle, StatedShape
+from opweld.ir.containers import ANY_RANK, VARIES, contained
 from opweld.ir.graph import TensorType
 from opweld.ir.text import Maps, string
+from opweld.runtime.limits import memory_limit
 from opweld.tensor.dims import Dim, Symbol
 from opweld.tensor.dtypes import Array, DType, as_dtype
 from opweld.tensor.owners import MappedFile
@@ -26,18 +36,50 @@ _GRAPHS = (onnx.AttributeProto.GRAPH, onnx.AttributeProto.GRAPHS)
 
 
 def read_model(source: Path | bytes | memoryview) -> onnx.ModelProto:
-    """External data stays in its files."""
+    """External data stays in its files. A file's name tells whether it is one of the text forms."""
     try:
         data = source.read_bytes() if isinstance(source, Path) else bytes(source)
-        if data.startswith(MAGIC):
-            fix = f"it holds machine code, so use opweld.load, or end its name in {SUFFIX}"
-            raise InvalidError(f"it is a saved program; {fix}")
-        return onnx.load_model_from_string(data)
     except OSError as error:
-        raise InvalidError(f"cannot read it: {error.strerror}") from None
+        raise MissingFileError(f"cannot read it: {error.strerror}") from None
+    if data.startswith(MAGIC):
+        fix = f"it holds machine code, so use opweld.load, or end its name in {SUFFIX}"
+        raise UnreadableError(f"it is a saved program; {fix}")
+    if data[4:8] == b"ORTM":
+        fix = "use the .onnx file that it was made from"
+        raise UnsupportedError(f"it is in ONNX Runtime's own .ort format, not in ONNX's; {fix}")
+    if isinstance(source, Path) and (form := TEXT_FORMS.get(source.suffix.lower())):
+        return _parsed_text(data, form)
+    try:
+        return onnx.load_model_from_string(data)
     except DecodeError:
         fix = "fetch or export it again"
-        raise InvalidError(f"it is truncated or not an ONNX model; {fix}") from None
+        raise UnreadableError(f"it is truncated or not an ONNX model; {fix}") from None
+
+
+def _parsed_text(data: bytes, form: str) -> onnx.ModelProto:
+    try:
+        with warnings.catch_warnings(action="ignore"):  # that a form is experimental
+            return onnx.load_model_from_string(data.decode("utf-8-sig"), form)
+    except Exception as error:  # each form's parser has errors of its own
+        raise UnreadableError(f"it is not an ONNX model in {form} form: {error}") from None
+
+
+def bundled(
+    source: Path | bytes,
+    home: Path | None,
+    files: Mapping[str, bytes],
+    weights: Mapping[str, Array],
+) -> Bundle:
+    """A model with some weights replaced, and with all its data. `home` lies beside its files."""
+    proto, tensors = read_model(source), Tensors(home, files)
+    given = {tensor.name: tensor for tensor in proto.graph.initializer}
+    for name, array in weights.items():
+        require(name in given, f"the model has no initializer {name!r}")
+        given[name].CopyFrom(onnx.numpy_helper.from_array(array, name))
+    for tensor in (*given.values(), *external_tensors(proto.graph.node)):
+        if tensor.data_location == onnx.TensorProto.EXTERNAL:
+            tensors.array(tensor)
+    return Bundle(proto.SerializeToString(), {k: bytes(x) for k, x in tensors.files.items()})
 
 
 def external_tensors(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.TensorProto]:
@@ -96,14 +138,13 @@ def _size(dim: onnx.TensorShapeProto.Dimension, fallback: str) -> Dim:
     return Symbol(dim.dim_param.strip("?") or fallback)
 
 
-def type_name(kind: TensorType) -> str:
-    """As ONNX's schemas spell it."""
-    code = onnx.helper.np_dtype_to_tensor_dtype(kind.dtype.numpy)
-    name = f"tensor({onnx.TensorProto.DataType.Name(code).lower()})"
-    if isinstance(kind, Maps):
-        name = f"map({'string' if kind.keys is string else 'int64'},{name})"
-    name = f"seq({name})" if is_sequence(kind) else name
-    return f"optional({name})" if is_optional(kind) else name
+def stated_shape(info: onnx.ValueInfoProto) -> StatedShape | None:
+    if not (tensor := info.type.tensor_type).HasField("shape"):
+        return None
+    return [
+        dim.dim_value if dim.HasField("dim_value") and dim.dim_value >= 0 else dim.dim_param or None
+        for dim in tensor.shape.dim
+    ]
 
 
 class Tensors:
@@ -130,6 +171,31 @@ class Tensors:
             else:
                 _check_stored(tensor, dtype)
                 array = _decoded(tensor)
+        array.flags.writeable = False
+        return array
+
+    def dense(self, sparse: onnx.SparseTensorProto) -> Array:
+        """The indices are flat positions, or a row of coordinates for each value."""
+        values, indices, shape = (
+            self.array(sparse.values),
+            self.array(sparse.indices),
+            (*sparse.dims,),
+        )
+        with blaming(f"sparse tensor {sparse.values.name!r}"):
+            require(min(shape, default=0) >= 0, f"its shape is {list(shape)}")
+            nbytes = math.prod(shape) * values.itemsize
+            require(
+                nbytes <= memory_limit(), f"it needs {nbytes:,} bytes, more than there is memory"
+            )
+            array = np.zeros(shape, values.dtype)
+            try:
+                require(indices.min(initial=0) >= 0, "an index is negative")
+                flat = indices if indices.ndim == 1 else np.ravel_multi_index((*indices.T,), shape)
+                array.reshape(-1)[flat] = values.reshape(len(flat))
+            except (IndexError, TypeError, ValueError) as error:
+                raise InvalidError(
+                    f"its indices do not suit its values and shape: {error}"
+                ) from None
         array.flags.writeable = False
         return array
 

@@ -9,6 +9,7 @@ import onnx
 from opweld.errors import InvalidError, UnsupportedError, require
 from opweld.frontends.onnx.context import CONVERTERS
 from opweld.frontends.onnx.files import check_text
+from opweld.frontends.onnx.ordering import needed
 from opweld.frontends.onnx.schemas import Opsets, domain_of, schema_for
 from opweld.ir.containers import is_sequence
 from opweld.ir.graph import TensorType
@@ -59,12 +60,13 @@ class Functions:
         return onnx.FunctionProto.FromString(text), {k: v for k, v in defaults.items() if v.type}
 
     def missing(self, nodes: Iterable[onnx.NodeProto], opsets: Opsets) -> Counter[str]:
-        """The ops that nothing can convert, in subgraphs and functions too."""
+        """The ops that nothing can convert. Those in branches matter only if a run takes them."""
         found, seen, pending = Counter[str](), set(), [(node, opsets) for node in nodes]
         while pending:
             node, versions = pending.pop()
             check_text(node.domain, node.op_type)
-            pending += [(inner, versions) for a in node.attribute for inner in a.g.node]
+            for body in (a.g for a in node.attribute if node.op_type != "If" and a.HasField("g")):
+                pending += [(n, versions) for n in needed(body.node, [x.name for x in body.output])]
             if function := self._local.get(_key(node)):
                 if _key(node) not in seen:
                     seen.add(_key(node))

@@ -30,6 +30,7 @@ from opweld.frontends.onnx.functions import (
     full_name,
     opsets_of,
 )
+from opweld.frontends.onnx.ordering import needed
 from opweld.frontends.onnx.schemas import Opsets, check_node
 from opweld.frontends.onnx.symbolic import Symbolic, Tensor, Undecided, check_simple
 from opweld.frontends.onnx.text import convert_any
@@ -159,10 +160,11 @@ class Importer:
         own: dict[str, Any] = {
             t.name: constant_of(self.tensors.array(t)) for t in graph.initializer
         }
+        own |= {t.values.name: Value.of(self.tensors.dense(t)) for t in graph.sparse_initializer}
         own.update(zip(names, inputs, strict=True))
         known = self.known.new_child(own)
         inner = self._nested(known=known, builder=builder, repeats=self.repeats * times)
-        inner.run(graph.node)
+        inner.run(needed(graph.node, [output.name for output in graph.output]))
         return [inner.find(output.name) for output in graph.output]
 
     def _nested(self, **changes: Any) -> "Importer":
@@ -173,6 +175,8 @@ class Importer:
         value = onnx.helper.get_attribute_value(attribute)
         if isinstance(value, onnx.TensorProto):
             return self.tensors.array(value)
+        if isinstance(value, onnx.SparseTensorProto):
+            return self.tensors.dense(value)
         if attribute.type == attribute.STRINGS:
             return [text.decode(errors="replace") for text in value]
         return value.decode(errors="replace") if isinstance(value, bytes) else value

@@ -2,7 +2,7 @@
 
 import os
 from collections import ChainMap
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import replace
 from functools import partial
@@ -16,35 +16,45 @@ from opweld.control.blocks import Block, HostOp
 from opweld.control.builder import BlockBuilder, ImportState
 from opweld.control.flow import fail
 from opweld.control.segments import Compute, cut
-from opweld.errors import InvalidError, UnsupportedError, blaming, require
+from opweld.control.statements import Fail
+from opweld.errors import InvalidError, UnreadableError, UnsupportedError, blaming
 from opweld.frontends.bounds import check_size
-from opweld.frontends.declaration import Bundle, Declaration
+from opweld.frontends.declaration import Bundle, Declaration, Metadata
 from opweld.frontends.onnx.files import (
     Tensors,
     check_text,
     declared_type,
     external_tensors,
     read_model,
+    stated_shape,
 )
 from opweld.frontends.onnx.functions import Functions, opsets_of
 from opweld.frontends.onnx.importer import Importer
+from opweld.frontends.onnx.opsets import OLDEST_OPSET, upgraded
+from opweld.frontends.onnx.ordering import names_read, needed
 from opweld.frontends.onnx.symbolic import Undecided, as_value
 from opweld.ir.containers import ANY_RANK, Container
 from opweld.ir.graph import IRGraph, Key, TensorType, Value
+from opweld.ir.signature import check_names
 from opweld.ir.text import constant_of, string
 from opweld.passes.widen_intermediates import widen_intermediates
+from opweld.support.log import log
 from opweld.tensor.dims import Shape, substitute
 from opweld.tensor.dtypes import Array, f32
 from opweld.tensor.shapes import Assumption, solved
 
-OLDEST_OPSET = 7
-_AGELESS = ("Cast", "Identity")  # exporters of `ai.onnx.ml` write these in any older opset
+NO_VERSION = 2**63 - 1  # what ONNX Runtime reports for a model that states none
 
 
 class Model:
-    """A parsed model. If `source` is a path, `path` is where that is, whatever the folder now."""
+    """A parsed model. If `source` is a path, `path` is where that is, whatever the folder now.
 
-    def __init__(self, source: object, path: Path | None = None) -> None:
+    `outputs` are any of its tensors, in place of the file's own.
+    """
+
+    def __init__(
+        self, source: object, path: Path | None = None, outputs: Sequence[str] | None = None
+    ) -> None:
         source = Path(source) if isinstance(source, str | os.PathLike) else source
         source = Bundle(source, {}) if isinstance(source, bytes) else source
         if not isinstance(source, Path | onnx.ModelProto | Bundle):
@@ -56,17 +66,12 @@ class Model:
         with self._blaming():
             whole = source.model if isinstance(source, Bundle) else path or source
             proto = whole if isinstance(whole, onnx.ModelProto) else read_model(whole)
-            self._check(proto)
-            self._load(proto)
-            given = (info for info in proto.graph.input if info.name not in self._weights)
-            self.inputs: dict[Key, TensorType] = {i.name: _declared(i, "input") for i in given}
-            self.output_names = [info.name for info in proto.graph.output]
-            self.declaration = Declaration(
-                inputs=self.inputs,
-                outputs={info.name: _declared_output(info) for info in proto.graph.output},
-                output_names=self.output_names,
-                data_files=tuple(self._tensors.files),
-            )
+            if not (proto.graph.output and proto.opset_import):
+                lack = "it lacks outputs or an opset"
+                raise UnreadableError(f"it is truncated or not an ONNX model: {lack}")
+            self._load(proto := upgraded(proto), outputs)
+            self.declaration = self._declaration(proto, is_cut=outputs is not None)
+        self.inputs = self.declaration.inputs
 
     def graph(
         self, shapes: Mapping[Key, Shape], values: Mapping[Key, Array], pins: Mapping[str, int] = {}
@@ -75,8 +80,12 @@ class Model:
 
         Symbols that the ops need to be equal become one, so that layers share their kernels.
         """
-        types = {k: replace(t, shape=shapes.get(k, t.shape)) for k, t in self.inputs.items()}
+        given = self.inputs | {k: t for k, t in self.declaration.defaults.items() if k in shapes}
+        types = {key: replace(t, shape=shapes.get(key, t.shape)) for key, t in given.items()}
         with self._blaming():
+            for key, kind in types.items():
+                if kind.shape == ANY_RANK and not isinstance(kind, Container) and key not in values:
+                    raise Underspecified(f"the file does not state the rank of input {key!r}")
             block, assumptions = self._imported(types, values, pins)
             while equal := solved(assumptions):
                 types = {
@@ -90,6 +99,7 @@ class Model:
             ports = (*block.inputs.values(), *block.outputs.values())
             is_hosted = any(isinstance(v.type, Container) or v.dtype is string for v in ports)
             if block.statements or is_hosted:
+                _warn_of_refusals(block)
                 return cut(block).mapped(_widened)
             return widen_intermediates(IRGraph(block.inputs, block.outputs, None, assumptions))
 
@@ -109,43 +119,69 @@ class Model:
     def _blaming(self) -> AbstractContextManager[None]:
         return blaming(self._label) if self._label else nullcontext()
 
-    def _load(self, proto: onnx.ModelProto) -> None:
+    def _load(self, proto: onnx.ModelProto, outputs: Sequence[str] | None) -> None:
         """Copy what is needed, since any part of `proto` would keep all its weights in memory."""
-        given = proto.graph.initializer
-        self._weights = {t.name: constant_of(self._tensors.array(t), t.name) for t in given}
-        for owner in (proto.graph, *proto.functions):
-            for tensor in external_tensors(owner.node):
-                self._tensors.array(tensor)  # so that every file is known
-        self._nodes = [_copy(node) for node in proto.graph.node]
+        graph = proto.graph
+        self._outputs = _chosen_outputs(graph, outputs)
+        self.output_names = [info.name for info in self._outputs]
+        names = [info.name for info in graph.input]
+        check_text(*names, *self.output_names)
+        if len(set(names)) < len(names):
+            raise InvalidError(f"it has two inputs named {max(names, key=names.count)!r}")
         self._frame = onnx.ModelProto(
             ir_version=proto.ir_version,
             opset_import=proto.opset_import,
             functions=proto.functions,
-            graph=onnx.GraphProto(input=proto.graph.input, output=proto.graph.output),
+            metadata_props=proto.metadata_props,
+            graph=onnx.GraphProto(input=graph.input, output=self._outputs),
         )
+        self._opsets = {"": onnx.defs.onnx_opset_version()} | opsets_of(proto)
+        self._opsets[""] = max(self._opsets[""], OLDEST_OPSET)
         self._functions = Functions(self._frame.functions)
-
-    def _check(self, proto: onnx.ModelProto) -> None:
-        whole = proto.graph.output and proto.opset_import
-        require(whole, "it is truncated or not an ONNX model: it lacks outputs or an opset")
-        newest = onnx.defs.onnx_opset_version()
-        self._opsets = {"": newest} | opsets_of(proto)
-        if all(n.domain == "ai.onnx.ml" or n.op_type in _AGELESS for n in proto.graph.node):
-            self._opsets[""] = max(self._opsets[""], OLDEST_OPSET)
-        functions = Functions(proto.functions)
-        if missing := functions.missing(proto.graph.node, self._opsets):
+        self._nodes = [_copy(node) for node in needed(graph.node, self.output_names)]
+        if missing := self._functions.missing(self._nodes, self._opsets):
             listed = ", ".join(f"{name} ({count})" for name, count in sorted(missing.items()))
             raise UnsupportedError(f"it uses ops that opweld does not support: {listed}")
-        if not OLDEST_OPSET <= self._opsets[""] <= newest:
-            wanted = f"convert it to one from {OLDEST_OPSET} to {newest}"
-            raise UnsupportedError(f"its opset is {self._opsets['']}; {wanted}")
-        if proto.graph.sparse_initializer:
-            raise UnsupportedError("sparse initializers are not supported")
-        functions.check_inlining(proto.graph.node)
-        names = [info.name for info in proto.graph.input]
-        check_text(*names, *(info.name for info in proto.graph.output))
-        if len(set(names)) < len(names):
-            raise InvalidError(f"it has two inputs named {max(names, key=names.count)!r}")
+        self._functions.check_inlining(self._nodes)
+
+        self._weights = {
+            t.name: constant_of(self._tensors.array(t), t.name) for t in graph.initializer
+        }
+        for sparse in graph.sparse_initializer:
+            name = sparse.values.name
+            self._weights[name] = Value.of(self._tensors.dense(sparse), name)
+        for nodes in (self._nodes, *(function.node for function in proto.functions)):
+            for tensor in external_tensors(nodes):
+                self._tensors.array(tensor)  # so that every file is known
+
+    def _declaration(self, proto: onnx.ModelProto, is_cut: bool) -> Declaration:
+        graph, weights = proto.graph, self._weights
+        read = {name for node in self._nodes for name in names_read(node)} | set(self.output_names)
+        given = [info for info in graph.input if info.name not in weights]
+        unused = tuple(info.name for info in given if is_cut and info.name not in read)
+        # Before IR version 4 every initializer had to be listed as an input, and was a constant.
+        defaults = [info for info in graph.input if info.name in weights and proto.ir_version >= 4]
+        shapes = ((info.name, stated_shape(info)) for info in (*self._outputs, *graph.input))
+        return Declaration(
+            inputs={
+                info.name: _declared(info, "input") for info in given if info.name not in unused
+            },
+            outputs={info.name: _declared_loosely(info) for info in self._outputs},
+            output_names=self.output_names,
+            data_files=tuple(self._tensors.files),
+            defaults={info.name: _declared_loosely(info) for info in defaults},
+            unused=unused,
+            stated_shapes={name: shape for name, shape in shapes if shape is not None},
+            metadata=Metadata(
+                producer_name=proto.producer_name,
+                graph_name=graph.name,
+                domain=proto.domain,
+                description=proto.doc_string,
+                graph_description=graph.doc_string,
+                version=proto.model_version if proto.HasField("model_version") else NO_VERSION,
+                custom_metadata_map={entry.key: entry.value for entry in proto.metadata_props},
+            ),
+        )
 
     def _imported(
         self, types: Mapping[Key, TensorType], values: Mapping[Key, Array], pins: Mapping[str, int]
@@ -153,8 +189,8 @@ class Model:
         """The model's block, and what it assumes outside any branch or loop."""
         builder = BlockBuilder(state := ImportState(pins))
         inputs = {key: Value(t, str(key)) for key, t in types.items() if key not in values}
-        known: dict[Any, Any] = {key: Value.of(array, str(key)) for key, array in values.items()}
-        known.update(inputs | self._weights)
+        known: dict[Any, Any] = {**self._weights, **inputs}
+        known |= {key: Value.of(array, str(key)) for key, array in values.items()}
         lacking = partial(_lacking, inputs, state)
         importer = Importer(
             self._tensors, self._functions, self._opsets, ChainMap(known), builder, lacking
@@ -165,11 +201,16 @@ class Model:
         except InvalidError as error:
             if not any(a.exact and a.pin and a.pin not in pins for a in builder.assumptions):
                 raise
-            outputs = fail(
-                builder, error, [*self.declaration.outputs.values()]
-            )  # the guess may be at fault
+            # The guess may be at fault.
+            outputs = fail(builder, error, [self.declaration.outputs[n] for n in self.output_names])
         block = builder.finish(inputs, dict(zip(self.output_names, outputs, strict=False)))
         return replace(block, deciding=_deciding(inputs, state)), builder.assumptions
+
+
+def _warn_of_refusals(block: Block) -> None:
+    errors = (s.op.error for s in block.walk() if isinstance(s.op, Fail))
+    for text in {str(error): None for error in errors if type(error) is UnsupportedError}:
+        log.warning("a run that takes one branch of the model will fail: %s", text)
 
 
 def _widened(op: HostOp) -> HostOp:
@@ -183,7 +224,7 @@ def _lacking(inputs: Mapping[Key, Value], state: ImportState, error: Undecided) 
     sources = _sources(error.value, inputs)
     if large := [key for key in sources if not _is_small(inputs[key].type)]:
         return UnsupportedError(f"{error}, but it depends on the data in {large[0]!r}")
-    return Underspecified(str(error), (*sources, *_deciding(inputs, state)))
+    return Underspecified(str(error), (*sources,) or _deciding(inputs, state))
 
 
 def _deciding(inputs: Mapping[Key, Value], state: ImportState) -> tuple[Key, ...]:
@@ -208,20 +249,27 @@ def _is_small(kind: TensorType) -> bool:
     return is_short and not isinstance(kind, Container)
 
 
+def _chosen_outputs(graph: onnx.GraphProto, names: Sequence[str] | None) -> list[Any]:
+    if names is None:
+        return list(map(_copy, graph.output))
+    tensors: dict[Key, Any] = {name: None for node in graph.node for name in node.output if name}
+    tensors |= dict.fromkeys(tensor.name for tensor in graph.initializer)
+    stated = [info for info in graph.value_info if info.name in tensors]
+    tensors |= {info.name: info for info in (*stated, *graph.input, *graph.output)}
+    check_names(names, tensors, "tensor")
+    return [_copy(tensors[name] or onnx.ValueInfoProto(name=name)) for name in names]
+
+
 def _declared(info: onnx.ValueInfoProto, role: str) -> TensorType:
-    """A file need not state the rank of an output, or of a container's elements."""
     with blaming(f"{role} {info.name!r}"):
-        declared = declared_type(info.type, info.name)
-        if declared.shape == ANY_RANK and role == "input" and not isinstance(declared, Container):
-            raise UnsupportedError("only tensors of a stated rank are supported")
-        check_size(declared)
+        check_size(declared := declared_type(info.type, info.name))
         return declared
 
 
-def _declared_output(info: onnx.ValueInfoProto) -> TensorType:
-    """The nodes decide what an output is, so whatever the file says is no reason to refuse it."""
+def _declared_loosely(info: onnx.ValueInfoProto) -> TensorType:
+    """For a port that a run does not depend on, whatever the file says is no reason to refuse."""
     with suppress(InvalidError, UnsupportedError):
-        return _declared(info, "output")
+        return _declared(info, "port")
     return TensorType(f32, ANY_RANK)
 
 

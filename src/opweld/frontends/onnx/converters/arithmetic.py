@@ -10,6 +10,7 @@ import numpy as np
 from opweld import ops
 from opweld.control.sizes import RULES, is_short, is_simple
 from opweld.frontends.decompositions.tensors import axis_of, cast, cumulative, number, widened
+from opweld.frontends.onnx.broadcasting import broadcastable
 from opweld.frontends.onnx.context import NodeContext, converts
 from opweld.frontends.onnx.files import element_type
 from opweld.frontends.onnx.symbolic import Symbolic, Tensor, of_sizes
@@ -74,12 +75,13 @@ def _are_equal(context: NodeContext, a: Dim, b: Dim) -> Dim:
 
 @converts(*_DIRECT)
 def direct(context: NodeContext) -> Tensor:
-    return on_sizes(context) or KINDS[_DIRECT[context.op_type]]()(*context.values)
+    op = KINDS[_DIRECT[context.op_type]]()
+    return on_sizes(context) or op(*broadcastable(context, context.values))
 
 
 @converts("Greater")
 def greater(context: NodeContext) -> Tensor:
-    return on_sizes(context) or ops.Less()(context[1], context[0])
+    return on_sizes(context) or ops.Less()(*broadcastable(context, context.values[::-1]))
 
 
 @converts("Max", "Min", "Sum", "Mean")
@@ -87,7 +89,7 @@ def variadic(context: NodeContext) -> Tensor:
     kind = {"Max": ops.Maximum, "Min": ops.Minimum}.get(context.op_type, ops.Add)
     if sizes := on_sizes(context):
         return sizes
-    result = reduce(kind(), context.values)
+    result = reduce(kind(), broadcastable(context, context.values))
     return result / len(context.values) if context.op_type == "Mean" else result
 
 

@@ -11,6 +11,7 @@ from opweld.errors import require
 from opweld.frontends.bounds import check_size
 from opweld.frontends.decompositions import tensors as lowering
 from opweld.frontends.decompositions.tensors import axis_of, distinct_axes
+from opweld.frontends.onnx.broadcasting import may_be_repeated, repeated_if_single
 from opweld.frontends.onnx.context import NodeContext, converts
 from opweld.frontends.onnx.symbolic import Symbolic, Tensor, are_sizes, as_value, of_sizes
 from opweld.ir.graph import Value
@@ -54,9 +55,16 @@ def reshaped(tensor: Tensor, shape: Shape | list[Dim]) -> Tensor:
 def constant(context: NodeContext) -> Value:
     require(len(context.attributes) == 1, f"it has {len(context.attributes)} values; it needs one")
     ((name, value),) = context.attributes.items()
-    if name not in ("value", "value_int", "value_ints", "value_float", "value_floats"):
+    if name not in (
+        "value",
+        "sparse_value",
+        "value_int",
+        "value_ints",
+        "value_float",
+        "value_floats",
+    ):
         context.refuse(f"a constant given as {name} is not supported")
-    dtype = None if name == "value" else np.float32 if "float" in name else np.int64
+    dtype = None if name.endswith("value") else np.float32 if "float" in name else np.int64
     return constant_of(np.asarray(value, dtype))
 
 
@@ -183,29 +191,13 @@ def expand(context: NodeContext) -> Tensor:
     tensor, sizes = context.tensor(0), context.sizes(1)
     for axis in range(-min(len(sizes), tensor.type.rank), 0):
         own, asked = tensor.type.shape[axis], sizes[axis]
-        if _may_be_repeated(context, own, asked):
-            tensor = _repeated_if_single(as_value(tensor), axis, asked)
+        if may_be_repeated(context, own, asked):
+            tensor = repeated_if_single(as_value(tensor), axis, asked)
             sizes[axis] = tensor.shape[axis]
         elif own not in (1, asked) and is_computed(asked):
             may_equal(choose(is_equal(asked, 1), own, asked), own)
             sizes[axis] = own
     return moved(ops.Expand(shape=broadcast(tensor.type.shape, tuple(sizes))), tensor)
-
-
-def _may_be_repeated(context: NodeContext, own: Dim, asked: Dim) -> bool:
-    """A free size is hoped not to be a 1 that broadcasts, since the result is then no view."""
-    if isinstance(own, int) or asked in (1, own) or not (is_computed(own) or is_computed(asked)):
-        return False
-    return not context.builder.hopes(is_equal(own, 1), is_equal(asked, 1))
-
-
-def _repeated_if_single(x: Value, axis: int, asked: Dim) -> Value:
-    """Broadcast an axis against a size, where only a run can tell which of them is 1."""
-    own = x.shape[axis]
-    size = asked if isinstance(asked, int) else choose(is_equal(own, 1), asked, own)
-    may_fit(1, is_equal(own, 1) + is_equal(asked, 1) + is_equal(own, asked))
-    positions = ops.Minimum()(lowering.iota(size), lowering.number(own - 1))
-    return ops.Gather(axis=axis)(x, positions)
 
 
 @converts("Concat")

@@ -1,0 +1,1 @@
+"""`install` puts this folder on `sys.path`, which a child of `multiprocessing` inherits."""

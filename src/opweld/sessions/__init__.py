@@ -1,0 +1,1 @@
+"""What a session needs of ONNX Runtime's Python interface: its errors, options and values."""
