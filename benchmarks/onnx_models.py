@@ -1,7 +1,6 @@
-"""Do real ONNX models run, at any shape, in bounded memory?
+"""Do real ONNX models run, in bounded memory?
 
     python -m benchmarks.onnx_models agree [NAME...]   # error against ONNX Runtime
-    python -m benchmarks.onnx_models shapes            # MiniLM over 300 random shapes
     python -m benchmarks.onnx_models memory [NAME...]  # peak memory against ONNX Runtime
 
 Beside the benchmark's models, these come from the older exporter or are of other families.
@@ -11,7 +10,6 @@ import os
 import resource
 import subprocess
 import sys
-import time
 from functools import partial
 
 import numpy as np
@@ -119,31 +117,6 @@ def agree(*names):
         print(f"{name:20} {error:.1e}  {attention} attention kernels", flush=True)
 
 
-def shapes(count=300):
-    import psutil
-
-    from opweld.jit import cache
-
-    ours, rng, extra, resident = session("opweld", "minilm"), np.random.default_rng(0), [], []
-    for number in range(10 + int(count)):
-        feed, times = models.sentences(rng.integers(1, 5), rng.integers(1, 129)), []
-        for _ in range(3):
-            start = time.perf_counter()
-            ours.run(None, feed)
-            times.append(time.perf_counter() - start)
-        if number < 10:
-            made = cache.statistics.total()
-        else:
-            extra.append(-np.diff(times) * 1e3)
-            resident.append(psutil.Process().memory_info().rss / 1e6)
-    for name, gaps in zip(("a new shape", "a repeat"), np.transpose(extra), strict=True):
-        figures = ", ".join(f"{gap:.1f}" for gap in np.percentile(gaps, [50, 95, 100]))
-        print(f"{name} takes longer than the next run by {figures} ms (median, 95%, most)")
-    print(f"kernels made after the warm-up: {cache.statistics.total() - made}")
-    thirds = ", ".join(f"{part.max():.0f}" for part in np.array_split(resident, 3))
-    print(f"resident MB, the most in each third: {thirds}")
-
-
 def memory(*names):
     """Each engine loads the model and runs it once, in a process of its own."""
     for name in names or ["bert"]:
@@ -163,7 +136,7 @@ def peak(engine, name):
 
 
 if __name__ == "__main__":
-    commands = {command.__name__: command for command in (agree, shapes, memory, peak)}
+    commands = {command.__name__: command for command in (agree, memory, peak)}
     if not commands.keys() & sys.argv[1:2]:
         sys.exit(__doc__)
     commands[sys.argv[1]](*sys.argv[2:])

@@ -30,7 +30,9 @@ def test_a_plain_graph_loads_only_what_it_needs():
     assert "llvmlite" in loaded and not loaded & {"ml_dtypes", "onnx", "torch", "typer", "rich"}
 
 
-@pytest.mark.parametrize("module", ["", ".backend", ".fusion", ".onednn", ".ops", ".torch"])
+@pytest.mark.parametrize(
+    "module", ["", ".backend", ".fusion", ".onednn", ".onnxruntime", ".ops", ".torch"]
+)
 def test_every_public_name_exists_and_is_in_the_manual(module):
     public = importlib.import_module(f"opweld{module}")
     assert all(hasattr(public, name) for name in public.__all__)
