@@ -4,6 +4,8 @@ import json
 import os
 import subprocess
 import sys
+import tempfile
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -13,6 +15,7 @@ import opweld
 from opweld import fusion, ops
 from opweld.compiler import pipeline, store
 from opweld.compiler.archive import Archive
+from opweld.frontends.onnx_source import OnnxSource
 from opweld.support import disk_cache
 from opweld.tensor.owners import file_of
 from tests.frontends.onnx.writing import model
@@ -189,3 +192,13 @@ def test_a_folder_that_cannot_be_filled_serves_any_number_of_threads(
     program = opweld.compile(path, threads=1)
     assert compiles() == 0 and program.general.executor.threads == 1
     assert np.array_equal(program.run({"x": X})["y"], expected)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs a /tmp that everyone can enter")
+@pytest.mark.parametrize("private", [None, "m.onnx", "w.data", "."])
+def test_a_model_is_secret_unless_everyone_can_read_all_of_it(private):
+    with tempfile.TemporaryDirectory(dir="/tmp") as name:
+        path = written(home := Path(name), save_as_external_data=True)
+        for part in "m.onnx", "w.data", ".":
+            (home / part).chmod(0o700 if part == private else 0o755)
+        assert OnnxSource(path).is_secret == bool(private)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Hashable, Iterable
 from numbers import Integral
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -48,6 +48,7 @@ class Options(NamedTuple):
                 isinstance(outputs, Collection)
                 and not isinstance(outputs, str)
                 and len(outputs) > 0
+                and all(isinstance(name, Hashable) for name in outputs)
             )
             require(valid, f"outputs is {outputs!r}; it must be a list of one or more names")
             options = options._replace(outputs=tuple(dict.fromkeys(outputs)))

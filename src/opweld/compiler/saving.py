@@ -28,7 +28,7 @@ from opweld.ir.graph import Key
 from opweld.jit.identity import machine_identity
 from opweld.runtime.limits import thread_count
 from opweld.support.digests import build_digest
-from opweld.support.files import writing
+from opweld.support.files import checked_path, writing
 from opweld.support.imports import importing
 from opweld.support.log import log
 from opweld.tensor.dtypes import Array, as_dtype
@@ -85,7 +85,7 @@ class SavedProgram(NamedTuple):
 def read_saved(path: str | os.PathLike[str], threads: int | None) -> SavedProgram:
     with blaming(os.fspath(path)):
         try:
-            with open(path, "rb") as file:
+            with open(checked_path(path), "rb") as file:
                 archive = Archive.open(file, all_is_needed=False)
         except OSError as error:
             raise InvalidError(f"cannot read it: {error.strerror}") from None

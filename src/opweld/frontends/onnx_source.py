@@ -17,6 +17,7 @@ from opweld.ir.graph import IRGraph, Key
 from opweld.support import disk_cache
 from opweld.support.cached import cached_property
 from opweld.support.digests import build_digest, digest, file_digest
+from opweld.support.files import checked_path
 from opweld.support.garbage import collecting_seldom
 from opweld.support.imports import importing
 from opweld.tensor.dims import Shape
@@ -40,8 +41,8 @@ class OnnxSource:
         declaration: Declaration | None = None,
     ) -> None:
         self._outputs = tuple(map(str, outputs)) if outputs else None
-        source = Path(source) if isinstance(source, str | os.PathLike) else source
-        if isinstance(source, Path) and source.exists() and not source.is_file():
+        source = checked_path(source) if isinstance(source, str | os.PathLike) else source
+        if isinstance(source, Path) and os.path.exists(source) and not os.path.isfile(source):
             source = _read(source)  # a pipe can be read only once
         self._source = Bundle(source, {}) if isinstance(source, bytes) else source
         self._path = source.absolute() if isinstance(source, Path) else None
@@ -62,9 +63,8 @@ class OnnxSource:
 
     @property
     def is_secret(self) -> bool:
-        with suppress(OSError):
-            return self._path is not None and not self._path.stat().st_mode & stat.S_IROTH
-        return True
+        names = (MAIN, *self.declaration.data_files) if self._path else ()
+        return not all(_is_public(self._located(name)) for name in names)
 
     def graph(
         self, shapes: Mapping[Key, Shape], values: Mapping[Key, Array], pins: Mapping[str, int]
@@ -153,6 +153,15 @@ class OnnxSource:
     def _located(self, name: str) -> Path:
         assert self._path
         return self._path.parent / name if name else self._path
+
+
+def _is_public(path: Path) -> bool:
+    """Whether every user can reach the file and read it."""
+    with suppress(OSError):
+        folders = Path(os.path.realpath(path)).parents
+        is_reachable = all(folder.stat().st_mode & stat.S_IXOTH for folder in folders)
+        return is_reachable and bool(path.stat().st_mode & stat.S_IROTH)
+    return False
 
 
 def _read(path: Path) -> bytes:
