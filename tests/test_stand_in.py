@@ -1,6 +1,8 @@
 """The stand-in behaves as ONNX Runtime does."""
 
+import copy
 import json
+import pickle
 import subprocess
 import sys
 import textwrap
@@ -224,3 +226,25 @@ def test_only_on_request_does_a_refused_model_go_to_onnx_runtime(tmp_path):
     assert refused.returncode == 1 and "StringNormalizer" in refused.stderr
     assert served.stdout == "['n'] ['A']\nopweld.compiler.specialize\n", served.stderr
     assert "ONNX Runtime runs this model, since opweld refuses it" in served.stderr
+
+
+def test_a_session_keeps_the_options_that_it_was_made_with(tmp_path):
+    options = ort.SessionOptions()
+    options.enable_profiling, options.profile_file_prefix = True, str(tmp_path / "p")
+    options.intra_op_num_threads = -1
+    options.add_free_dimension_override_by_name("n", 3)
+    options.add_initializer("w", ort.OrtValue.ortvalue_from_numpy(-W))
+    options.add_external_initializers_from_files_in_memory(["f"], [memoryview(b"abc")], [2])
+    session = ort.InferenceSession(onnx.load_from_string(dense()), options)
+    options.add_free_dimension_override_by_name("n", 5)
+    for each in session, copy.copy(session), pickle.loads(pickle.dumps(session)):
+        assert each.get_inputs()[0].shape == [3, 4]
+        assert_close(each.run(["y"], {"x": X})[0], X @ -W)
+    assert each.end_profiling().startswith(str(tmp_path))
+
+
+def test_a_value_may_hold_text():
+    value = ort.OrtValue.ortvalue_from_numpy(np.array(["a"], object))
+    assert (value.data_type(), value.element_type()) == ("tensor(string)", onnx.TensorProto.STRING)
+    with pytest.raises(errors.InvalidArgument):
+        ort.OrtValue.ortvalue_from_shape_and_type([2], "no type")

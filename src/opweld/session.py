@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from copy import copy
 from threading import Thread
 from typing import Any, NamedTuple
 
@@ -47,10 +48,13 @@ class InferenceSession:
         provider_options: Any = None,
         **keywords: Any,
     ) -> None:
-        self._sess_options, self._last_feed = sess_options, None
-        own = sess_options if isinstance(sess_options, SessionOptions) else SessionOptions()
+        is_own = isinstance(sess_options, SessionOptions)
+        own = copy(sess_options) if is_own else SessionOptions()  # the caller may change them later
+        self._sess_options, self._last_feed = own if is_own else sess_options, None
         given = {key: value for key, value in keywords.items() if key in Options._fields}
-        given.setdefault("threads", getattr(sess_options, "intra_op_num_threads", 0) or None)
+        threads = getattr(sess_options, "intra_op_num_threads", 0) or 0
+        is_unset = isinstance(threads, int) and threads <= 0  # packages pass -1 for the default
+        given.setdefault("threads", None if is_unset else threads)
         with in_its_terms(InvalidGraph):
             request, loaded = request_for(with_options(path_or_bytes, own), {}, Options.of(**given))
             source = request.source
@@ -58,13 +62,14 @@ class InferenceSession:
             assert isinstance(source, OnnxSource)
             self._model, self.program = source.declaration, request.compile(loaded=loaded)
             if own.optimized_model_filepath:
-                write_copy(source, own.optimized_model_filepath)
+                write_copy(source, str(own.optimized_model_filepath))
         self._profiles = own.enable_profiling
         self._absent = {key: None for key, kind in self._model.inputs.items() if is_optional(kind)}
 
     def __getstate__(self) -> dict[str, Any]:
         """The options may be ONNX Runtime's own, which do not pickle."""
-        return vars(self) | {"_sess_options": None}
+        is_own = isinstance(self._sess_options, SessionOptions)
+        return vars(self) | {"_sess_options": self._sess_options if is_own else None}
 
     # ---- Running ----
 

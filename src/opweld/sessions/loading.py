@@ -9,7 +9,7 @@ from opweld.frontends.declaration import Bundle
 from opweld.frontends.onnx_source import MAIN, OnnxSource
 from opweld.sessions.options import SessionOptions
 from opweld.sessions.values import unwrapped
-from opweld.support.files import writing
+from opweld.support.files import checked_path, writing
 from opweld.support.imports import importing
 
 _FOLDER_ENTRY = "session.model_external_initializers_file_folder_path"
@@ -18,9 +18,9 @@ _FOLDER_ENTRY = "session.model_external_initializers_file_folder_path"
 def with_options(source: Any, options: SessionOptions) -> Any:
     """The model with the data files and the weights that the options give it."""
     files = {
-        name: bytes(memoryview(buffer).cast("B")[:length])
+        name: data
         for given in options.given_to("add_external_initializers_from_files_in_memory")
-        for name, buffer, length in zip(*given, strict=True)
+        for name, data, _ in zip(*given, strict=True)
     }
     weights = {name: unwrapped(value) for name, value in options.given_to("add_initializer")}
     for names, values in options.given_to("add_external_initializers"):
@@ -31,7 +31,8 @@ def with_options(source: Any, options: SessionOptions) -> Any:
         return source
     with importing():
         from opweld.frontends.onnx.files import bundled
-    path = Path(source) if isinstance(source, str | os.PathLike) else None
+    source = source.SerializeToString() if hasattr(source, "SerializeToString") else source
+    path = checked_path(source) if isinstance(source, str | os.PathLike) else None
     home = path or (Path(folder, "model.onnx") if folder else None)
     bundle: Bundle = bundled(path or source, home, files, weights)
     return bundle

@@ -7,7 +7,7 @@ either honoured or refused.
 from collections.abc import Iterator
 from contextlib import contextmanager
 from enum import IntEnum
-from typing import Any
+from typing import Any, Self
 
 from opweld.runtime.stopping import Stop, stoppable
 from opweld.sessions.errors import NotImplemented
@@ -42,6 +42,11 @@ class SessionOptions:
     def __init__(self) -> None:
         self.calls: list[tuple[str, tuple[Any, ...]]] = []
 
+    def __copy__(self) -> Self:
+        other = object.__new__(type(self))
+        vars(other).update(vars(self), calls=self.calls.copy())
+        return other
+
     def given_to(self, method: str) -> list[tuple[Any, ...]]:
         return [arguments for name, arguments in self.calls if name == method]
 
@@ -72,8 +77,12 @@ class SessionOptions:
     def add_external_initializers_from_files_in_memory(
         self, names: list[str], buffers: list[Any], lengths: list[int]
     ) -> None:
+        files = [
+            bytes(memoryview(buffer).cast("B")[:length])  # a view or a mapped file would not pickle
+            for buffer, length in zip(buffers, lengths, strict=True)
+        ]
         self.calls.append(
-            ("add_external_initializers_from_files_in_memory", (names, buffers, lengths))
+            ("add_external_initializers_from_files_in_memory", (names, files, lengths))
         )
 
     def has_providers(self) -> bool:

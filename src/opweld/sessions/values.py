@@ -5,14 +5,18 @@ from __future__ import annotations
 import ctypes
 import math
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
 from opweld.frontends.declaration import ELEMENT_CODES, type_name
 from opweld.ir.graph import TensorType
+from opweld.ir.text import string
 from opweld.sessions.errors import InvalidArgument
 from opweld.tensor.dtypes import Array, as_dtype
+
+_TEXT_CODE = 8  # ONNX's number for strings
 
 
 class OrtValue:
@@ -53,10 +57,14 @@ class OrtValue:
         return list(self.numpy().shape)
 
     def data_type(self) -> str:
-        return type_name(TensorType(as_dtype(self.numpy().dtype), ()))
+        return type_name(TensorType(string if self._is_text else as_dtype(self.numpy().dtype), ()))
 
     def element_type(self) -> int:
-        return ELEMENT_CODES[as_dtype(self.numpy().dtype).name]
+        return _TEXT_CODE if self._is_text else ELEMENT_CODES[as_dtype(self.numpy().dtype).name]
+
+    @property
+    def _is_text(self) -> bool:
+        return self.numpy().dtype.kind in "OSU"
 
     def data_ptr(self) -> int:
         return self.numpy().ctypes.data
@@ -173,8 +181,9 @@ def _check_device(device_type: str) -> None:
 def _numpy_type(element_type: Any) -> np.dtype[Any]:
     """From a NumPy type, or from ONNX's number for one."""
     if not isinstance(element_type, int):
-        dtype: np.dtype[Any] = np.dtype(element_type)
-        return dtype
+        with suppress(TypeError):
+            dtype: np.dtype[Any] = np.dtype(element_type)
+            return dtype
     for name, code in ELEMENT_CODES.items():
         if code == element_type:
             return as_dtype(name).numpy
