@@ -248,3 +248,14 @@ def test_a_value_may_hold_text():
     assert (value.data_type(), value.element_type()) == ("tensor(string)", onnx.TensorProto.STRING)
     with pytest.raises(errors.InvalidArgument):
         ort.OrtValue.ortvalue_from_shape_and_type([2], "no type")
+
+
+@pytest.mark.parametrize("target", ["app.py", "-m app"])
+def test_a_program_stays_main_after_its_last_line(tmp_path, target):
+    script = """
+        import atexit, os, pickle
+        class Job: pass
+        atexit.register(lambda: print(bool(pickle.dumps(Job())), os.path.isabs(__file__)))
+    """
+    done = command(tmp_path, script, *target.split())
+    assert done.stdout == "True True\n", done.stderr

@@ -4,6 +4,8 @@ import argparse
 import os
 import runpy
 import sys
+from pathlib import Path
+from types import ModuleType
 
 from opweld.errors import OpweldError
 from opweld.onnxruntime import install
@@ -36,10 +38,21 @@ def main() -> None:
         install(**options)
     except OpweldError as error:
         parser.error(str(error))
-    if module:
-        runpy.run_module(module[0], run_name="__main__", alter_sys=True)
-    else:
-        runpy.run_path(script[0], run_name="__main__")
+    _run_as_main(sys.argv[0], is_module=bool(module))
+
+
+def _run_as_main(name: str, is_module: bool) -> None:
+    """runpy's public functions restore `__main__` when the program's last line ends, but its
+    threads and exit handlers may still need it, as they do to pickle its classes."""
+    if not (is_module or name.endswith(".py")):  # perhaps a folder, an archive or bytecode
+        runpy.run_path(name, run_name="__main__")
+        return
+    sys.modules["__main__"] = program = ModuleType("__main__")
+    if is_module:
+        runpy._run_module_as_main(name)  # type: ignore[attr-defined]  # what `python -m` calls
+        return
+    program.__file__ = path = os.path.abspath(name)
+    exec(compile(Path(path).read_bytes(), path, "exec"), vars(program))
 
 
 if __name__ == "__main__":
