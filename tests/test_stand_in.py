@@ -259,3 +259,14 @@ def test_a_program_stays_main_after_its_last_line(tmp_path, target):
     """
     done = command(tmp_path, script, *target.split())
     assert done.stdout == "True True\n", done.stderr
+
+
+def test_its_block_quantiser_finds_its_native_helpers(tmp_path):
+    script = """
+        from onnxruntime.quantization.matmul_bnb4_quantizer import quantize_matmul_bnb4
+        from onnxruntime.capi._pybind_state import quantize_matmul_4bits
+        import onnxruntime
+        print(callable(quantize_matmul_4bits), onnxruntime.__name__)
+    """
+    done = command(tmp_path, script, "app.py")
+    assert done.stdout == "True opweld.onnxruntime\n", done.stderr
