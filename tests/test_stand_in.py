@@ -243,6 +243,21 @@ def test_a_session_keeps_the_options_that_it_was_made_with(tmp_path):
     assert each.end_profiling().startswith(str(tmp_path))
 
 
+def test_a_run_falls_back_on_the_same_file_from_another_folder(tmp_path, monkeypatch, caplog):
+    branches = """(bool c, double[n] x) => (double[n] y) { y = If (c) <
+        then_branch = t () => (double[n] a) { a = Sin (x) },
+        else_branch = e () => (double[n] b) { b = Neg (x) }> }"""
+    made = model(branches)
+    onnx.save(made, tmp_path / "m.onnx")
+    monkeypatch.chdir(tmp_path)
+    session = ort.InferenceSession("m.onnx", fallback=True)
+    assert session._real is None and "one branch" in caplog.text
+    monkeypatch.chdir(tmp_path.parent)
+    feed = {"c": np.array(True), "x": np.ones(2)}
+    assert_close(session.run(None, feed)[0], np.sin(feed["x"]))
+    assert_close(pickle.loads(pickle.dumps(session)).run(None, feed)[0], np.sin(feed["x"]))
+
+
 def test_a_value_may_hold_text():
     value = ort.OrtValue.ortvalue_from_numpy(np.array(["a"], object))
     assert (value.data_type(), value.element_type()) == ("tensor(string)", onnx.TensorProto.STRING)

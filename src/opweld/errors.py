@@ -12,6 +12,10 @@ class InvalidError(OpweldError, ValueError):
     """A model, graph, argument or input breaks a rule."""
 
 
+class NumberTypeError(InvalidError):
+    """An op of opweld's does not take a number type, though the ONNX op behind it may."""
+
+
 class UnreadableError(InvalidError):
     """A model's file is not what it should be."""
 

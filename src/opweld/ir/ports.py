@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from opweld.errors import InvalidError, require
+from opweld.errors import InvalidError, NumberTypeError, require
 from opweld.tensor.dtypes import DType, as_dtype
 
 
@@ -50,7 +50,7 @@ class Ports:
                 dtype = bound.get(port.variable, ("", default))[1]
             if dtype not in port.dtypes:
                 allowed = ", ".join(map(str, port.dtypes))
-                raise InvalidError(f"{port.name} is {dtype}; it must be one of {allowed}")
+                raise NumberTypeError(f"{port.name} is {dtype}; it must be one of {allowed}")
             other, expected = bound.setdefault(port.variable, (port.name, dtype))
             if dtype is not expected:
                 found = f"{port.name} is {dtype} but {other} is {expected}"

@@ -57,11 +57,16 @@ class RealSession:
     """Takes the stand-in's options and values, and raises its errors."""
 
     def __init__(self, source: Any, options: Any) -> None:
+        self._arguments = source, options if isinstance(options, SessionOptions) else None
         with _translating():
             self._options = _converted(options) if isinstance(options, SessionOptions) else options
             self.session = module().InferenceSession(
                 source, self._options, ["CPUExecutionProvider"]
             )
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """ONNX Runtime's own sessions do not pickle, so the model is loaded again."""
+        return RealSession, self._arguments
 
     def run(self, names: Sequence[str] | None, feed: Mapping[Any, Any], options: object) -> Any:
         theirs = module().RunOptions()

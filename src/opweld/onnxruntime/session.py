@@ -3,10 +3,11 @@
 import os
 import warnings
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from opweld import session
-from opweld.errors import OpweldError, UnsupportedError
+from opweld.errors import NumberTypeError, OpweldError, UnsupportedError
 from opweld.frontends.declaration import Metadata, StatedShape
 from opweld.ir.containers import ANY_RANK, Container
 from opweld.ir.graph import Key, TensorType
@@ -34,6 +35,8 @@ class StandInSession(session.InferenceSession):
         # Packages read these.
         self._model_path = os.fspath(path_or_bytes) if is_path else None
         self._model_bytes = None if is_path else path_or_bytes
+        # A run may fall back after the working folder has changed.
+        self._source = Path(path_or_bytes).absolute() if is_path else path_or_bytes
         self._providers, self._provider_options = [CPU], {CPU: dict[str, str]()}
         self._may_fall_back = keywords.pop("fallback", False)
         self._real: real.RealSession | None = None
@@ -75,7 +78,7 @@ class StandInSession(session.InferenceSession):
         if not self._real:
             try:
                 return super()._run(names, feed, run_options, out)
-            except UnsupportedError as refusal:
+            except (UnsupportedError, NumberTypeError) as refusal:
                 self._fall_back(refusal)
         assert self._real
         results: list[Any] = self._real.run(names, given_inputs(feed), run_options)
@@ -90,7 +93,7 @@ class StandInSession(session.InferenceSession):
         if not real.folder():
             raise type(refusal)(f"{refusal}; ONNX Runtime is not installed to fall back on")
         log.warning("ONNX Runtime runs this model, since opweld refuses it: %s", refusal)
-        self._real = real.RealSession(self._model_path or self._model_bytes, self._sess_options)
+        self._real = real.RealSession(self._source, self._sess_options)
 
     def _shape(self, key: Key, kind: TensorType) -> StatedShape:
         """As the file states it. A size that is known anyway is a number, and one that has no name

@@ -7,6 +7,7 @@ from opweld.errors import (
     InternalError,
     InvalidError,
     MissingFileError,
+    NumberTypeError,
     OpweldError,
     UnreadableError,
     UnsupportedError,
@@ -23,6 +24,10 @@ class Fail(SessionError):
 
 class InvalidArgument(SessionError, InvalidError):
     pass
+
+
+class InvalidNumberType(InvalidArgument, NumberTypeError):
+    """It comes with a run, but it is a refusal of the model, so the stand-in may fall back."""
 
 
 class InvalidGraph(SessionError, InvalidError):
@@ -67,6 +72,8 @@ def translated(error: OpweldError, invalid: type[SessionError]) -> SessionError:
         return error
     if isinstance(error, UnreadableError):
         return (NoSuchFile if isinstance(error, MissingFileError) else InvalidProtobuf)(str(error))
+    if isinstance(error, NumberTypeError) and invalid is InvalidArgument:
+        return InvalidNumberType(str(error))
     kinds: dict[type, type[SessionError]] = {
         InvalidError: invalid,
         UnsupportedError: NotImplemented,

@@ -17,7 +17,7 @@ from opweld.control.builder import BlockBuilder, ImportState
 from opweld.control.flow import fail
 from opweld.control.segments import Compute, cut
 from opweld.control.statements import Fail
-from opweld.errors import InvalidError, UnreadableError, UnsupportedError, blaming
+from opweld.errors import InvalidError, NumberTypeError, UnreadableError, UnsupportedError, blaming
 from opweld.frontends.bounds import check_size
 from opweld.frontends.declaration import Bundle, Declaration, Metadata
 from opweld.frontends.onnx.files import (
@@ -209,7 +209,8 @@ class Model:
 
 def _warn_of_refusals(block: Block) -> None:
     errors = (s.op.error for s in block.walk() if isinstance(s.op, Fail))
-    for text in {str(error): None for error in errors if type(error) is UnsupportedError}:
+    refusals = (error for error in errors if type(error) in (UnsupportedError, NumberTypeError))
+    for text in dict.fromkeys(map(str, refusals)):
         log.warning("a run that takes one branch of the model will fail: %s", text)
 
 
