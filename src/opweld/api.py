@@ -24,6 +24,8 @@ def compile(
     progress: Progress | None = None,
     seed: int | None = None,
     outputs: Collection[Any] | None = None,
+    state: Mapping[Any, Any] | None = None,
+    activations: Literal["int8"] | None = None,
 ) -> Program:
     """Generate machine code for a model, on this CPU.
 
@@ -33,9 +35,19 @@ def compile(
     compile. `weights` stores large matmul weights in fewer bits, which changes the results.
     `progress` is called with the number of kernels compiled, and the number in all. `seed` makes
     random ops repeatable: each run draws new numbers, and the series of runs is always the same.
-    `outputs` names any tensors of an ONNX model, and only what they need is compiled.
+    `outputs` names any tensors of an ONNX model, and only what they need is compiled. `state` maps
+    inputs to the outputs that feed them in the next run; see `Program.new_state`. With
+    `activations`, products with 8-bit or 4-bit weights run on integers, which changes the results.
     """
-    options = Options.of(fusions, threads=threads, weights=weights, seed=seed, outputs=outputs)
+    options = Options.of(
+        fusions,
+        threads=threads,
+        weights=weights,
+        activations=activations,
+        state=state,
+        seed=seed,
+        outputs=outputs,
+    )
     return program_for(source, {} if constants is None else constants, options, progress)
 
 

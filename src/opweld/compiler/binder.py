@@ -31,6 +31,8 @@ class Interface:
     input_layouts: dict[Key, Layout]
     output_layouts: dict[Key, Layout]
     sizes: SizeProgram  # gives whether an assumption is broken, and then the `port_sizes`
+    # Inputs that kernels read from the start of an output, which grows along that axis or none.
+    in_place: dict[Key, tuple[Key, int | None]]
 
 
 def port_sizes(layouts: Iterable[Layout]) -> list[Dim]:

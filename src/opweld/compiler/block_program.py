@@ -12,7 +12,7 @@ import numpy as np
 
 from opweld.compiler.array_spec import check_apart, check_output, check_output_names
 from opweld.compiler.compiled_program import CompiledProgram
-from opweld.compiler.program import Program
+from opweld.compiler.program import Program, no_state
 from opweld.control.blocks import Block, Environment, HostOp
 from opweld.control.statements import BindShapes
 from opweld.errors import require
@@ -25,6 +25,7 @@ from opweld.tensor.dtypes import Array
 
 if TYPE_CHECKING:
     from opweld.compiler.report.explanation import Explanation
+    from opweld.compiler.state import State
 
 
 class RandomStream:
@@ -83,15 +84,18 @@ class BlockProgram(Program):
         self,
         inputs: Mapping[Any, object],
         out: Mapping[Any, Array] | None = None,
+        state: State | None = None,
         random_stream: tuple[int, int] = (0, 0),
     ) -> dict[Any, Any]:
+        if state is not None:
+            raise no_state()
         arrays = self._signature.arrays(inputs)
         sizes = self._signature.symbols(map(shape_of, arrays))
         environment = Environment(sizes=sizes, random_stream=random_stream)
         results = self.block.run(environment, list(map(_read_only, arrays)))
         given = set[int]()
         found = {key: _owned(x, given) for key, x in zip(self.outputs, results, strict=True)}
-        return _copied_into(out, found) if out else found
+        return copied_into(out, found) if out else found
 
 
 Runnable: TypeAlias = CompiledProgram | BlockProgram
@@ -118,7 +122,7 @@ def _owned(result: Any, given: set[int]) -> Any:
     return result
 
 
-def _copied_into(out: Mapping[Key, Array], results: dict[Key, Any]) -> dict[Key, Any]:
+def copied_into(out: Mapping[Key, Array], results: dict[Key, Any]) -> dict[Key, Any]:
     check_output_names(out, results)
     for key, array in out.items():
         require(isinstance(results[key], np.ndarray), f"out cannot take {key!r}: it is no tensor")

@@ -18,7 +18,7 @@ from opweld.compiler.array_spec import (
     check_output_names,
 )
 from opweld.compiler.binder import Binder, Interface, NumpyBinding
-from opweld.compiler.program import Program
+from opweld.compiler.program import Program, no_state
 from opweld.errors import InternalError
 from opweld.ir.graph import Key
 from opweld.ir.signature import ShapeError
@@ -33,6 +33,7 @@ from opweld.tensor.dtypes import Array
 
 if TYPE_CHECKING:
     from opweld.compiler.report.explanation import Explanation
+    from opweld.compiler.state import State
     from opweld.jit.target import Target
     from opweld.kernels.weight_layouts import WeightLayouts
 
@@ -88,8 +89,13 @@ class CompiledProgram(Program):
         self.executor, self.weights = Executor(executable, self.executor.threads), twin.weights
 
     def run(
-        self, inputs: Mapping[Any, object], out: Mapping[Any, Array] | None = None
+        self,
+        inputs: Mapping[Any, object],
+        out: Mapping[Any, Array] | None = None,
+        state: State | None = None,
     ) -> dict[Any, Array]:
+        if state is not None:
+            raise no_state()
         arrays = self.interface.signature.arrays(inputs)
         shapes = tuple([array.shape for array in arrays])
         binding = self._bindings.get(shapes) or self._bind(shapes)
@@ -112,14 +118,25 @@ class CompiledProgram(Program):
         """Run on any library's arrays, given in the order of the inputs, and allocate results."""
         arrays = binding.adopt(self.inputs, arrays)
         results = {key: spec.allocate() for key, spec in binding.outputs.items()}
+        if self.interface.in_place:
+            self._begin_results(arrays, results)
         addresses = [*map(binding.address_of, arrays), *map(binding.address_of, results.values())]
         self.executor.run(addresses, binding.sizes, parallel)
         return results
 
+    def _begin_results(self, arrays: Sequence[Any], results: Mapping[Key, Any]) -> None:
+        """Only a state's memory has the input at the start of its output already."""
+        given = dict(zip(self.inputs, arrays, strict=True))
+        for key, (result, _) in self.interface.in_place.items():
+            results[result][(*map(slice, given[key].shape), ...)] = given[key]
+
+    def binding(self, shapes: Shapes) -> NumpyBinding:
+        return self._bindings.get(shapes) or self._bind(shapes)
+
     def accepts(self, shapes: Shapes) -> bool:
         """Whether inputs of these shapes meet every assumption."""
         try:
-            return bool(self._bindings.get(shapes) or self._bind(shapes))
+            return bool(self.binding(shapes))
         except ShapeError:
             return False
 
@@ -151,6 +168,8 @@ class CompiledProgram(Program):
                 key: results[key] if key in results else spec.allocate()
                 for key, spec in binding.outputs.items()
             }
+        if self.interface.in_place:
+            self._begin_results(arrays, results)
         self.executor.run([*addresses, *map(address_of, results.values())], binding.sizes)
         for key in copied:
             out[key][...] = results[key]

@@ -93,7 +93,7 @@ class ProgramFactory:
         with importing():
             from opweld.compiler.pipeline import compile_block, compile_graph
             from opweld.partition.registry import built_in
-        options = self._options
+        options, is_block = self._options, isinstance(code, Block)
         for program in list(self._programs):
             for segment in program.segments:
                 self._pool.add(segment.weights, segment.notes.value.weight_layouts)
@@ -103,7 +103,7 @@ class ProgramFactory:
             target=self._target,
             progress=self._progress,
             fusions=built_in(options.without) if options.fusions is None else options.fusions,
-            weights=options.weights,
+            options=options._replace(state=(), last_rows=()) if is_block else options,
             pool=self._pool,
         )
         try:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Collection, Hashable, Iterable
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping
 from numbers import Integral
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -24,6 +24,9 @@ class Options(NamedTuple):
 
     threads: int | None = None  # if the caller left it open, so does a pickle
     weights: str | None = None
+    activations: str | None = None
+    state: tuple[tuple[Any, Any], ...] = ()  # inputs, each with the output that it is fed from
+    last_rows: tuple[Any, ...] = ()  # outputs of which only the last position is wanted
     seed: int | None = None
     outputs: tuple[Any, ...] | None = None
     without: tuple[str, ...] = ()  # built-in fusions and rewrites
@@ -43,6 +46,9 @@ class Options(NamedTuple):
             options.weights in (None, *COMPRESSIONS),
             f"weights is {options.weights!r}; it must be one of {', '.join(COMPRESSIONS)}",
         )
+        valid = options.activations in (None, "int8")
+        require(valid, f"activations is {options.activations!r}; it must be int8 or None")
+        options = options._replace(state=_pairs(given.get("state")))
         if (outputs := options.outputs) is not None:
             valid = (
                 isinstance(outputs, Collection)
@@ -51,7 +57,8 @@ class Options(NamedTuple):
                 and all(isinstance(name, Hashable) for name in outputs)
             )
             require(valid, f"outputs is {outputs!r}; it must be a list of one or more names")
-            options = options._replace(outputs=tuple(dict.fromkeys(outputs)))
+            kept = dict(options.state).values()
+            options = options._replace(outputs=tuple(dict.fromkeys([*outputs, *kept])))
         if fusions is None and "opweld.partition.registry" not in sys.modules:
             return options  # nothing can have been registered, and a stored program needs no more
         with importing():
@@ -64,3 +71,13 @@ class Options(NamedTuple):
     def of_code(self) -> Options:
         """Those that a compiled program cannot be run without."""
         return self._replace(threads=None, seed=None)
+
+
+def _pairs(state: object) -> tuple[tuple[Any, Any], ...]:
+    if state is None:
+        return ()
+    fix = "it must be a dict from input names to output names"
+    valid = isinstance(state, Mapping) and all(isinstance(x, Hashable) for x in state.values())
+    require(valid, f"state is a {type(state).__name__}; {fix}")
+    assert isinstance(state, Mapping)
+    return tuple(state.items())

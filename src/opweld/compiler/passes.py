@@ -13,18 +13,21 @@ from opweld.ir.graph import IRGraph
 from opweld.match.rewrite import find_matches, replace_matches
 from opweld.partition.definition import DisabledRewrite, Fusion
 from opweld.passes.catalogue import PASSES
-from opweld.passes.compress_weights import compress_weights
+from opweld.passes.compress_weights import compress_weights, quantize_activations
 from opweld.passes.duplicate_dequantize import duplicate_dequantize
 
 
 def run_passes(
-    graph: IRGraph, fusions: Sequence[Fusion], weights: str | None
+    graph: IRGraph, fusions: Sequence[Fusion], weights: str | None, activations: str | None = None
 ) -> tuple[IRGraph, list[AppliedRewrite]]:
     """The rewritten graph, and the rewrites that changed it, in order."""
     passes: list[tuple[str, Callable[[IRGraph], IRGraph]]] = [(p.__name__, p) for p in PASSES]
     if weights is not None:
-        passes.append(("compress_weights", partial(compress_weights, weights=weights)))
+        compress = partial(compress_weights, weights=weights, on_integers=bool(activations))
+        passes.append(("compress_weights", compress))
         passes.append(("duplicate_dequantize", duplicate_dequantize))  # for tied weights
+    if activations is not None:
+        passes.append(("quantize_activations", quantize_activations))
     disabled = {fusion.name for fusion in fusions if isinstance(fusion, DisabledRewrite)}
 
     graph, applied = _run_user_rules(graph, fusions)

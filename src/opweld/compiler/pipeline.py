@@ -12,7 +12,7 @@ from opweld.compiler.block_program import BlockProgram, RunProgram
 from opweld.compiler.compile_kernels import KernelCompiler
 from opweld.compiler.compiled_program import CompiledProgram, Notes
 from opweld.compiler.constants import precompute, split_constant
-from opweld.compiler.options import Progress
+from opweld.compiler.options import Options, Progress
 from opweld.compiler.passes import run_passes
 from opweld.compiler.report.explain import explain
 from opweld.compiler.weight_pool import WeightPool
@@ -22,8 +22,10 @@ from opweld.errors import require
 from opweld.ir.graph import IRGraph, Key, Value
 from opweld.ir.signature import Signature, as_array, check_names
 from opweld.jit.target import Target, host
+from opweld.lowering.in_place import InPlace, find_in_place
 from opweld.lowering.lower import Lowered, lower
 from opweld.partition.registry import Fusion, chosen
+from opweld.passes.hoist_slices import with_last_rows
 from opweld.runtime.executor import Executor
 from opweld.runtime.limits import thread_count
 from opweld.runtime.link import Linker
@@ -42,14 +44,16 @@ def compile_graph(
     target: Target | None = None,
     progress: Progress | None = None,
     fusions: Iterable[Fusion] | None = None,
-    weights: str | None = None,
+    options: Options = Options(),  # noqa: B008 - it is a tuple
     pool: WeightPool | None = None,
 ) -> CompiledProgram:
+    """Of `options`, this reads those that change the graph or where its tensors lie."""
     target, threads = target or host(), thread_count(threads)
     start, fusions = time.perf_counter(), chosen(fusions)
     graph = bind_constants(graph, constants or {})
+    graph = with_last_rows(graph, options.last_rows) if options.last_rows else graph
     with collecting_seldom(), guessing(size for value in graph.readers for size in value.shape):
-        program = _compile(graph, threads, target, progress, fusions, weights, pool or WeightPool())
+        program = _compile(graph, threads, target, progress, fusions, options, pool or WeightPool())
     log.info("compiled %s, in %.2f s", program.explanation.heading, time.perf_counter() - start)
     return program
 
@@ -60,15 +64,16 @@ def _compile(
     target: Target,
     progress: Progress | None,
     fusions: list[Fusion],
-    weights: str | None,
+    options: Options,
     pool: WeightPool,
 ) -> CompiledProgram:
-    graph, rewrites = run_passes(graph, fusions, weights)
+    graph, rewrites = run_passes(graph, fusions, options.weights, options.activations)
+    in_place = find_in_place(graph, dict(options.state))
     here = target if target.runs_here else target.hosted()  # where the weights are packed
     with KernelCompiler(target, threads, progress) as compiler:
         with pool.planning() as layouts:
             planned = compiler.begin if here is target else None
-            lowered = lower(graph, target, threads, fusions, layouts, planned)
+            lowered = lower(graph, target, threads, fusions, layouts, planned, in_place)
         if log.isEnabledFor(logging.DEBUG):
             for kernel in lowered.kernels:
                 log.debug("kernel: %s", kernel.describe())
@@ -81,10 +86,12 @@ def _compile(
     externals = [view.buffer for view in (*lowered.inputs.values(), *lowered.outputs.values())]
     executable = linker.link(always, externals, precompute(once, always, packer, pool))
     notes = Notes(explain(lowered, once, target, threads, rewrites), target, layouts)
-    return CompiledProgram(_interface(lowered, target), Executor(executable), Deferred(notes))
+    return CompiledProgram(
+        _interface(lowered, in_place, target), Executor(executable), Deferred(notes)
+    )
 
 
-def _interface(lowered: Lowered, target: Target) -> Interface:
+def _interface(lowered: Lowered, in_place: Mapping[Key, InPlace], target: Target) -> Interface:
     inputs, outputs = (
         {key: view.layout for key, view in side.items()}
         for side in (lowered.inputs, lowered.outputs)
@@ -103,6 +110,7 @@ def _interface(lowered: Lowered, target: Target) -> Interface:
         input_layouts=inputs,
         output_layouts=outputs,
         sizes=code.program([code.combine(Opcode.MAX, [code.of(0), *broken]), *sizes], target),
+        in_place={key: (pair.result, pair.axis) for key, pair in in_place.items()},
     )
 
 

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Protocol
 
-from opweld.errors import UnsupportedError
+from opweld.errors import InvalidError, UnsupportedError
 from opweld.ir.graph import Key, TensorType
 from opweld.support.imports import importing
 from opweld.tensor.dtypes import Array
@@ -14,7 +14,12 @@ from opweld.tensor.dtypes import Array
 if TYPE_CHECKING:
     from opweld.compiler.report.explanation import Explanation
     from opweld.compiler.report.profile import Profile
+    from opweld.compiler.state import State
     from opweld.runtime.executable import Step
+
+
+def no_state() -> InvalidError:
+    return InvalidError("this program keeps no state; compile it with state={input: output}")
 
 
 class Origin(Protocol):
@@ -47,22 +52,37 @@ class Program:
     def freeze(self) -> None:
         """Forbid compiling from now on. A run that needs a further program is then an error."""
 
+    def new_state(self, initial: Mapping[Any, object] | None = None) -> State:
+        """The memory of one conversation or stream, for a program compiled with `state=`.
+
+        Tensors begin as in `initial`, or else as zeros, with no positions where they grow.
+        """
+        raise no_state()
+
     def run(
-        self, inputs: Mapping[Any, object], out: Mapping[Any, Array] | None = None
+        self,
+        inputs: Mapping[Any, object],
+        out: Mapping[Any, Array] | None = None,
+        state: State | None = None,
     ) -> dict[Any, Array]:
-        """Compute the outputs, into the arrays of `out` where it has them.
+        """Compute the outputs, into the arrays of `out` where it has them, and advance `state`.
 
         Results belong to the caller: a later run never overwrites them.
         """
         raise NotImplementedError
 
-    def profile(self, inputs: Mapping[Any, object], seconds: float = 1.0) -> Profile:
+    def profile(
+        self, inputs: Mapping[Any, object], seconds: float = 1.0, state: State | None = None
+    ) -> Profile:
         """Run for about that long, and say where the time went. Print the result."""
+        return self._profile(lambda: self.run(inputs, state=state), seconds)
+
+    def _profile(self, run: Callable[[], object], seconds: float) -> Profile:
         with importing():
             from opweld.compiler.report.profile import profile  # only now: it plans kernels
-        self.run(inputs)  # so that the explanation is of the program that these inputs get
+        run()  # so that the explanation is of the program that these inputs get
         titles = [entry.title for entry in self.explanation.entries for _ in entry.kernels]
-        return profile(lambda: self.run(inputs), self.steps, titles, seconds)
+        return profile(run, self.steps, titles, seconds)
 
     def explain(self) -> str:
         """Each partition with its pattern, kernels and layouts, and each refusal with why."""

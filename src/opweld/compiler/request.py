@@ -18,6 +18,7 @@ from opweld.compiler.program import Program
 from opweld.compiler.saving import save
 from opweld.compiler.specialization import Specialization, Template, frozen_constants, is_dynamic
 from opweld.compiler.specialize import Specializing, Variant
+from opweld.compiler.stateful import Stateful, check_state
 from opweld.errors import UnsupportedError, require
 from opweld.ir.graph import Key
 from opweld.support.locks import new_lock
@@ -43,7 +44,10 @@ class CompileRequest(NamedTuple):
     def of(
         cls, source: Template, constants: Mapping[Key, object], options: Options
     ) -> CompileRequest:
-        return cls(source, frozen_constants(source, constants), options, os.urandom(16))
+        bound = frozen_constants(source, constants)
+        if options.state:
+            check_state(source, bound, dict(options.state))
+        return cls(source, bound, options, os.urandom(16))
 
     def compile(
         self,
@@ -66,6 +70,8 @@ class CompileRequest(NamedTuple):
             program = first
         else:
             program = Specializing(source, constants, variants, factory.program, options.seed)
+        if options.state:
+            program = Stateful(program, dict(options.state))
         program.origin, _programs[token] = self, program
         return program
 
@@ -73,6 +79,7 @@ class CompileRequest(NamedTuple):
         return _load, (_SameVersion(), self)
 
     def save(self, program: Program, path: str | os.PathLike[str], isa: str | None) -> None:
+        program = program.inner if isinstance(program, Stateful) else program
         alone: list[Variant] = (
             [(Specialization(), program)] if isinstance(program, CompiledProgram) else []
         )

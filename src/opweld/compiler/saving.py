@@ -97,7 +97,7 @@ def read_saved(path: str | os.PathLike[str], threads: int | None) -> SavedProgra
         key: np.frombuffer(archive.section(f"constant/{at}"), as_dtype(dtype).numpy).reshape(shape)
         for at, (key, dtype, shape) in enumerate(header["constants"])
     }
-    stated: Any = {k: tuple(v) if isinstance(v, list) else v for k, v in header["options"].items()}
+    stated: Any = {name: _with_tuples(value) for name, value in header["options"].items()}
     declaration = variants = None
     if reason := _why_not_runnable(header):
         log.warning("%s is compiled again, since %s", os.fspath(path), reason)
@@ -118,3 +118,7 @@ def _why_not_runnable(header: Mapping[str, Any]) -> str | None:
         if not target.runs_here:
             return f"its code is for another CPU: {target.isa} ({target.cpu})"
     return None
+
+
+def _with_tuples(value: object) -> object:
+    return tuple(map(_with_tuples, value)) if isinstance(value, list) else value

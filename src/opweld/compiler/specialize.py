@@ -12,7 +12,7 @@ from copy import copy
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from opweld.compiler.block_program import BlockProgram, RandomStream, Runnable
-from opweld.compiler.program import Program
+from opweld.compiler.program import Program, no_state
 from opweld.compiler.program_cache import ProgramCache
 from opweld.compiler.specialization import (
     Specialization,
@@ -35,6 +35,7 @@ from opweld.tensor.shapes import show
 
 if TYPE_CHECKING:
     from opweld.compiler.report.explanation import Explanation
+    from opweld.compiler.state import State
 
 Variant: TypeAlias = tuple[Specialization, Runnable | Underspecified]
 
@@ -102,8 +103,13 @@ class Specializing(Program):
         self._is_frozen = True
 
     def run(
-        self, inputs: Mapping[Any, object], out: Mapping[Any, Array] | None = None
+        self,
+        inputs: Mapping[Any, object],
+        out: Mapping[Any, Array] | None = None,
+        state: State | None = None,
     ) -> dict[Any, Array]:
+        if state is not None:
+            raise no_state()
         if self._optional and isinstance(inputs, Mapping) and self._optional & inputs.keys():
             inputs = {
                 k: x for k, x in inputs.items() if k in self._defaults or k not in self._optional
@@ -191,5 +197,5 @@ def _run(
     stream: tuple[int, int] | None,
 ) -> dict[Any, Array]:
     if stream and isinstance(program, BlockProgram):
-        return program.run(inputs, out, stream)
+        return program.run(inputs, out, random_stream=stream)
     return program.run(inputs, out)

@@ -14,7 +14,7 @@ import numpy as np
 from opweld.control.blocks import Block
 from opweld.control.builder import BlockBuilder
 from opweld.control.sizes import one_size
-from opweld.control.statements import Branch, Fail, Iterate
+from opweld.control.statements import Branch, Iterate, Raise
 from opweld.errors import InvalidError, OpweldError, UnsupportedError, require
 from opweld.ir.containers import Container, common_type
 from opweld.ir.graph import TensorType, Value
@@ -67,7 +67,7 @@ def branch(builder: BlockBuilder, condition: Value, if_true: Body, if_false: Bod
 
 def fail(builder: BlockBuilder, error: OpweldError, types: Sequence[TensorType]) -> list[Value]:
     """Leave the error to a run that gets this far. A copy lacks the frames, which hold weights."""
-    return builder.emit(Fail(error=copy(error)), [], types)
+    return builder.emit(Raise(error=copy(error)), [], types)
 
 
 def _side(outer: BlockBuilder, body: Body) -> tuple[_Imported, OpweldError | None]:

@@ -16,7 +16,7 @@ from typing import Any
 
 from opweld.analysis.constants import is_constant
 from opweld.control.blocks import Block, Environment, HostOp, Statement
-from opweld.control.statements import Fail
+from opweld.control.statements import Raise
 from opweld.ir.graph import IRGraph, Key, Value
 from opweld.ir.interpreter import run_reference
 from opweld.ir.op import View
@@ -106,7 +106,7 @@ class _Cutter:
         for user in _users(block):
             draft = self._before[user]
             unchecked += user.assumptions
-            relies = isinstance(user, Block) or bool(user.op.blocks) or isinstance(user.op, Fail)
+            relies = isinstance(user, Block) or bool(user.op.blocks) or isinstance(user.op, Raise)
             if draft.outputs or (unchecked and relies):
                 statements.append(self._segment(draft, unchecked))
                 unchecked = []

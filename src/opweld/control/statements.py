@@ -78,7 +78,7 @@ class DrawKey(HostOp):
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class Fail(HostOp):
+class Raise(HostOp):
     """Stands for code that could not be imported, which matters only if a run reaches it."""
 
     error: OpweldError

@@ -6,10 +6,11 @@ from opweld.kernels.conv.backward_weights import plan_backward_weights
 from opweld.kernels.conv.forward import plan_convolution
 from opweld.kernels.conv.transposed import plan_transposed
 from opweld.kernels.fft.plan import plan_fft
-from opweld.kernels.gemm.matmul import plan_matmul
+from opweld.kernels.gemm.matmul import plan_in_panels, plan_matmul
 from opweld.kernels.generic import plan_generic
 from opweld.kernels.region import Region
 from opweld.kernels.sequential.binary_search import plan_binary_search
+from opweld.kernels.sequential.cache import plan_cache_write
 from opweld.kernels.sequential.coupling import plan_coupling
 from opweld.kernels.sequential.cumulative import plan_cumulative
 from opweld.kernels.sequential.determinant import plan_determinant
@@ -35,6 +36,8 @@ PLANNERS = (
     plan_transposed,
     plan_backward_weights,
     plan_matmul,
+    plan_in_panels,
+    plan_cache_write,
     plan_scatter,
     plan_cumulative,
     plan_rnn,

@@ -18,6 +18,7 @@ from opweld.kernels.dispatch import plan_region
 from opweld.kernels.region import Region
 from opweld.kernels.weight_layouts import WeightLayouts
 from opweld.lowering.fault_messages import fault_messages
+from opweld.lowering.in_place import InPlace
 from opweld.lowering.layout_propagation import propagate_layouts
 from opweld.partition.driver import OpGroup, partition
 from opweld.partition.registry import Fusion, chosen
@@ -60,17 +61,24 @@ def lower(
     fusions: Iterable[Fusion] | None = None,
     weight_layouts: WeightLayouts | None = None,
     planned: Callable[[Sequence[Kernel]], None] | None = None,
+    in_place: Mapping[Key, InPlace] | None = None,
 ) -> Lowered:
-    """`planned` is given each stage's kernels as soon as they are final."""
+    """`planned` is given each stage's kernels as soon as they are final. The inputs of `in_place`
+    are read from the start of their outputs' memory."""
 
     def external(key: Key, value: Value) -> TensorView:
         return TensorView.external(graph.layouts.get(key) or Layout(value.shape, value.dtype))
 
     inputs = {key: external(key, value) for key, value in graph.inputs.items()}
     outputs = {key: external(key, value) for key, value in graph.outputs.items()}
+    starts = {}
+    for key, pair in (in_place or {}).items():
+        inputs[key] = TensorView.external(pair.layout(graph.inputs[key]))
+        outputs[pair.result] = TensorView.external(pair.layout(graph.outputs[pair.result]))
+        starts[key] = outputs[pair.result].viewed(inputs[key].layout)
     hints = propagate_layouts(graph, {graph.outputs[key]: view for key, view in outputs.items()})
     context = PlanContext(target, threads, hints, weight_layouts)
-    context.views.update((graph.inputs[key], view) for key, view in inputs.items())
+    context.views.update((graph.inputs[key], view) for key, view in (inputs | starts).items())
     fusions = [f for f in chosen(fusions) if f.patterns and not (f.grouping or f.replacement)]
     stages = []
     for part in partition(graph, fusions):

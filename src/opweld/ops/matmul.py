@@ -8,7 +8,7 @@ from opweld.ir.graph import TensorType
 from opweld.ir.op import Op
 from opweld.ir.ports import Ports
 from opweld.tensor.dims import Shape
-from opweld.tensor.dtypes import FLOATS, Array, DType, f32, f64, s32, s64, u32, u64
+from opweld.tensor.dtypes import FLOATS, Array, DType, f32, f64, s8, s32, s64, u8, u32, u64
 from opweld.tensor.shapes import broadcast, may_equal, may_stretch, show
 
 T = TypeVar("T")
@@ -60,6 +60,26 @@ class MatMul(Op):
         b = weights.mT if self.transpose_b and weights.ndim > 1 else weights
         result: Array = a @ b + bias
         return result.reshape(()) if src.ndim == weights.ndim == 1 else result
+
+
+class CoarseMatMul(MatMul):
+    """A MatMul that may round `src` to int8, in groups of at most 32 along the sum.
+
+    It does so where `weights` is one matrix that is dequantised from 8 or 4 bits.
+    """
+
+
+class InPanels(Op):
+    """A matrix of 8-bit codes as it is, but read from where a CoarseMatMul has packed it."""
+
+    ports = Ports("src: T -> dst: T", T=(s8, u8))
+
+    def output_shape(self, src: TensorType) -> Shape:
+        require(src.rank == 2, f"src is {show(src.shape)}; it must be a matrix")
+        return src.shape
+
+    def reference(self, src: Array) -> Array:
+        return src
 
 
 def _swapped(axes: Sequence[T], swap: bool) -> tuple[T, ...]:

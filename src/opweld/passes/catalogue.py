@@ -11,6 +11,7 @@ from opweld.passes.fold_constants import fold_constants
 from opweld.passes.fold_nan_guards import fold_nan_guards
 from opweld.passes.fold_pads import fold_pads
 from opweld.passes.hoist_pointwise import hoist_pointwise
+from opweld.passes.hoist_slices import hoist_slices
 from opweld.passes.recompose_ops import recompose_ops
 from opweld.passes.simplify_views import simplify_views
 from opweld.passes.sink_broadcasts import sink_broadcasts
@@ -21,6 +22,7 @@ PASSES = (
     simplify_views,
     cse,  # before any pattern is matched, since patterns compare values by identity
     sink_broadcasts,
+    hoist_slices,
     recompose_ops,
     canonicalize_rope,
     fold_nan_guards,

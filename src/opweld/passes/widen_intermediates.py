@@ -11,6 +11,7 @@ from opweld.ir.graph import IRGraph, Node, TensorType, Value
 from opweld.ir.interpreter import evaluate_node
 from opweld.ir.op import View
 from opweld.ops.binary import Select
+from opweld.ops.cache import WriteCache
 from opweld.ops.cast import BitCast, Cast, TypeCast
 from opweld.ops.indexing import Gather, GatherElements, GatherND
 from opweld.ops.matmul import MatMul
@@ -83,7 +84,8 @@ def _widened(node: Node, inputs: list[Value], graph: IRGraph) -> Sequence[Value]
 def _only_moves(node: Node) -> bool:
     if isinstance(node.op, Scatter):
         return node.op.reduction == "none"
-    return isinstance(node.op, View | Concat | Pad | Select | Gather | GatherElements | GatherND)
+    gathers = Gather | GatherElements | GatherND
+    return isinstance(node.op, View | Concat | Pad | Select | WriteCache | gathers)
 
 
 def _reads_narrow_operands(node: Node, inputs: list[Value]) -> bool:

@@ -16,7 +16,7 @@ from opweld.control.blocks import Block, HostOp
 from opweld.control.builder import BlockBuilder, ImportState
 from opweld.control.flow import fail
 from opweld.control.segments import Compute, cut
-from opweld.control.statements import Fail
+from opweld.control.statements import Raise
 from opweld.errors import InvalidError, NumberTypeError, UnreadableError, UnsupportedError, blaming
 from opweld.frontends.bounds import check_size
 from opweld.frontends.declaration import Bundle, Declaration, Metadata
@@ -208,7 +208,7 @@ class Model:
 
 
 def _warn_of_refusals(block: Block) -> None:
-    errors = (s.op.error for s in block.walk() if isinstance(s.op, Fail))
+    errors = (s.op.error for s in block.walk() if isinstance(s.op, Raise))
     refusals = (error for error in errors if type(error) in (UnsupportedError, NumberTypeError))
     for text in dict.fromkeys(map(str, refusals)):
         log.warning("a run that takes one branch of the model will fail: %s", text)

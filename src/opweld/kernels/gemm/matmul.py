@@ -1,15 +1,18 @@
 """Plan a MatMul, with its prologue, its bias and its post-ops, as one contraction."""
 
+from dataclasses import replace
+
 from opweld.formula.expr import Expr
 from opweld.formula.field import At
 from opweld.kernels.codegen.plan import Store
 from opweld.kernels.context import PlanContext
 from opweld.kernels.epilogue import compose_post_ops, in_registers, output_stores
+from opweld.kernels.gemm.formats.grouped_int8 import in_panels
 from opweld.kernels.gemm.plan import choose_format, plan_contraction
 from opweld.kernels.gemm.prologue import AnchorRegion
 from opweld.kernels.gemm.spec import ContractionSpec
 from opweld.kernels.region import Region
-from opweld.ops.matmul import MatMul
+from opweld.ops.matmul import CoarseMatMul, InPanels, MatMul
 from opweld.runtime.kernel import Kernel
 from opweld.tensor.dims import Index, Shape
 from opweld.tensor.shapes import broadcast
@@ -32,8 +35,16 @@ def plan_matmul(region: Region, context: PlanContext) -> list[Kernel] | None:
         return output_stores(region.outputs, fields, at, order, context)
 
     a, b = parts.operand(src), parts.operand(weights)
+    a = replace(a, may_be_quantized=isinstance(op, CoarseMatMul))
     format = choose_format(spec, a, b, context.target)
     return [plan_contraction(spec, a, b, format, epilogue, context)]
+
+
+def plan_in_panels(region: Region, context: PlanContext) -> list[Kernel] | None:
+    if not isinstance((node := region.nodes[0]).op, InPanels) or len(region.nodes) > 1:
+        return None
+    context.views[node.outputs[0]] = in_panels(context.strided(node.inputs[0]), context)
+    return []
 
 
 def _spec(op: MatMul, src: Shape, weights: Shape) -> tuple[ContractionSpec, tuple[Index, ...]]:

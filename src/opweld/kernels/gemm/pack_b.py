@@ -15,11 +15,13 @@ from opweld.formula.field import stored
 from opweld.kernels.codegen.plan import Store
 from opweld.kernels.context import PlanContext
 from opweld.kernels.gemm.blocking import Packing
-from opweld.kernels.loopnest.kernel import plan_loop_nest
-from opweld.tensor.dims import Dim, Index, Shape, ceil_div, product
-from opweld.tensor.dtypes import DType
+from opweld.kernels.loopnest.kernel import plan_fields, plan_loop_nest
+from opweld.tensor.dims import Argument, Dim, Index, Shape, ceil_div, product
+from opweld.tensor.dtypes import DType, u8, u16
 from opweld.tensor.layout import Factor, Layout
 from opweld.tensor.memory import TensorView
+
+NIBBLES = 8  # consecutive elements of K in the 32 bits that each column has of 4-bit codes
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,6 +46,20 @@ def pack_panels(
     return context.reordered(b, Layout.dense(b.shape, b.dtype, order, blocks))
 
 
+def pack_nibbles(
+    b: TensorView, batch_axes: int, packing: Packing, context: PlanContext
+) -> tuple[TensorView, TensorView]:
+    """4-bit codes, of which each column has `NIBBLES` consecutive ones in a 32-bit word. They are
+    first laid out as bytes, which is the second result, and then joined two to a byte."""
+    as_bytes = b.viewed(Layout(b.shape, u8, strides=b.layout.strides, offset=b.layout.offset))
+    panels = pack_panels(as_bytes, batch_axes, NIBBLES, packing, context)
+    count = Argument(product(panels.layout.padded_shape) // 2)
+    pairs = stored(panels.viewed(Layout([count], u16)))
+    joined = TensorView.temporary(Layout([count.value], u8)).viewed(Layout([count], u8))
+    context.define([plan_fields([(joined, pairs & 15 | pairs >> 4 & 0xF0)], context.target)])
+    return joined, panels
+
+
 def batch_start(panels: TensorView, batch: Sequence[Index]) -> Dim:
     """The position of the first panel of one batch."""
     return panels.layout.locate((*batch, *[0] * (panels.layout.rank - len(batch))))
@@ -60,7 +76,9 @@ def _in_streams(shape: Shape, dtype: DType, packing: Packing, depth: int) -> Lay
     return Layout.of_factors(shape, dtype, axes)
 
 
-def tabulate(value: Expr, indices: Sequence[Index], context: PlanContext) -> Expr:
+def tabulate(
+    value: Expr, indices: Sequence[Index], context: PlanContext, dtype: DType | None = None
+) -> Expr:
     """The value read from a table over those of `indices` that it varies with, in that order.
 
     Scales and compensation terms are packed this way.
@@ -68,6 +86,7 @@ def tabulate(value: Expr, indices: Sequence[Index], context: PlanContext) -> Exp
     if isinstance(value, Constant):
         return value
     own = tuple(index for index in indices if index in value.indices)
-    cell = stored(TensorView.temporary(Layout([index.extent for index in own], value.dtype)))[own]
+    layout = Layout([index.extent for index in own], dtype or value.dtype)
+    cell = stored(TensorView.temporary(layout))[own]
     context.define([plan_loop_nest(own, [Store.at(cell, value)], context.target)])
     return cell

@@ -10,6 +10,7 @@ from opweld.kernels.context import PlanContext
 from opweld.kernels.epilogue import Epilogue
 from opweld.kernels.gemm.blocking import Blocking, GemmShape, WeightTraits, plan_blocking
 from opweld.kernels.gemm.formats.floats import Bf16Format, FloatFormat
+from opweld.kernels.gemm.formats.grouped_int8 import GroupedInt4Format, GroupedInt8Format
 from opweld.kernels.gemm.formats.int8 import Int8Format
 from opweld.kernels.gemm.formats.int8_saturating import SaturatingInt8Format
 from opweld.kernels.gemm.formats.weight_only import WeightOnlyFormat
@@ -28,6 +29,8 @@ from opweld.tensor.memory import TensorView
 FORMATS: tuple[type[WeightFormat], ...] = (
     SaturatingInt8Format,
     Int8Format,
+    GroupedInt8Format,
+    GroupedInt4Format,
     WeightOnlyFormat,
     Bf16Format,
     FloatFormat,

@@ -35,6 +35,7 @@ class GemmOperand:
     quantized: QuantizedTensor | None  # if the prologue dequantises it from 8 or 4 bits
     floats: Callable[[], TensorView]  # plans the prologue, and gives the operand in memory
     float_dtype: DType  # of what `floats` gives, which may be narrower than the value
+    may_be_quantized: bool = False  # on the fly, which changes the result
 
 
 class AnchorRegion:

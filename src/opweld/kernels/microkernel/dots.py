@@ -43,7 +43,7 @@ class Int16Dot(PackedDot):
         return super().load(b, lanes).to(s16)
 
     def add_product(self, total: Val, a: Val, b: Val) -> Val:
-        feature, name = _MULTIPLY_PAIRS[total.lanes]
+        feature, name = MULTIPLY_PAIRS[total.lanes]
         if not current().target.has(feature):
             products = a.bitcast(s16).to(s32) * b.to(s32)  # Arm widens as it multiplies
             even, odd = (shuffle(products, None, range(k, products.lanes, 2)) for k in (0, 1))
@@ -74,11 +74,11 @@ class SaturatingInt8Dot(PackedDot):
     """u8 times s8 without VNNI. It is exact only on weights that `SaturatingInt8Format` packs."""
 
     def add_product(self, total: Val, a: Val, b: Val) -> Val:
-        feature, widening = _MULTIPLY_PAIRS[total.lanes]
+        feature, widening = MULTIPLY_PAIRS[total.lanes]
         if not current().target.has(feature):
             return self._portable(total, a, b)
         ones = const(1, s16, 2 * total.lanes).ir
-        halves = call(_MULTIPLY_BYTES[total.lanes], ones.type, a.bitcast(u8).ir, b.ir)
+        halves = call(MULTIPLY_BYTES[total.lanes], ones.type, a.bitcast(u8).ir, b.ir)
         return pinned(total + Val(call(widening, total.ir.type, halves, ones), s32))
 
 
@@ -99,12 +99,12 @@ class Bf16Dot(PackedDot):
         return Val(call(name, total.ir.type, total.ir, a.bitcast(bf16).ir, b.bitcast(bf16).ir), f32)
 
 
-_MULTIPLY_PAIRS = {
+MULTIPLY_PAIRS = {
     4: ("sse2", "llvm.x86.sse2.pmadd.wd"),
     8: ("avx2", "llvm.x86.avx2.pmadd.wd"),
     16: ("avx512bw", "llvm.x86.avx512.pmaddw.d.512"),
 }
-_MULTIPLY_BYTES = {8: "llvm.x86.avx2.pmadd.ub.sw", 16: "llvm.x86.avx512.pmaddubs.w.512"}
+MULTIPLY_BYTES = {8: "llvm.x86.avx2.pmadd.ub.sw", 16: "llvm.x86.avx512.pmaddubs.w.512"}
 SATURATING_DOT = SaturatingInt8Dot(a_type=u8, b_type=s8, sum_type=s32, depth=4, spare=2)
 BF16_DOT = Bf16Dot(a_type=bf16, b_type=bf16, sum_type=f32, depth=2)
 

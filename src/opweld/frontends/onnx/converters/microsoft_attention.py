@@ -183,26 +183,17 @@ def _finite_padding(value: Value, is_token: Value) -> Value:
 
 
 def _written(cache: Value, new: Value, first: Value, total: Dim) -> Value:
-    """The cache up to `first`, then `new`, then zeros in place of what the unused slots held.
-
-    Each slot gathers its row of `new`, so that all of this fuses into one pass over the cache.
-    """
+    """The cache up to `first`, then `new`, then zeros in place of what the unused slots held."""
     batch, heads, length, size = new.shape
+    require_shape("the cache", cache.type, (batch, heads, cache.shape[2], size))
+    slots = maximum(total, cache.shape[2])
+    if not may_fit(1, length):
+        return a.cleared(pad(cache, [0] * 4, [0, 0, slots - cache.shape[2], 0]), first)
+    require(may_fit(length, slots), f"{length} new tokens do not fit a total length of {slots}")
     if new.dtype in FLOATS_16:  # so that the cache stays 16-bit
         new = rounded_to(new, new.dtype)
-    require_shape("the cache", cache.type, (batch, heads, cache.shape[2], size))
-    room = pad(cache, [0] * 4, [0, 0, maximum(total - cache.shape[2], 0), 0])
-    if not may_fit(1, length):
-        return a.cleared(room, first)
-    slots = room.shape[2]
-    require(may_fit(length, slots), f"{length} new tokens do not fit a total length of {slots}")
-    token = iota(slots, 1) - ops.Bounded(most=slots - length)(first)
-    nearest = ops.Minimum()(ops.Maximum()(token, 0), number(length - 1))
-    row = (iota(batch, 3) * number(length) + nearest) * number(heads) + iota(heads, 2)
-    rows = a.merge_heads(new).reshape(batch * length * heads, size)
-    fresh = ops.Gather()(rows, row.reshape(batch, heads, slots))
-    rest = ops.Select()(ops.Equal()(token, nearest), fresh, number(0, new.dtype))
-    return ops.Select()(ops.Less()(token, 0), room, rest)
+    starts = ops.Expand(shape=(batch,))(ops.Bounded(most=slots - length)(first).reshape(-1))
+    return ops.WriteCache(slots=slots)(cache, new, starts)
 
 
 @converts("com.microsoft.RotaryEmbedding")

@@ -22,6 +22,7 @@ from opweld.tensor.dims import Dim, ceil_div
 from opweld.tensor.dtypes import f32, s32, s64, u4, u8
 from opweld.tensor.shapes import may_equal
 
+_INT8_ACCURACY = 4  # the `accuracy_level` that lets activations be rounded to int8
 _BITS = {bits: bits for bits in (2, 4, 8)}
 
 # What the 16 codes of bitsandbytes stand for: a 4-bit float, or a quantile of the normal law.
@@ -68,7 +69,9 @@ def _block_product(context: NodeContext, x: Value, depth: int, columns: int) -> 
             excess = excess and ops.Gather(axis=1)(excess, groups)
             codes, blocks, block = narrow(codes, 1, 0, depth), depth, 1
     x, times = _lengthened(x, blocks * block), ops.MatMul(transpose_b=True)
-    result = times(x, dequantize(codes, scales, [zeros], 1, x.dtype))
+    on_integers = context.attribute("accuracy_level", 0) == _INT8_ACCURACY
+    multiply = ops.CoarseMatMul(transpose_b=True) if on_integers else times
+    result = multiply(x, dequantize(codes, scales, [zeros], 1, x.dtype))
     if excess is None:
         return result
     sums = ops.ReduceSum(axes=[-1])(x.reshape(*x.shape[:-1], blocks, block))

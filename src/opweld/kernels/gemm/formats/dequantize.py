@@ -10,11 +10,11 @@ from opweld.jit.control import block
 from opweld.jit.memory import LINE_BYTES
 from opweld.jit.values import Int, Val, fma
 from opweld.kernels.codegen.scope import Scope, VectorSpan
+from opweld.kernels.gemm.pack_b import NIBBLES
 from opweld.kernels.microkernel.brgemm import Dot, Strip, Tile, trips
 from opweld.tensor.dims import Index
 from opweld.tensor.dtypes import DType, f32, s4, s32, u32
 
-NIBBLES = 8  # consecutive elements of K in the 32 bits that each column has of 4-bit codes
 CHAINS = 2  # sums that a GEMV keeps for each column, which hide the latency of a multiply-add
 AHEAD_BYTES = 2048  # 4-bit codes are one stream, which the CPU alone does not fetch fast enough
 

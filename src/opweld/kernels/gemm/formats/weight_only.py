@@ -15,7 +15,6 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 from opweld.formula.expr import Expr, Load, substitute, walk
-from opweld.formula.field import stored
 from opweld.jit.control import loop, when
 from opweld.jit.memory import Pointer
 from opweld.jit.target import Target
@@ -24,18 +23,16 @@ from opweld.kernels.codegen.scope import Scope
 from opweld.kernels.common import if_at_most
 from opweld.kernels.context import PlanContext
 from opweld.kernels.gemm.blocking import FEW_TILES, MAX_KC, WeightTraits
-from opweld.kernels.gemm.formats.dequantize import NIBBLES, Dequantizer
+from opweld.kernels.gemm.formats.dequantize import Dequantizer
 from opweld.kernels.gemm.pack_a import pack_a
-from opweld.kernels.gemm.pack_b import PackedB, batch_start, pack_panels, tabulate
+from opweld.kernels.gemm.pack_b import NIBBLES, PackedB, batch_start, pack_nibbles, tabulate
 from opweld.kernels.gemm.prologue import GemmOperand, QuantizedTensor
 from opweld.kernels.gemm.spec import ContractionSpec
 from opweld.kernels.gemm.task import GemmSpace, GemmTask, KSegment, TileAt
 from opweld.kernels.gemm.weight_format import PreparedGemm, WeightFormat
-from opweld.kernels.loopnest.kernel import plan_fields
 from opweld.kernels.microkernel.brgemm import Dot, Strip, Tile, trips
-from opweld.tensor.dims import Argument, Call, Dim, Index, atoms_of, ceil_div, minimum, product
-from opweld.tensor.dtypes import FLOATS, DType, f32, u8, u16
-from opweld.tensor.layout import Layout
+from opweld.tensor.dims import Call, Dim, Index, atoms_of, ceil_div, minimum
+from opweld.tensor.dtypes import FLOATS, DType, f32, u8
 from opweld.tensor.memory import TensorView
 
 MAX_VECTORS = 3  # in a row of the tile: each also holds its codes, its scale and its zero point
@@ -140,14 +137,7 @@ def split_into_groups(
 
 
 def pack_int4(b: TensorView, space: GemmSpace, context: PlanContext) -> PackedB:
-    """Each column has `NIBBLES` consecutive elements of K in a 32-bit word. The codes are first
-    laid out as bytes, and then joined two to a byte."""
-    as_bytes = b.viewed(Layout(b.shape, u8, strides=b.layout.strides, offset=b.layout.offset))
-    panels = pack_panels(as_bytes, len(space.batch), NIBBLES, space.blocking.packing, context)
-    count = Argument(product(panels.layout.padded_shape) // 2)
-    pairs = stored(panels.viewed(Layout([count], u16)))
-    joined = TensorView.temporary(Layout([count.value], u8)).viewed(Layout([count], u8))
-    context.define([plan_fields([(joined, pairs & 15 | pairs >> 4 & 0xF0)], context.target)])
+    joined, panels = pack_nibbles(b, len(space.batch), space.blocking.packing, context)
     step = space.blocking.nr // 2
     return PackedB(
         start=Load.plain(joined.buffer, u8, batch_start(panels, space.batch) // 2),
