@@ -11,7 +11,9 @@ if TYPE_CHECKING:
     from opweld import fusion, onednn, ops
     from opweld.api import compile, load
     from opweld.compiler.program import Program
+    from opweld.compiler.state import State
     from opweld.frontends.builder import Graph
+    from opweld.language.model import LanguageModel
     from opweld.reorder import Reorder, transpose
     from opweld.session import InferenceSession
     from opweld.tensor.layout import Layout
@@ -19,10 +21,12 @@ if TYPE_CHECKING:
 __all__ = [
     "Graph",
     "InferenceSession",
+    "LanguageModel",
     "Layout",
     "OpweldError",
     "Program",
     "Reorder",
+    "State",
     "__version__",
     "compile",
     "fusion",
@@ -37,9 +41,11 @@ _MODULES = ("backend", "fusion", "onednn", "onnxruntime", "ops", "torch")
 _HOMES = {
     "Graph": "frontends.builder",
     "InferenceSession": "session",
+    "LanguageModel": "language.model",
     "Layout": "tensor.layout",
     "Program": "compiler.program",
     "Reorder": "reorder",
+    "State": "compiler.state",
     "compile": "api",
     "load": "api",
     "transpose": "reorder",

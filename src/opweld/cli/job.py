@@ -32,6 +32,7 @@ class ModelJob:
                 threads=self.request.threads,
                 fusions=self.fusions,
                 weights=self.request.weights,
+                activations=self.request.activations,
                 progress=progress,
                 seed=self.request.seed,
             )

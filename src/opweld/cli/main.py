@@ -58,6 +58,7 @@ def run(
     seed: Seed = 0,
     without: Without = None,
     weights: Weights = None,
+    activations: options.Activations = None,
     check: options.Check = False,
     output: options.Output = None,
     as_json: Json = False,
@@ -65,7 +66,7 @@ def run(
     """Compile and run a model, and check or save its outputs."""
     from opweld.cli.running import run
 
-    request = Request(model, files, shapes, threads, seed, without, weights)
+    request = Request(model, files, shapes, threads, seed, without, weights, activations)
     run(request, check, output).finish(as_json)
 
 
@@ -78,6 +79,7 @@ def bench(
     seed: Seed = 0,
     without: Without = None,
     weights: Weights = None,
+    activations: options.Activations = None,
     seconds: options.Seconds = 3.0,
     runs: options.Runs = None,
     warmup: options.Warmup = 3,
@@ -86,7 +88,7 @@ def bench(
     """Measure compile time, the first run, latency and throughput."""
     from opweld.cli.running import bench
 
-    request = Request(model, files, shapes, threads, seed, without, weights)
+    request = Request(model, files, shapes, threads, seed, without, weights, activations)
     bench(request, seconds, runs, warmup).finish(as_json)
 
 
@@ -99,6 +101,7 @@ def explain(
     seed: Seed = 0,
     without: Without = None,
     weights: Weights = None,
+    activations: options.Activations = None,
     html: options.Page = None,
     seconds: options.Seconds = 1.0,
     as_json: Json = False,
@@ -106,7 +109,7 @@ def explain(
     """Show rewrites, partitions, kernels and layouts, and what was not fused."""
     from opweld.cli.inspecting import explain
 
-    request = Request(model, files, shapes, threads, seed, without, weights)
+    request = Request(model, files, shapes, threads, seed, without, weights, activations)
     explain(request, html, seconds).finish(as_json)
 
 
@@ -119,6 +122,7 @@ def profile(
     seed: Seed = 0,
     without: Without = None,
     weights: Weights = None,
+    activations: options.Activations = None,
     trace: options.Trace = None,
     seconds: options.Seconds = 1.0,
     as_json: Json = False,
@@ -126,7 +130,7 @@ def profile(
     """Show each kernel's time and speed."""
     from opweld.cli.inspecting import profile
 
-    request = Request(model, files, shapes, threads, seed, without, weights)
+    request = Request(model, files, shapes, threads, seed, without, weights, activations)
     profile(request, trace, seconds).finish(as_json)
 
 
@@ -156,14 +160,39 @@ def compile(
     threads: Threads = None,
     without: Without = None,
     weights: Weights = None,
+    activations: options.Activations = None,
     isa: options.Isa = None,
     as_json: Json = False,
 ) -> None:
     """Compile a model into the cache and, with -o, into one file to ship."""
     from opweld.cli.running import compile_ahead
 
-    request = Request(model, files, shapes, threads, None, without, weights)
+    request = Request(model, files, shapes, threads, None, without, weights, activations)
     compile_ahead(request, output, isa).finish(as_json)
+
+
+@app.command()
+def generate(
+    folder: options.Exported,
+    prompt: options.Prompt = None,
+    raw: options.Raw = False,
+    max_new_tokens: options.NewTokens = 128,
+    temperature: options.Temperature = 0.0,
+    top_k: options.TopK = None,
+    top_p: options.TopP = None,
+    stop: options.Stops = None,
+    seed: options.SamplingSeed = None,
+    threads: Threads = None,
+    weights: Weights = None,
+    activations: options.Activations = None,
+) -> None:
+    """Answer a prompt with a language model, or chat line by line."""
+    from opweld.cli.generating import generate
+    from opweld.language.model import LanguageModel
+
+    model = LanguageModel(folder, threads=threads, weights=weights, activations=activations)
+    sampling = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "seed": seed}
+    generate(model, prompt, raw, {"max_new_tokens": max_new_tokens, "stop": stop, **sampling})
 
 
 @app.command()

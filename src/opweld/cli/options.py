@@ -72,6 +72,9 @@ Without = Annotated[
 Weights = Annotated[
     Compression | None, typer.Option(help="Store the weights of products in fewer bits.")
 ]
+Activations = Annotated[
+    Literal["int8"] | None, typer.Option(help="Multiply 8-bit and 4-bit weights on integers.")
+]
 Seconds = Annotated[
     float, typer.Option(min=0, callback=finite, metavar="S", help="How long to measure for.")
 ]
@@ -109,6 +112,15 @@ Tolerance = Annotated[
         help="The error allowed, as a share of a tensor's largest value: by default 1e-4 for f32.",
     ),
 ]
+Exported = Annotated[Path, typer.Argument(help="From onnxruntime-genai's builder or optimum.")]
+Prompt = Annotated[str | None, typer.Argument(help="Without one, each line of input is a turn.")]
+Raw = Annotated[bool, typer.Option("--raw", help="Continue the text, with no chat template.")]
+NewTokens = Annotated[int, typer.Option(min=0, metavar="N", help="In each answer.")]
+Temperature = Annotated[float, typer.Option(metavar="T", help="0 takes the likeliest token.")]
+TopK = Annotated[int | None, typer.Option(metavar="N", help="Sample from so many tokens.")]
+TopP = Annotated[float | None, typer.Option(metavar="P", help="Or from so much probability.")]
+Stops = Annotated[list[str] | None, typer.Option(metavar="TEXT", help="End the answer before it.")]
+SamplingSeed = Annotated[int | None, typer.Option(min=0, metavar="N", help="Of the sampling.")]
 CacheAction = Annotated[Literal["show", "clear"], typer.Argument(help="What to do with it.")]
 
 
@@ -122,3 +134,4 @@ class Request(NamedTuple):
     seed: int | None
     without: Sequence[str] | None
     weights: Compression | None = None
+    activations: Literal["int8"] | None = None

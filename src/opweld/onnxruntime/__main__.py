@@ -25,6 +25,7 @@ def main() -> None:
     add("--threads", type=int, metavar="N", help="whatever the program asks for")
     add("--seed", type=int, metavar="N", help="of random ops")
     add("--weights", choices=("bf16", "int8", "int4"), help="store weights in fewer bits")
+    add("--activations", choices=("int8",), help="multiply such weights on integers")
     add("-m", dest="module", nargs=argparse.REMAINDER, help="run a module, as python -m does")
     add("script", nargs=argparse.REMAINDER, help="with its arguments")
     options = vars(parser.parse_args())

@@ -12,6 +12,7 @@
 
 Heads that share keys and values (GQA, MQA) are rows of one task. Keys that the mask hides from
 every row of the task are trimmed off both ends first, which halves the work of causal attention.
+While decoding, a long cache is split among tasks at fixed positions, and a second kernel merges them.
 """
 
 import math
@@ -23,7 +24,8 @@ from opweld.formula.expr import Expr, Load, Placeholder, walk
 from opweld.jit.control import Var, block, loop, repeat, when, word
 from opweld.jit.lanes import fold_lanes
 from opweld.jit.maths import exp_of_nonpositive, log
-from opweld.jit.values import Int, Val, const, larger, select, smaller
+from opweld.jit.memory import Pointer
+from opweld.jit.values import Int, Val, const, fma, larger, select, smaller
 from opweld.kernels.attention.kv_operand import (
     BlockProduct,
     KVOperand,
@@ -37,11 +39,12 @@ from opweld.kernels.codegen.plan import Loop, Store
 from opweld.kernels.codegen.scope import Scope
 from opweld.runtime.frame import Frame
 from opweld.runtime.kernel import Kernel
-from opweld.tensor.dims import Dim, Index, ceil_div, maximum, product, unflatten
+from opweld.tensor.dims import Dim, Index, ceil_div, maximum, minimum, product, unflatten
 from opweld.tensor.dtypes import boolean, f32, s64
 from opweld.tensor.memory import Buffer
 
 FEW_ROWS = 3  # up to here, reading keys once for each row costs less than packing them
+PARTIAL_HEADER = 2  # a row's maximum and denominator
 OUTPUT, STATS = Placeholder(f32, (), "output"), Placeholder(f32, (), "stats")
 
 
@@ -54,6 +57,18 @@ class ScoreFunction:
 
     def __call__(self, scope: Scope, value: Val) -> Val:
         return scope.given(self.given, value)[self.result]
+
+
+@dataclass(frozen=True, kw_only=True)
+class KeySplit:
+    """With few rows and many keys, each task takes only some `keys`, as in Flash-Decoding.
+
+    `partials` is f32[part, task of the grid, row, the maximum, the denominator and the columns].
+    """
+
+    parts: Dim  # 1 wherever the rows are many
+    keys: int
+    partials: Buffer
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -74,6 +89,12 @@ class FlashAttention(Kernel):
     nr: int
     rows: Dim  # in a task: whole tiles
     keys: Dim  # in a block: whole tiles
+    together: int = 1  # a divisor of the rows, up to which they are few
+    split: KeySplit | None = None
+
+    @property
+    def few_rows(self) -> int:
+        return max(FEW_ROWS, self.together)
 
     @property
     def grid(self) -> list[Dim]:
@@ -81,7 +102,7 @@ class FlashAttention(Kernel):
 
     @property
     def tasks(self) -> Dim:
-        return product(self.grid)
+        return product(self.grid) * (self.split.parts if self.split else 1)
 
     @property
     def scratch_shapes(self) -> list[tuple[Dim, Dim]]:
@@ -98,7 +119,8 @@ class FlashAttention(Kernel):
 
     @property
     def writes(self) -> tuple[Buffer, ...]:
-        return tuple(store.to.buffer for store in (*self.stores, *self.stats))
+        partials = [self.split.partials] if self.split else []
+        return (*(store.to.buffer for store in (*self.stores, *self.stats)), *partials)
 
     @property
     def operations(self) -> Dim:
@@ -107,18 +129,51 @@ class FlashAttention(Kernel):
 
     def describe(self) -> str:
         sizes = f"{self.row.extent} queries x {self.k.column.extent} keys"
-        few = isinstance(self.row.extent, int) and self.row.extent <= FEW_ROWS
+        few = isinstance(self.row.extent, int) and self.row.extent <= self.few_rows
         how = "row by row" if few else f"tile {self.mr}x{self.nr}"
         skips = "" if self.mask is None else ", skipping hidden keys"
         return f"attention {product(self.grid[:-1])} x ({sizes}), {how}{skips}"
 
     def emit(self, frame: Frame, task: Val) -> None:
-        _FlashTask(self, frame, task).emit()
+        part, task = (
+            unflatten(task, [None, frame.value(product(self.grid))]) if self.split else (0, task)
+        )
+        _FlashTask(self, frame, task).emit(part)
+
+
+@dataclass(frozen=True, kw_only=True)
+class AttentionMerge(Kernel):
+    """Finishes the rows whose keys were split. Otherwise it has no task."""
+
+    attention: FlashAttention
+    split: KeySplit
+
+    @property
+    def tasks(self) -> Dim:
+        return product(self.attention.grid) * minimum(self.split.parts - 1, 1)
+
+    @property
+    def scratch_bytes(self) -> Dim:
+        return self.attention.scratch_bytes
+
+    @property
+    def writes(self) -> tuple[Buffer, ...]:
+        return tuple(store.to.buffer for store in (*self.attention.stores, *self.attention.stats))
+
+    def describe(self) -> str:
+        return "merge the parts of a long cache"
+
+    def emit(self, frame: Frame, task: Val) -> None:
+        _FlashTask(self.attention, frame, task).merge()
+
+
+def partial_pitch(columns: Dim, lanes: int) -> Dim:
+    return PARTIAL_HEADER + ceil_div(columns, lanes) * lanes
 
 
 class _FlashTask:
-    def __init__(self, plan: FlashAttention, frame: Frame, task: Val) -> None:
-        size = frame.value
+    def __init__(self, plan: FlashAttention, frame: Frame, task: Int) -> None:
+        self.frame, self.task, size = frame, task, frame.value
         *at, part = unflatten(task, [size(extent) for extent in plan.grid])
         self.plan, self.scope = plan, Emitter(frame).bind(dict(zip(plan.batch, at, strict=True)))
         self.key, self.lanes, self.block = plan.k.column, plan.k.lanes, size(plan.keys)
@@ -133,13 +188,51 @@ class _FlashTask:
             for start, (_, pitch) in zip(starts, plan.scratch_shapes, strict=False)
         )
 
-    def emit(self) -> None:
+    def emit(self, part: Int) -> None:
+        split, keys = self.plan.split, (0, self.all_keys)
+        is_whole: Val | bool = True
+        if split:
+            is_whole, first = word(self.frame.value(split.parts)).equals(1), part * split.keys
+            last = smaller(first + split.keys, self.all_keys)
+            keys = first, select(is_whole, word(self.all_keys), last)
         self._load_queries()
         if self.plan.mask is None:
-            self._attend(0, self.all_keys)
+            self._attend(*keys)
         else:
-            self._attend_where_visible()
+            self._attend_where_visible(keys)
+        with when(is_whole):
+            self._finish()
+        if isinstance(is_whole, Val):
+            with when(~is_whole), loop(0, self.count) as i:
+                partial = self._partial(part, i)
+                partial[0], partial[1] = self.maxima[i, 0].load(), self.denominators[i, 0].load()
+                with loop(*self.columns, self.lanes) as j:
+                    (partial + (PARTIAL_HEADER + j)).store(self.accumulators[i, j].load(self.lanes))
+
+    def merge(self) -> None:
+        """Each part counts by how far its maximum is below the greatest."""
+        assert self.plan.split
+        parts = self.frame.value(self.plan.split.parts)
+        self._clear()
+        with loop(0, self.count) as i:
+            top, total = self.maxima[i, 0], self.denominators[i, 0]
+            with loop(0, parts) as part:
+                top.store(larger(self._partial(part, i)[0], top.load()))
+            with loop(0, parts) as part:
+                partial = self._partial(part, i)
+                share = exp_of_nonpositive(partial[0] - self._shift(i))
+                total.store(fma(partial[1], share, total.load()))
+                with loop(*self.columns, self.lanes) as j:
+                    cell, own = self.accumulators[i, j], partial + (PARTIAL_HEADER + j)
+                    cell.store(fma(own.load(self.lanes), share, cell.load(self.lanes)))
         self._finish()
+
+    def _partial(self, part: Int, i: Val) -> Pointer:
+        plan, size = self.plan, self.frame.value
+        assert plan.split
+        row = (part * size(product(plan.grid)) + self.task) * self.all_rows + i
+        pitch = size(partial_pitch(plan.v.column.extent, self.lanes))
+        return self.frame.pointer(plan.split.partials, f32) + row * pitch
 
     def _row(self, i: Int) -> Scope:
         return self.scope.bind({self.plan.row: self.first + i})
@@ -150,12 +243,15 @@ class _FlashTask:
             for step in self._row(i).steps(Loop(feature, self.lanes, self.lanes)):
                 self.queries[i, step.at[feature]].store(padded(step, step[self.plan.q], self.lanes))
 
-    def _attend(self, first: Int, last: Int) -> None:
+    def _clear(self) -> None:
         with loop(0, self.count) as i:
             self.maxima[i, 0].store(const(-math.inf, f32))
             self.denominators[i, 0].store(const(0, f32))
             with loop(*self.columns, self.plan.nr) as j:
                 self.accumulators[i, j].store(const(0, f32, self.plan.nr))
+
+    def _attend(self, first: Int, last: Int) -> None:
+        self._clear()
         # Blocks start where they would untrimmed, so that trimming changes no bit.
         with loop(first // larger(self.block, 1) * self.block, last, self.block) as start:
             keys = larger(start, first), smaller(start + self.block, last)
@@ -176,10 +272,10 @@ class _FlashTask:
 
     def _multiply(self, matrix: KVOperand, part: BlockProduct) -> None:
         """Where the number of rows is unknown, one kernel serves both a prompt and decoding."""
-        if (few := self.all_rows <= FEW_ROWS) is not False:
+        if (few := self.all_rows <= self.plan.few_rows) is not False:
             with when(few):
-                matrix.by_rows(self.scope, part)
-        if (many := self.all_rows > FEW_ROWS) is not False:
+                matrix.by_rows(self.scope, part, self.plan.together)
+        if (many := self.all_rows > self.plan.few_rows) is not False:
             with when(many):
                 mr, nr = self.plan.mr, self.plan.nr
                 matrix.by_panels(self.scope, part, self.panel.start, mr, nr)
@@ -256,13 +352,15 @@ class _FlashTask:
                 for store in plan.stores:
                     finished.store(store)
 
-    def _attend_where_visible(self) -> None:
+    def _attend_where_visible(self, keys: Range) -> None:
         """Skip the hidden keys at both ends. If a row then turns out to see no key at all, its
         softmax is over the hidden ones, so the task runs again without skipping."""
         nr, panels = self.plan.nr, (self.all_keys + self.plan.nr - 1) // self.plan.nr
-        trims, again = Var(word(self.all_rows) > FEW_ROWS), Var(const(False, boolean))
+        is_whole = word(keys[1] - keys[0]).equals(self.all_keys)
+        trims = Var(is_whole & (word(self.all_rows) > self.plan.few_rows))
+        again = Var(const(False, boolean))
         with repeat(lambda: again.value):
-            first, last = Var(0), Var(self.all_keys)
+            first, last = map(Var, keys)
             with when(trims.value):
                 kept = panels - self._skippable_panels((panels - 1) * nr, -nr, panels)
                 first.value = self._skippable_panels(0, nr, kept) * nr
@@ -271,7 +369,7 @@ class _FlashTask:
             lowest = Var(const(math.inf, f32))
             with loop(0, self.count) as i:
                 lowest.value = smaller(self.maxima[i, 0].load(), lowest.value)
-            again.value = (last.value - first.value < self.all_keys) & (lowest.value < VISIBLE)
+            again.value = (last.value - first.value < keys[1] - keys[0]) & (lowest.value < VISIBLE)
             trims.value = False
 
     def _skippable_panels(self, start: Int, step: int, most: Int) -> Val:

@@ -4,14 +4,12 @@ They are read where they lie, along whichever axis is consecutive, and the formu
 dequantises them on the way. So a KV cache is never copied whole.
 
     many queries    for each panel: pack it into L1, then run the micro-kernel on each row tile
-    a few           a GEMV for each query straight from memory, as dot products or as AXPYs
+    a few           straight from memory, as dot products or as AXPYs, once for a group of heads
 """
 
 import math
-import operator
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import reduce
 from typing import Any, TypeAlias
 
 from opweld.formula.expr import Expr, Load, substitute, walk
@@ -26,6 +24,8 @@ from opweld.tensor.dims import Call, Index, atoms_of, stride_of
 from opweld.tensor.dtypes import f32, s32
 
 VECTORS_PER_ROW = 4  # independent sums, which hide the latency of a multiply-add
+DOTS_AT_ONCE = 4  # columns, for each of the rows
+ROWS_AHEAD = int(__import__("os").environ.get("RA", 16))
 MODERATE = 1e12  # no sum of products of smaller numbers comes near the end of f32
 
 Range: TypeAlias = tuple[Int, Int]
@@ -87,9 +87,11 @@ class KVOperand:
                 for i, j, total in tile:
                     product.c[top + i, left + j].store(total.value)
 
-    def by_rows(self, scope: Scope, product: BlockProduct) -> None:
-        with loop(0, product.count) as row:
-            (self._dots if self.along == self.depth else self._axpy)(scope, product, row)
+    def by_rows(self, scope: Scope, product: BlockProduct, together: int) -> None:
+        """So many rows share each load. Their number is a multiple of that."""
+        with loop(0, product.count, together) as top:
+            rows = [top + i for i in range(together)]
+            (self._dots if self.along == self.depth else self._axpy)(scope, product, rows)
 
     def is_moderate(self, scope: Scope, depths: Range, columns: Range) -> Val:
         """Whether this part is free of NaN, infinities and huge numbers."""
@@ -114,32 +116,50 @@ class KVOperand:
                 for i, vector in enumerate(transposed(self._square(step, left, columns[1]))):
                     panel[step.at[self.depth] + i, left].store(vector)
 
-    def _dots(self, scope: Scope, product: BlockProduct, row: Val) -> None:
-        """A vector of partial sums for each column. Transposing them leaves only adds to do."""
-        with loop(*product.columns, self.lanes) as left:
-            sums = [Var(const(0, f32, self.lanes)) for _ in range(self.lanes)]
-            for step in self._steps(scope, product.depths, self.lanes):
-                assert step.span
-                a = padded(
-                    step, product.a[row, step.at[self.depth]].load(step.span.lanes), self.lanes
-                )
-                for total, b in zip(
-                    sums, self._square(step, left, product.columns[1]), strict=True
-                ):
-                    total.value = fma(a, b, total.value)
-            parts = transposed([total.value for total in sums])
-            product.c[row, left].store(
-                reduce(operator.add, parts, product.initial(row, left, self.lanes))
-            )
+    def _dots(self, scope: Scope, product: BlockProduct, rows: list[Val]) -> None:
+        """A vector of partial sums for each row and column. Adding neighbouring lanes of two such
+        vectors at a time ends with one lane for each column."""
+        last = product.columns[1] - 1
 
-    def _axpy(self, scope: Scope, product: BlockProduct, row: Val) -> None:
+        def sums(first: Val, count: int) -> list[Val]:
+            if count > DOTS_AT_ONCE:
+                halves = sums(first, count // 2), sums(first + count // 2, count // 2)
+                return list(map(_pair_sums, *halves))
+            with block():
+                columns = [smaller(first + j, last) for j in range(count)]
+                tile = Tile(Dot(), len(rows), [self.lanes] * count).sums
+                for step in self._steps(scope, product.depths, self.lanes):
+                    assert step.span
+                    vectors = [self._fetched(step, self.column, at) for at in columns]
+                    for row, totals in zip(rows, tile, strict=True):
+                        a = product.a[row, step.at[self.depth]].load(step.span.lanes)
+                        a = padded(step, a, self.lanes)
+                        for total, b in zip(totals, vectors, strict=True):
+                            total.value = fma(a, padded(step, b, self.lanes), total.value)
+                return [_tree_sum([total.value for total in totals]) for totals in tile]
+
+        with loop(*product.columns, self.lanes) as left:
+            for row, total in zip(rows, sums(left, self.lanes), strict=True):
+                product.c[row, left].store(total + product.initial(row, left, self.lanes))
+
+    def _axpy(self, scope: Scope, product: BlockProduct, rows: list[Val]) -> None:
         for step in self._steps(scope, product.columns, self.widest):
             assert step.span
-            total = Var(product.initial(row, step.at[self.column], step.span.lanes))
+            column = step.at[self.column]
+            totals = [Var(product.initial(row, column, step.span.lanes)) for row in rows]
             with loop(*product.depths) as k:
-                b = step.bind({self.depth: k})[self.element]
-                total.value = fma(product.a[row, k].load(), b, total.value)
-            product.c[row, step.at[self.column]].store(total.value)
+                b = self._fetched(step, self.depth, k)
+                for row, total in zip(rows, totals, strict=True):
+                    total.value = fma(product.a[row, k].load(), b, total.value)
+            for row, total in zip(rows, totals, strict=True):
+                product.c[row, column].store(total.value)
+
+    def _fetched(self, step: Scope, across: Index, at: Int) -> Val:
+        """One vector. A head's rows may lie apart, where the CPU cannot foresee the later ones."""
+        for load in _loads(self.element):
+            if load.is_plain and stride_of(load.offset, self.along) == 1:
+                step.bind({across: at + ROWS_AHEAD}).prefetch(load)
+        return step.bind({across: at})[self.element]
 
     def _steps(self, scope: Scope, part: Range, width: int) -> Iterator[Scope]:
         for step in scope.steps(Loop(self.along, width, self.lanes), *part):
@@ -182,6 +202,17 @@ def plan_kv_operand(element: Expr, depth: Index, column: Index, lanes: int) -> K
         return sum(stride_of(x.offset, plan.along) not in (0, 1) for x in _loads(plan.element))
 
     return min(map(running_along, (column, depth)), key=gathers)
+
+
+def _pair_sums(a: Val, b: Val) -> Val:
+    even, odd = (shuffle(a, b, range(start, 2 * a.lanes, 2)) for start in (0, 1))
+    return even + odd
+
+
+def _tree_sum(vectors: list[Val]) -> Val:
+    while len(vectors) > 1:
+        vectors = list(map(_pair_sums, vectors[::2], vectors[1::2]))
+    return vectors[0]
 
 
 def _loads(element: Expr) -> list[Load]:

@@ -1,6 +1,8 @@
 """Plan product, softmax and product, with whatever lies around them, as one attention kernel."""
 
+import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 from opweld.analysis.dequantization import is_per_tensor_int8_product
 from opweld.formula.expr import Convert, Expr, Load, substitute, walk
@@ -8,11 +10,20 @@ from opweld.formula.field import Field, stored
 from opweld.ir.graph import Node, Value
 from opweld.ir.op import Pointwise, View
 from opweld.kernels.attention.analysis import AttentionChain, AttentionOperands, follow_chain
-from opweld.kernels.attention.flash import FEW_ROWS, OUTPUT, STATS, FlashAttention, ScoreFunction
+from opweld.kernels.attention.flash import (
+    FEW_ROWS,
+    OUTPUT,
+    STATS,
+    AttentionMerge,
+    FlashAttention,
+    KeySplit,
+    ScoreFunction,
+    partial_pitch,
+)
 from opweld.kernels.attention.kv_operand import VECTORS_PER_ROW, plan_kv_operand
 from opweld.kernels.attention.masks import mask_of
 from opweld.kernels.codegen.plan import Store
-from opweld.kernels.common import Declined
+from opweld.kernels.common import Declined, as_argument, if_at_most
 from opweld.kernels.context import PlanContext
 from opweld.kernels.epilogue import in_registers
 from opweld.kernels.microkernel.brgemm import tallest
@@ -24,6 +35,7 @@ from opweld.runtime.kernel import Kernel
 from opweld.tensor import dims
 from opweld.tensor.dims import Call, Dim, Index, ceil_div, product, unflatten
 from opweld.tensor.estimates import estimate
+from opweld.tensor.memory import Buffer
 
 VECTORS = 2  # in a row of a tile: more would waste lanes on short sequences
 L1_SHARE = 2  # a panel of values takes at most 1/2 of L1
@@ -31,6 +43,8 @@ L2_SHARE = 2  # and a task's queries, scores and results 1/2 of L2
 MOST_KEYS = 256  # in a block: more would leave room for fewer rows
 FEWEST_ROWS = 24  # in a task: with fewer, packing costs about as much as multiplying
 CAUSAL_SHARE = 8  # a causal task of r rows wastes r*r/2 scores, so r is about keys / this
+MOST_TOGETHER = 4  # rows whose sums fit the registers
+BLOCKS_PER_PART = 2  # of a cache that is split among tasks
 TASKS_PER_THREAD = 3  # enough to even out the threads
 
 
@@ -64,7 +78,7 @@ def plan_attention(region: Region, context: PlanContext) -> list[Kernel] | None:
         for value in needed.intersection(softmax.outputs[1:])
     ]
     assert isinstance(softmax.op, SoftMax)
-    kernels: list[Kernel] = [_kernel(chain, softmax.op.mode, stores, stats, context)]
+    kernels = _with_keys_split(_kernel(chain, softmax.op.mode, stores, stats, context))
     for node in tail:  # mostly views, into which the kernel has already written
         kernels += plan_views_or_generic(Region((node,), node.outputs), context)
     if any(value not in context.views for value in region.outputs):
@@ -137,6 +151,7 @@ def _kernel(
     most = target.l2_bytes // L2_SHARE // dims.maximum(row_bytes, 1)
     if mask is not None and row in mask.indices:
         most = dims.minimum(most, dims.maximum(key.extent // CAUSAL_SHARE, 2 * FEWEST_ROWS))
+    group = math.gcd(*dims.terms_of(row.extent).values()) or 1
     heads = product(index.extent for index in batch)
     tiles = ceil_div(_task_rows(row.extent, most, heads, context.threads), mr)
     return FlashAttention(
@@ -155,7 +170,24 @@ def _kernel(
         nr=nr,
         rows=(tiles if isinstance(tiles, int) else dims.Argument(tiles)) * mr,
         keys=keys,
+        together=group if group <= MOST_TOGETHER else 1,
     )
+
+
+def _with_keys_split(kernel: FlashAttention) -> list[Kernel]:
+    """Where the parts begin depends on sizes alone, so the threads change no bit."""
+    rows, keys = kernel.row.extent, kernel.k.column.extent
+    if kernel.weight or not isinstance(kernel.keys, int):
+        return [kernel]
+    each = BLOCKS_PER_PART * kernel.keys
+    if dims.at_most(keys, each) or dims.at_most(keys, rows) or dims.at_most(FEWEST_ROWS, rows):
+        return [kernel]
+    parts = if_at_most(rows, FEWEST_ROWS - 1, dims.maximum(ceil_div(keys, each), 1), 1)
+    pitch = partial_pitch(kernel.v.column.extent, kernel.k.lanes)
+    size = parts * product(kernel.grid) * dims.minimum(rows, FEWEST_ROWS) * pitch
+    split = KeySplit(parts=as_argument(parts), keys=each, partials=Buffer("temporary", 4 * size))
+    kernel = replace(kernel, split=split)
+    return [kernel, AttentionMerge(attention=kernel, split=split)]
 
 
 def _task_rows(rows: Dim, most: Dim, heads: Dim, threads: int) -> Dim:

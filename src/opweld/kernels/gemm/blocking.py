@@ -60,6 +60,8 @@ class WeightTraits:
     max_vectors: int = 8  # in a row of the tile
     k_granule: int = 2 * UNROLL  # a run is cut only at multiples of this; `STREAMS` divides it
     allows_streams: bool = True
+    needs_streams: bool = False  # whatever the shape; each run is then a multiple of `STREAMS`
+    least_products: int = FEWEST_PRODUCTS  # in a task
     allows_wide_panels: bool = False  # B may be stored in panels that are several tiles wide
     # For a format that many rows read from a block dequantised into scratch: its `step_bytes`.
     dequantized_step_bytes: float | None = None
@@ -145,7 +147,12 @@ def plan_blocking(
     is_one_tile = guess.is_m_known and guess.m <= mr
     may_be_long = not at_most(shape.taps * shape.run, LONG_K)
     kc, segments = _k_blocks(shape, weights, is_one_tile and not may_be_long)
-    if given and given.streams > 1 and not _can_use_streams(shape, kc):
+    if (
+        given
+        and given.streams > 1
+        and not weights.needs_streams
+        and not _can_use_streams(shape, kc)
+    ):
         kc, segments = _k_blocks(shape, weights, is_b_read_once=True)  # which leaves runs whole
     tiles, panels = _task_size(shape, mr, nr, kc * segments, weights, target, threads)
 
@@ -155,6 +162,7 @@ def plan_blocking(
     is_b_read_once = is_one_tile or not guess.is_m_known
     wants_streams = given.streams > 1 if given else tasks_share_b and is_b_read_once
     has_streams = wants_streams and weights.allows_streams and _can_use_streams(shape, kc)
+    has_streams |= weights.needs_streams
     return Blocking(
         mr=mr,
         nr=nr,
@@ -238,7 +246,7 @@ def _task_size(
 
     # What the threads allow: `most` register tiles in a task leave each thread a few tasks.
     tasks = threads * TASKS_PER_THREAD if threads > 1 else 1
-    most = maximum(batch * m * n * k // tasks, FEWEST_PRODUCTS) // (tile_size * k)
+    most = maximum(batch * m * n * k // tasks, weights.least_products) // (tile_size * k)
     tiles, panels = for_cache(weights.step_bytes)
     panels = _clamp(most, panels)
     tiles = _clamp(most // panels, tiles)

@@ -19,7 +19,7 @@ from opweld.jit.target import Target
 from opweld.jit.values import Val, fma
 from opweld.kernels.codegen.scope import Scope, VectorSpan
 from opweld.kernels.context import PlanContext
-from opweld.kernels.gemm.blocking import Packing, WeightTraits
+from opweld.kernels.gemm.blocking import STREAMS, Packing, WeightTraits
 from opweld.kernels.gemm.pack_b import PackedB, pack_nibbles, pack_panels, tabulate
 from opweld.kernels.gemm.prologue import GemmOperand, QuantizedTensor
 from opweld.kernels.gemm.quantize_a import SCALE_AT, SUM_AT, quantize_a
@@ -33,7 +33,10 @@ from opweld.tensor.dtypes import FLOATS, DType, f16, f32, s8, s32, u8, u32
 from opweld.tensor.memory import TensorView
 
 VECTORS = 2  # in a row of the tile, which exists twice: in integers and in floats
-AHEAD_BYTES = 2048  # the weights are one stream, which the CPU alone does not fetch fast enough
+LEAST_STEPS = 1 << 13  # of one column, in a task: with one row, that is 32 KB from memory
+AHEAD_BYTES = int(
+    __import__("os").environ.get("AH", 1024)
+)  # in each stream, which the CPU alone does not fetch fast enough
 AHEAD_GROUPS = 8
 
 
@@ -102,7 +105,12 @@ class GroupedFormat(WeightFormat):
 
     def traits(self, b_type: DType) -> WeightTraits:
         return WeightTraits(
-            step_bytes=4, spare_registers=self.sums.spare, max_vectors=VECTORS, allows_streams=False
+            step_bytes=4,
+            spare_registers=self.sums.spare,
+            max_vectors=VECTORS,
+            allows_streams=False,
+            needs_streams=self.members // self.dot.depth % STREAMS == 0,
+            least_products=LEAST_STEPS,
         )
 
     def pack(
@@ -112,7 +120,8 @@ class GroupedFormat(WeightFormat):
         matrix = b.viewed(b.layout.restrided([groups * members, n], b.layout.strides[1:]))
         codes = self.packed_codes(matrix, space.blocking.packing, context)
         start = Load.plain(codes.buffer, u8, codes.layout.offset)
-        packed = PackedB(start=start, step=4 * nr, panel_size=space.k_steps * 4 * nr, dtype=b.dtype)
+        size = space.k_steps // space.blocking.streams * 4 * nr
+        packed = PackedB(start=start, step=4 * nr, panel_size=size, dtype=b.dtype)
 
         panel, lane = Index(space.panels), Index(nr)
         share, zero = substitute(parameters, {space.column: minimum(panel * nr + lane, n - 1)})
@@ -168,8 +177,10 @@ class GroupedFormat(WeightFormat):
 
     def _prefetch(self, b: Strip, scope: Scope) -> None:
         assert self.lane and isinstance(b.step, int)
-        for line in range(0, self.members // self.dot.depth * b.step, LINE_BYTES):
-            (b.starts[0] + (AHEAD_BYTES + line)).prefetch()
+        each = self.members // self.dot.depth * b.step // len(b.starts)
+        for start in b.starts:
+            for line in range(0, each, LINE_BYTES):
+                (start + (AHEAD_BYTES + line)).prefetch()
         for table in (self.scale, self.zero):
             if isinstance(table, Load):
                 (scope.pointer(table) + AHEAD_GROUPS * static(self.lane.extent)).prefetch()
@@ -198,7 +209,8 @@ class GroupedInt4Format(GroupedFormat):
 
 def in_panels(codes: TensorView, context: PlanContext) -> TensorView:
     """A matrix of 8-bit codes in the very buffer that its product will read."""
-    return pack_panels(codes, 0, 4, Packing(VECTORS * context.target.lanes, 1), context)
+    streams = STREAMS if codes.shape[0] % (4 * STREAMS) == 0 else 1
+    return pack_panels(codes, 0, 4, Packing(VECTORS * context.target.lanes, streams), context)
 
 
 def _parameters(spec: ContractionSpec, b: QuantizedTensor) -> tuple[Expr, Expr]:
