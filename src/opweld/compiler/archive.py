@@ -14,6 +14,7 @@ import mmap
 import os
 import struct
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any, BinaryIO
 
 from xxhash import xxh3_128
@@ -24,18 +25,27 @@ from opweld.tensor.owners import MappedFile
 
 MAGIC, FORMAT = b"\x89OPWELD\n", 1
 PIECE_BYTES = 8 << 20  # that are checked at once
+# Linux caches a file in huge pages if it is written or read in such pieces. Weights stream faster.
+HUGE_PAGE = 2 << 20
 _START, _END = struct.Struct("<8sQ"), struct.Struct("<Q16s")
 _DAMAGED = "it is truncated or has been altered; copy or save it again"
 
 
 def write_archive(file: BinaryIO, header: Mapping[str, Any], sections: Mapping[str, Any]) -> None:
     """A section is anything whose buffer is contiguous bytes."""
-    checksum, places, position = xxh3_128(), {}, 0
+    checksum, places, position, pending = xxh3_128(), {}, 0, bytearray()
 
     def append(data: Any) -> None:
         nonlocal position
         checksum.update(data)
-        position += file.write(data)
+        rest = memoryview(data).cast("B")
+        position += len(rest)
+        while len(rest) >= (room := HUGE_PAGE - len(pending)):
+            pending.extend(rest[:room])
+            file.write(pending)
+            pending.clear()
+            rest = rest[room:]
+        pending.extend(rest)
 
     append(_START.pack(MAGIC, FORMAT))
     for name, data in sections.items():
@@ -43,7 +53,7 @@ def write_archive(file: BinaryIO, header: Mapping[str, Any], sections: Mapping[s
         places[name] = position, len(data)
         append(data)
     append(json.dumps({**header, "sections": places}).encode() + position.to_bytes(8, "little"))
-    file.write(checksum.digest())
+    file.write(pending + checksum.digest())
 
 
 class Archive(MappedFile):
@@ -61,6 +71,9 @@ class Archive(MappedFile):
             found = f"its format is {version}, and this opweld reads {FORMAT}"
             raise UnsupportedError(f"{found}; upgrade opweld or, if it is damaged, copy it again")
         archive = cls(file)
+        if all_is_needed and hasattr(mmap, "MADV_HUGEPAGE"):
+            with suppress(OSError):  # a kernel may lack them
+                archive.madvise(mmap.MADV_HUGEPAGE)
         header_offset, checksum = _END.unpack(archive[-_END.size :])
         require(
             archive._checksum(len(archive) - len(checksum), all_is_needed) == checksum, _DAMAGED

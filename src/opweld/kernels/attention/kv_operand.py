@@ -25,7 +25,7 @@ from opweld.tensor.dtypes import f32, s32
 
 VECTORS_PER_ROW = 4  # independent sums, which hide the latency of a multiply-add
 DOTS_AT_ONCE = 4  # columns, for each of the rows
-ROWS_AHEAD = int(__import__("os").environ.get("RA", 16))
+ROWS_AHEAD = 64  # keys that are prefetched while decoding
 MODERATE = 1e12  # no sum of products of smaller numbers comes near the end of f32
 
 Range: TypeAlias = tuple[Int, Int]

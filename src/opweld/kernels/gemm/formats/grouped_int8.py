@@ -14,7 +14,7 @@ from typing import ClassVar, Self
 
 from opweld.formula.expr import Constant, Expr, Load, Reduce, as_load, constant, substitute, walk
 from opweld.formula.operators import where
-from opweld.jit.memory import LINE_BYTES, Pointer
+from opweld.jit.memory import Pointer
 from opweld.jit.target import Target
 from opweld.jit.values import Val, fma
 from opweld.kernels.codegen.scope import Scope, VectorSpan
@@ -28,16 +28,12 @@ from opweld.kernels.gemm.task import GemmSpace, GemmTask, KSegment, TileAt
 from opweld.kernels.gemm.weight_format import PreparedGemm, WeightFormat
 from opweld.kernels.microkernel.brgemm import Dot, Strip, Tile
 from opweld.kernels.microkernel.group_dots import MOST_MEMBERS, GroupDot, group_dot
-from opweld.tensor.dims import Call, Index, atoms_of, indices_of, minimum, static
+from opweld.tensor.dims import Call, Index, atoms_of, indices_of, minimum
 from opweld.tensor.dtypes import FLOATS, DType, f16, f32, s8, s32, u8, u32
 from opweld.tensor.memory import TensorView
 
 VECTORS = 2  # in a row of the tile, which exists twice: in integers and in floats
 LEAST_STEPS = 1 << 13  # of one column, in a task: with one row, that is 32 KB from memory
-AHEAD_BYTES = int(
-    __import__("os").environ.get("AH", 1024)
-)  # in each stream, which the CPU alone does not fetch fast enough
-AHEAD_GROUPS = 8
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -152,7 +148,6 @@ class GroupedFormat(WeightFormat):
             VectorSpan(self.lane, lanes),
         )
         vectors = [scope.bind({self.lane: j * lanes}, span) for j in range(len(sums.columns))]
-        self._prefetch(b, vectors[0])
         trailers = [row + self.members for row in a.starts]
         offsets = [[self._offset(row, vector) for vector in vectors] for row in trailers]
         partials = [list(map(self.sums.begin, row)) for row in offsets]
@@ -174,16 +169,6 @@ class GroupedFormat(WeightFormat):
         """-zero_b * sum a. A zero point that is the same everywhere is in the stored sum."""
         total = (trailer + SUM_AT).cast(s32).load().splat(vector.lanes)
         return total if self.zero is None else total * (vector[self.zero] + self.shift)
-
-    def _prefetch(self, b: Strip, scope: Scope) -> None:
-        assert self.lane and isinstance(b.step, int)
-        each = self.members // self.dot.depth * b.step // len(b.starts)
-        for start in b.starts:
-            for line in range(0, each, LINE_BYTES):
-                (start + (AHEAD_BYTES + line)).prefetch()
-        for table in (self.scale, self.zero):
-            if isinstance(table, Load):
-                (scope.pointer(table) + AHEAD_GROUPS * static(self.lane.extent)).prefetch()
 
 
 class GroupedInt8Format(GroupedFormat):
