@@ -22,8 +22,8 @@ LAYERS = {
     "kernels.codegen": "plan shuffles primitives scope memory reductions emitter",
     "kernels.loopnest": "space schedule boundary prefetch row_cache kernel split_reductions *",
     "kernels.reorder": "boxes tiling shuffles convert kernel plan int4 standalone",
-    "kernels.gemm": """spec prologue blocking pack_a pack_b task weight_format formats kernel
-        naive plan matmul""",
+    "kernels.gemm": """spec prologue blocking pack_a quantize_a pack_b task weight_format formats
+        kernel naive plan matmul""",
     "kernels.conv": "spec depthwise winograd_transform winograd plan *",
     "kernels.attention": "masks kv_operand flash analysis plan",
     "kernels.sequential": "kernel *",

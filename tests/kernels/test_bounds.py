@@ -17,12 +17,15 @@ import pytest
 from opweld import Layout, Reorder, ops
 from opweld.compiler.pipeline import compile_graph
 from opweld.jit.target import TARGETS, host
-from opweld.kernels.attention.flash import FlashAttention
+from opweld.kernels.attention.flash import AttentionMerge, FlashAttention
 from opweld.kernels.conv import winograd
 from opweld.kernels.conv.depthwise import Depthwise
 from opweld.kernels.conv.winograd_transform import WinogradTransform
 from opweld.kernels.fft.stockham import StockhamFFT
 from opweld.kernels.gemm.formats.weight_only import WeightOnlyFormat
+from opweld.kernels.gemm.formats.grouped_int8 import GroupedInt4Format, GroupedInt8Format
+from opweld.kernels.gemm.quantize_a import QuantizeGroups
+from opweld.kernels.sequential.cache import CacheWriter
 from opweld.kernels.gemm.kernel import Gemm
 from opweld.kernels.loopnest.interleave import InterleavedNests
 from opweld.kernels.loopnest.kernel import LoopNest
@@ -48,6 +51,7 @@ from tests.helpers import assert_close, build, normal
 from tests.kernels.attention.test_attention import attention, causal
 from tests.kernels.gemm.test_formats import ALL, codes, integers
 from tests.kernels.gemm.test_int8_saturating import bright, trained
+from tests.kernels.gemm import test_grouped_int8 as grouped
 from tests.kernels.guards import both_ends
 from tests.kernels.reorder import model
 from tests.ops.cases import coupled_pairs, random_forest
@@ -293,6 +297,40 @@ CASES = {
         times_dequantized(U4, 48, 19, (3, 19)),
         [("m", 48)],
         sizes={"m": [0, 1, 2, 5, 12, 13, 31]},
+        on=EVERYWHERE,
+    ),
+    **{
+        f"{kind.bits}-bit weights by groups of int8": Case(
+            kind,
+            grouped.product(codes(dtype, 96, 37), 3, "own"),
+            [("m", 96)],
+            sizes={"m": [0, 1, 2, 5, 13]},
+            draws=(lambda *shape: grouped.rounded(normal(1, 96)).repeat(shape[0], 0),),
+            on=EVERYWHERE,
+        )
+        for kind, dtype in ((GroupedInt4Format, U4), (GroupedInt8Format, np.int8))
+    },
+    "activations quantised by group": Case(
+        QuantizeGroups,
+        grouped.product(codes(S4, 32, 5), 1),
+        [(2, 3, 32)],
+        draws=(lambda *shape: grouped.rounded(normal(*shape)),),
+    ),
+    "a write to a cache": Case(
+        CacheWriter,
+        lambda first, cache, new: ops.WriteCache(slots=cache.shape[2] + new.shape[2] + 1)(
+            cache, new, first
+        ),
+        [(3,), (3, 2, "p", 11), (3, 2, "n", 11)],
+        sizes={"p": [0, 5, 3, 9], "n": [4, 1, 0, 70]},
+        draws=(lambda count: np.int64([-2, 3, 99]),),
+        on=EVERYWHERE,
+    ),
+    "attention to a cache that tasks split": Case(
+        AttentionMerge,
+        attention,
+        [(1, 2, "m", 21), (1, 2, "n", 21), (1, 2, "n", 21)],
+        sizes={"m": [1, 3, 5, 23, 24, 1], "n": [1100, 513, 600, 700, 600, 7]},
         on=EVERYWHERE,
     ),
     "int4 of an odd depth": Case(

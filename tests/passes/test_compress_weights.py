@@ -8,7 +8,7 @@ from tests.helpers import build, normal
 
 @pytest.mark.parametrize(
     ("weights", "stored", "error"),
-    [("bf16", "bf16", 0.002), ("int8", "s8", 0.01), ("int4", "s4", 0.1)],
+    [("bf16", "bf16", 0.002), ("int8", "s8", 0.01), ("int4", "u4", 0.09)],
 )
 @pytest.mark.parametrize("flipped", [False, True])
 def test_weights_stay_narrow_and_the_error_is_that_of_rounding(weights, stored, error, flipped):

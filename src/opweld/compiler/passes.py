@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import partial
 
+from opweld.compiler.options import Options
 from opweld.compiler.report.explanation import AppliedRewrite
 from opweld.ir.graph import IRGraph
 from opweld.match.rewrite import find_matches, replace_matches
@@ -15,19 +16,23 @@ from opweld.partition.definition import DisabledRewrite, Fusion
 from opweld.passes.catalogue import PASSES
 from opweld.passes.compress_weights import compress_weights, quantize_activations
 from opweld.passes.duplicate_dequantize import duplicate_dequantize
+from opweld.passes.merge_projections import merge_projections
 
 
 def run_passes(
-    graph: IRGraph, fusions: Sequence[Fusion], weights: str | None, activations: str | None = None
+    graph: IRGraph, fusions: Sequence[Fusion], options: Options
 ) -> tuple[IRGraph, list[AppliedRewrite]]:
     """The rewritten graph, and the rewrites that changed it, in order."""
     passes: list[tuple[str, Callable[[IRGraph], IRGraph]]] = [(p.__name__, p) for p in PASSES]
+    weights, activations = options.weights, options.activations
     if weights is not None:
         compress = partial(compress_weights, weights=weights, on_integers=bool(activations))
         passes.append(("compress_weights", compress))
         passes.append(("duplicate_dequantize", duplicate_dequantize))  # for tied weights
     if activations is not None:
         passes.append(("quantize_activations", quantize_activations))
+    if options.state and not __import__("os").environ.get("NOM"):  # so most runs have few rows
+        passes.append(("merge_projections", merge_projections))
     disabled = {fusion.name for fusion in fusions if isinstance(fusion, DisabledRewrite)}
 
     graph, applied = _run_user_rules(graph, fusions)

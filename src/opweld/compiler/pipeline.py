@@ -67,7 +67,7 @@ def _compile(
     options: Options,
     pool: WeightPool,
 ) -> CompiledProgram:
-    graph, rewrites = run_passes(graph, fusions, options.weights, options.activations)
+    graph, rewrites = run_passes(graph, fusions, options)
     in_place = find_in_place(graph, dict(options.state))
     here = target if target.runs_here else target.hosted()  # where the weights are packed
     with KernelCompiler(target, threads, progress) as compiler:

@@ -23,8 +23,8 @@ from opweld.tensor.dtypes import bf16, f32, s8, u4, u8
 FEWEST_ELEMENTS = 4096  # smaller weights stay in cache, so they would lose accuracy for nothing
 GROUP = 32  # weights that share a scale: fewer cost more bytes, and more cost accuracy
 TINY = 1e-30  # the scale of a group of zeros
-# The steps that are tried for 4-bit codes, as shares of that which just spans a group. A smaller one
-# clips the extremes, and is finer for the rest.
+# The steps that are tried for 4-bit codes, as shares of that which just spans a group. A smaller
+# one clips the extremes, and is finer for the rest.
 SPANS = np.linspace(1.06, 0.82, 16, dtype=np.float32)
 
 

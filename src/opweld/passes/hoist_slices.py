@@ -20,7 +20,8 @@ def hoist_slices(graph: IRGraph) -> IRGraph:
     def rewrite(node: Node, new: Mapping[Value, Value]) -> Sequence[Value] | None:
         if node not in paths:
             return None
-        assert isinstance(op := node.op, Slice)
+        op = node.op
+        assert isinstance(op, Slice)
         rows = new[paths[node][0].inputs[0]]
         old, value = (
             paths[node][0].inputs[0],

@@ -12,7 +12,7 @@
 
 Heads that share keys and values (GQA, MQA) are rows of one task. Keys that the mask hides from
 every row of the task are trimmed off both ends first, which halves the work of causal attention.
-While decoding, a long cache is split among tasks at fixed positions, and a second kernel merges them.
+While decoding, tasks split a long cache at fixed positions, and a second kernel merges the parts.
 """
 
 import math

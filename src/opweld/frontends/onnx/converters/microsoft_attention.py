@@ -22,7 +22,7 @@ from opweld.ir.graph import Value
 from opweld.ops.channels import require_shape
 from opweld.passes.widen_intermediates import rounded_to
 from opweld.tensor.dims import Dim, at_most, maximum
-from opweld.tensor.dtypes import FLOATS_16, f32, s64
+from opweld.tensor.dtypes import FLOATS_16, f32, s8, s64
 from opweld.tensor.shapes import may_equal, may_fit
 
 _MASKING = ("num_heads", "scale", "mask_filter_value", "unidirectional")
@@ -124,8 +124,16 @@ def _causal(queries: Dim, keys: Dim, past: Dim) -> Value:
 @converts("com.microsoft.GroupQueryAttention")
 def group_query_attention(context: NodeContext) -> list[Value]:
     """Each row of the batch has its own length, and appends to its cache from there."""
-    known = ("num_heads", "kv_num_heads", "scale", "softcap", "local_window_size", "causal")
-    _limit(context, 12, (*known, "do_rotary", "rotary_interleaved", "smooth_softmax", "qk_output"))
+    known: tuple[str, ...] = (
+        "num_heads",
+        "kv_num_heads",
+        "scale",
+        "softcap",
+        "local_window_size",
+        "causal",
+    )
+    known += ("do_rotary", "rotary_interleaved", "smooth_softmax", "qk_output")
+    _limit(context, 14, (*known, "k_quant_type", "v_quant_type", "kv_cache_bit_width"))
     heads = [context.count("num_heads"), *[context.count("kv_num_heads")] * 2]
     if context.has(1):
         query, key, value = map(a.split_heads, (context[0], context[1], context[2]), heads)
@@ -146,6 +154,9 @@ def group_query_attention(context: NodeContext) -> list[Value]:
         )
     if value.shape[2] == length != 1:
         value = _finite_padding(value, ops.Less()(positions, filled))
+    scales, dtype = _cache_scales(context, key), query.dtype
+    if scales:
+        key, value = (_as_codes(x, scale) for x, scale in zip((key, value), scales, strict=True))
     if context.has(3):
         added = key.shape[2]
         fits = may_equal(value.shape[2], added) and (added == 0 or may_equal(added, length))
@@ -161,12 +172,37 @@ def group_query_attention(context: NodeContext) -> list[Value]:
     elif window > 0:
         context.refuse("a local window is supported only with causal attention")
     scale, cap = context.attribute("scale", 0.0) or None, context.attribute("softcap", 0.0)
-    done = a.attend(query, key, value, masks, scale, cap, _sink(context))
-    results = [a.merge_heads(done.result), key, value]
+    if scales:  # they go into the queries and the result, so that the cache is only widened
+        for_keys, for_values = (a.share_heads(x, heads[0]) for x in scales)
+        operands = cast(query, f32) * for_keys, cast(key, f32), cast(value, f32)
+        done = a.attend(*operands, masks, scale, cap, _sink(context))
+        result = cast(done.result * for_values, dtype)
+    else:
+        result = (done := a.attend(query, key, value, masks, scale, cap, _sink(context))).result
+    results = [a.merge_heads(result), key, value]
     _, _, masked, weights = done.stages
     scores = ops.Select()(ops.Equal()(masked, -math.inf), number(0, f32), masked)
     stage = context.choice("qk_output", {0: None, 1: scores, 2: weights}, 0)
     return [*results, cast(stage, query.dtype)] if stage else results
+
+
+def _cache_scales(context: NodeContext, key: Value) -> list[Value]:
+    """Of the keys and of the values, if the cache is int8: one in all, or one for each channel."""
+    kinds = {context.attribute(f"{side}_quant_type", "NONE") for side in "kv"}
+    if kinds == {"NONE"}:
+        return []
+    if "NONE" in kinds or context.attribute("kv_cache_bit_width", 8) != 8:
+        context.refuse("a quantised cache must have 8 bits, for both keys and values")
+    require(context.has(12) and context.has(13), "a quantised cache needs k_scale and v_scale")
+    _, heads, _, size = key.shape
+    scales = cast(context[12], f32), cast(context[13], f32)
+    return [
+        x.reshape(1, 1, 1, 1) if x.type.size == 1 else x.reshape(1, heads, 1, size) for x in scales
+    ]
+
+
+def _as_codes(x: Value, scale: Value) -> Value:
+    return ops.DynamicQuantize()(cast(x, f32) / scale, number(1, f32), dtype=s8)
 
 
 def _sink(context: NodeContext) -> Value | None:

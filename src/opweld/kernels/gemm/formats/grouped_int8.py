@@ -67,6 +67,8 @@ class GroupedFormat(WeightFormat):
         codes = b.quantized.codes.dtype
         if codes.bits != cls.bits or not (members := _group_size(spec, b.quantized)):
             return None
+        if members * cls.bits <= 32:  # a group of one step would not be a segment of its own
+            return None
         zero = _parameters(spec, b.quantized)[1]
         if not (isinstance(zero, Constant) or (isinstance(zero, Load) and zero.stored.bits <= 8)):
             return None
