@@ -22,11 +22,10 @@ from opweld.kernels.conv import winograd
 from opweld.kernels.conv.depthwise import Depthwise
 from opweld.kernels.conv.winograd_transform import WinogradTransform
 from opweld.kernels.fft.stockham import StockhamFFT
-from opweld.kernels.gemm.formats.weight_only import WeightOnlyFormat
 from opweld.kernels.gemm.formats.grouped_int8 import GroupedInt4Format, GroupedInt8Format
-from opweld.kernels.gemm.quantize_a import QuantizeGroups
-from opweld.kernels.sequential.cache import CacheWriter
+from opweld.kernels.gemm.formats.weight_only import WeightOnlyFormat
 from opweld.kernels.gemm.kernel import Gemm
+from opweld.kernels.gemm.quantize_a import QuantizeGroups
 from opweld.kernels.loopnest.interleave import InterleavedNests
 from opweld.kernels.loopnest.kernel import LoopNest
 from opweld.kernels.microkernel.dots import BF16_DOT, SATURATING_DOT, Int8Dot, Int16Dot
@@ -34,6 +33,7 @@ from opweld.kernels.reorder.int4 import Int4Repack
 from opweld.kernels.reorder.kernel import MoveBox, MoveBoxes
 from opweld.kernels.reorder.plan import plan_reorder
 from opweld.kernels.sequential.binary_search import BinarySearch
+from opweld.kernels.sequential.cache import CacheWriter
 from opweld.kernels.sequential.coupling import CoordinateDescent
 from opweld.kernels.sequential.determinant import GaussianElimination
 from opweld.kernels.sequential.kernel import SequentialNest
@@ -49,9 +49,9 @@ from opweld.runtime.schedule import Schedule
 from opweld.tensor.memory import TensorView
 from tests.helpers import assert_close, build, normal
 from tests.kernels.attention.test_attention import attention, causal
+from tests.kernels.gemm import test_grouped_int8 as grouped
 from tests.kernels.gemm.test_formats import ALL, codes, integers
 from tests.kernels.gemm.test_int8_saturating import bright, trained
-from tests.kernels.gemm import test_grouped_int8 as grouped
 from tests.kernels.guards import both_ends
 from tests.kernels.reorder import model
 from tests.ops.cases import coupled_pairs, random_forest

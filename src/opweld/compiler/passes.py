@@ -31,7 +31,7 @@ def run_passes(
         passes.append(("duplicate_dequantize", duplicate_dequantize))  # for tied weights
     if activations is not None:
         passes.append(("quantize_activations", quantize_activations))
-    if options.state and not __import__("os").environ.get("NOM"):  # so most runs have few rows
+    if options.state:  # so most runs have few rows
         passes.append(("merge_projections", merge_projections))
     disabled = {fusion.name for fusion in fusions if isinstance(fusion, DisabledRewrite)}
 

@@ -62,6 +62,7 @@ class SessionOptions:
         self.calls.append(("add_free_dimension_override_by_name", (name, size)))
 
     def add_free_dimension_override_by_denotation(self, denotation: str, size: int) -> None:
+        """It only tunes: the size stays free here, and the results are the same."""
         self.calls.append(("add_free_dimension_override_by_denotation", (denotation, size)))
 
     def register_custom_ops_library(self, path: str) -> None:
