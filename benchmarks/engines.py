@@ -1,20 +1,25 @@
 """The engines in the race, each in a process of its own that is stopped between its turns."""
 
+import itertools
 import multiprocessing
 import os
 import tempfile
 import time
 from contextlib import contextmanager
+from functools import partial
 
 import numpy as np
 import psutil
 
+from benchmarks.models import Growing
+
 os.environ["ORT_DISABLE_TELEMETRY"] = os.environ["OPENVINO_TELEMETRY_OPTOUT"] = "1"
 
 WARM_SECONDS, TURN_SECONDS = 0.1, 0.4
+GROWTH = 128  # tokens, after which a growing cache starts again
 
 
-def with_opweld(weights=None):
+def with_opweld(weights=None, grows=False):
     import opweld.api
     import opweld.frontends.onnx  # imports are not timed, for any engine
 
@@ -22,22 +27,51 @@ def with_opweld(weights=None):
         program = opweld.compile(path, threads=threads, weights=weights)
         return lambda feed: next(iter(program.run(feed).values()))
 
-    return load
+    def load_decoder(path, threads):
+        model = opweld.frontends.onnx_source.OnnxSource(path)
+        pairs = dict(zip(list(model.inputs)[1:], list(model.outputs)[1:], strict=True))
+        program, states = opweld.compile(path, threads=threads, weights=weights, state=pairs), []
+
+        def run(feed):
+            (name, ids), *cache = feed.items()
+            if not states:
+                states.append(program.new_state(dict(cache)))
+            if states[0].length == (past := cache[0][1].shape[2]) + GROWTH:
+                states[0].truncate(past)
+            return next(iter(program.run({name: ids}, state=states[0]).values()))
+
+        return run
+
+    return load_decoder if grows else load
 
 
-def with_onnxruntime():
+def first_output(outputs_for, grows):
+    """If the cache grows, each call feeds the last one's back."""
+    cache, calls = {}, itertools.count()
+
+    def step(feed):
+        if next(calls) % GROWTH == 0:
+            cache.clear()
+        first, *others = outputs_for(feed | cache)
+        cache.update(zip(list(feed)[1:], others, strict=True))
+        return first
+
+    return step if grows else lambda feed: outputs_for(feed)[0]
+
+
+def with_onnxruntime(grows=False):
     import onnxruntime
 
     def load(path, threads):
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads, options.log_severity_level = threads, 3
         session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
-        return lambda feed: session.run(None, feed)[0]
+        return first_output(lambda feed: session.run(None, feed), grows)
 
     return load
 
 
-def with_openvino():
+def with_openvino(grows=False):
     import openvino
 
     def load(path, threads):
@@ -46,7 +80,8 @@ def with_openvino():
             path, "CPU", options | {"PERFORMANCE_HINT": "LATENCY"}
         )
         request = model.create_infer_request()
-        return lambda feed: request.infer(feed, share_inputs=True, share_outputs=True)[0]
+        infer = partial(request.infer, share_inputs=True, share_outputs=not grows)
+        return first_output(lambda feed: infer(feed).to_tuple(), grows)
 
     return load
 
@@ -74,7 +109,7 @@ def peak_memory():
 
 def serve(pipe, engine, options, path, feed, threads, cache):
     os.environ["OPWELD_CACHE_DIR"] = cache
-    load = ENGINES[engine](**options)
+    load = ENGINES[engine](**options, grows=isinstance(feed, Growing))
     start = time.perf_counter()
     run = load(path, threads)
     output = np.array(run(feed))

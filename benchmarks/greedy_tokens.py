@@ -37,17 +37,8 @@ def seeded(family, folder):
     config = transformers.AutoConfig.for_model(family, **SMALL, **FAMILIES[family])
     transformers.AutoModelForCausalLM.from_config(config).save_pretrained(source)
     transformers.AutoTokenizer.from_pretrained(REPOSITORY).save_pretrained(source)
-    command = [
-        sys.executable,
-        "-m",
-        "onnxruntime_genai.models.builder",
-        "-e",
-        "cpu",
-        "-p",
-        "fp32",
-        "-c",
-        folder / "cache",
-    ]
+    builder = [sys.executable, "-m", "onnxruntime_genai.models.builder"]
+    command = [*builder, "-e", "cpu", "-p", "fp32", "-c", folder / "cache"]
     options = ["-i", source, "-o", exported, "--extra_options", "hf_token=false"]
     subprocess.run([*command, *options], check=True, capture_output=True)
     return source, exported

@@ -19,6 +19,10 @@ FOLDER = Path(os.environ.get("OPWELD_MODELS") or platformdirs.user_cache_path("o
 GPT_LAYERS, GPT_HEADS, GPT_HEAD_SIZE = 6, 12, 64
 
 
+class Growing(dict):
+    """A token and then a cache, which each run makes longer."""
+
+
 def images(batch=1):
     rng = np.random.default_rng(0)
     return {"pixel_values": rng.standard_normal((batch, 3, 224, 224), np.float32)}
@@ -40,7 +44,7 @@ def next_token(past=63):
     rng = np.random.default_rng(0)
     shape = (1, GPT_HEADS, past, GPT_HEAD_SIZE)
     cache = {f"past_{i}": rng.standard_normal(shape, np.float32) for i in range(2 * GPT_LAYERS)}
-    return prompt(1) | cache
+    return Growing(prompt(1) | cache)
 
 
 def download(repository, name, path):

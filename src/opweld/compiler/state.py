@@ -77,7 +77,7 @@ class State(Mapping[Any, Array]):
     """Made by `Program.new_state`. It maps the names of the inputs that it feeds to copies of
     their values, once those have a shape. Runs that share one state take turns."""
 
-    __eq__, __hash__ = object.__eq__, object.__hash__  # type: ignore[assignment]
+    __eq__, __hash__ = object.__eq__, object.__hash__
 
     def __init__(self, carries: dict[Key, Carry], initial: Mapping[Key, object]) -> None:
         require(isinstance(initial, Mapping), "initial must be a dict from input names to arrays")

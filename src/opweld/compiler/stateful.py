@@ -62,7 +62,7 @@ class Stateful(Program):
         if key in self._in_place:
             return Carry(old, result, self._in_place[key][1], True)
         pairs = enumerate(zip(old.shape, new.shape, strict=False))
-        growing = (axis for axis, (a, b) in pairs if a != b and a in atoms_of(b))
+        growing = (axis for axis, (a, b) in pairs if a != b and a in set(atoms_of(b)))
         return Carry(old, result, next(growing, None), False)
 
     @property

@@ -122,7 +122,7 @@ def until(stops: Sequence[str], pieces: Iterable[str]) -> Iterator[str]:
 def _load(folder: Folder) -> Tokenizer:
     path = folder.find("tokenizer.json")
     try:
-        tokenizer: Tokenizer = Tokenizer.from_str(folder.text(path.name))
+        tokenizer: Tokenizer = Tokenizer.from_str(folder.text(path.name) or "")
     except Exception as error:  # the library raises nothing narrower
         raise UnreadableError(f"{str(path)!r} is not a tokenizer: {error}") from None
     tokenizer.no_truncation()

@@ -5,7 +5,7 @@ After:  large ones pass through a narrow type. The narrowing ops read only const
         once; the widening op fuses into its product. Results change, so this runs only on request.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from functools import cache
 from typing import NamedTuple
 
@@ -17,11 +17,12 @@ from opweld.errors import require
 from opweld.ir.graph import IRGraph, Node, Value
 from opweld.ops.indexing import Gather
 from opweld.ops.matmul import MatMul
-from opweld.tensor.dims import static
-from opweld.tensor.dtypes import bf16, f32, s8, u4, u8
+from opweld.tensor.dims import at_most, static
+from opweld.tensor.dtypes import bf16, f32, s4, s8, u4
 
 FEWEST_ELEMENTS = 4096  # smaller weights stay in cache, so they would lose accuracy for nothing
 GROUP = 32  # weights that share a scale: fewer cost more bytes, and more cost accuracy
+WIDENING = 4  # a vocabulary is at least so many times the width of its model
 TINY = 1e-30  # the scale of a group of zeros
 # The steps that are tried for 4-bit codes, as shares of that which just spans a group. A smaller
 # one clips the extremes, and is finer for the rest.
@@ -45,15 +46,15 @@ def compress_weights(graph: IRGraph, weights: str, on_integers: bool = False) ->
     require(known, f"weights is {weights!r}; it must be one of bf16, int8, int4, or None")
     products = {node: _weights(node) for node in graph.nodes if _has_large_weights(node)}
     tied = {node: found for node in graph.nodes if (found := _tied_to(node, products))}
+    vocabularies = {*tied.values(), *(products[node] for node in _heads(graph, products))}
 
     @cache
     def quantized(matrix: Value, flipped: bool) -> Codes:
-        """Weights that are an embedding table too give a model's last scores, where no later layer
-        averages an error out. They keep 8 bits."""
+        """A vocabulary's weights keep 8 bits, since no later layer averages their errors out."""
         upright = matrix.transpose(1, 0) if flipped else matrix
         depth = static(upright.shape[0])
         group = next((size for size in (GROUP, GROUP // 2, GROUP // 4) if depth % size == 0), None)
-        if weights == "int4" and group and (matrix, flipped) not in tied.values():
+        if weights == "int4" and group and (matrix, flipped) not in vocabularies:
             return _as_int4(upright, group)
         return _as_int8(upright, group if group and on_integers else depth)
 
@@ -106,6 +107,16 @@ def _weights(product: Node) -> tuple[Value, bool]:
     return product.inputs[1], product.op.transpose_b
 
 
+def _heads(graph: IRGraph, products: Collection[Node]) -> list[Node]:
+    """The products that no other follows, and that widen their rows as a vocabulary does."""
+    feeding: set[Value] = set()
+    for node in reversed(graph.nodes):
+        if node in products or not feeding.isdisjoint(node.outputs):
+            feeding.update(node.inputs)
+    last = (node for node in products if node.outputs[0] not in feeding and len(products) > 1)
+    return [n for n in last if at_most(WIDENING * n.inputs[0].shape[-1], n.outputs[0].shape[-1])]
+
+
 def _tied_to(node: Node, products: Mapping[Node, tuple[Value, bool]]) -> tuple[Value, bool] | None:
     """The weights whose columns are the rows that this op looks up, if there are any."""
     if not isinstance(node.op, Gather) or (table := node.inputs[0].constant) is None:
@@ -153,6 +164,6 @@ def _as_int4(matrix: Value, group: int) -> Codes:
     errors = ops.ReduceSum(axes=[2], keep_dims=True)(ops.Square()((codes - zeros) * steps - groups))
     best = grid(ops.Gather()(SPANS, ops.ArgMin(axis=1, keep_dims=True)(errors)))
     scales, zero = (x.reshape(depth // group, columns) for x in best)
-    zero = ops.Cast()(zero, dtype=u8)
-    codes = ops.DynamicQuantize(qtype="per_group")(matrix, scales, zero, dtype=u4)
+    zero = ops.Cast()(zero + s4.limits[0], dtype=s8)
+    codes = ops.DynamicQuantize(qtype="per_group")(matrix, scales, zero, dtype=s4)
     return Codes(codes, scales, (zero,))

@@ -189,7 +189,8 @@ class _FlashTask:
         )
 
     def emit(self, part: Int) -> None:
-        split, keys = self.plan.split, (0, self.all_keys)
+        split = self.plan.split
+        keys: Range = 0, self.all_keys
         is_whole: Val | bool = True
         if split:
             is_whole, first = word(self.frame.value(split.parts)).equals(1), part * split.keys

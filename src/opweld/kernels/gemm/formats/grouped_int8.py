@@ -161,9 +161,10 @@ class GroupedFormat(WeightFormat):
                 for row, own in zip(a.starts, partials, strict=True):
                     four = (row + step * self.dot.depth).cast(s32)[part].splat(lanes)
                     own[:] = (self.sums.add(x, four, y) for x, y in zip(own, codes, strict=True))
-        for trailer, *row in zip(trailers, sums.sums, partials, offsets, strict=True):
+        for i, trailer in enumerate(trailers):
             scale = (trailer + SCALE_AT).cast(f32).load().splat(lanes)
-            for vector, total, partial, offset in zip(vectors, *row, strict=True):
+            cells = zip(vectors, sums.sums[i], partials[i], offsets[i], strict=True)
+            for vector, total, partial, offset in cells:
                 both = scale if self.scale is None else scale * vector[self.scale]
                 total.value = fma(self.sums.end(partial, offset).to(f32), both, total.value)
 
