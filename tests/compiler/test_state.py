@@ -139,3 +139,14 @@ def test_mistakes_are_named(program):
     }.items():
         with pytest.raises(OpweldError, match=message):
             mistake()
+
+
+def test_a_copy_grows_along_the_axis_that_was_once_empty():
+    text = """g (float[p,3] past, float[n,3] x) => (float[n,3] present, float[p,3] y) {
+        present = Neg (x)
+        y = Neg (past)
+    }"""
+    program = opweld.compile(model(text), state=PAIR)
+    state = program.new_state({"past": normal(0, 3)})
+    program.run({"x": normal(4, 3)}, state=state)
+    assert state.copy().length == state.length == 4

@@ -122,7 +122,8 @@ class State(Mapping[Any, Array]):
     def __reduce__(self) -> tuple[Any, ...]:
         with self.lock:
             arrays = {key: self.tensors[key].array.copy("K") for key in self}
-        return _restored, (self.carries, self._initial, arrays)
+            axes = {key: held.axis for key, held in self.tensors.items()}
+        return _restored, (self.carries, self._initial, arrays, axes)
 
     def __getitem__(self, key: Any) -> Array:
         with self.lock:
@@ -140,8 +141,14 @@ class State(Mapping[Any, Array]):
         return f"<opweld.State of {len(self.carries)} tensors, {self.length} positions>"
 
 
-def _restored(carries: dict[Key, Carry], initial: dict[Key, Array], now: dict[Key, Array]) -> State:
+def _restored(
+    carries: dict[Key, Carry],
+    initial: dict[Key, Array],
+    now: dict[Key, Array],
+    axes: dict[Key, int | None],
+) -> State:
     state = State(carries, initial)
     for key, array in now.items():
         state.tensors[key].take(array)
+        state.tensors[key].axis = axes[key]
     return state
