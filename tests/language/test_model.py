@@ -194,3 +194,20 @@ def test_the_command_answers_and_chats(folder, model):
     first = answer("hi")
     assert first.strip() and answer(input="hi\nmore\n").startswith(first)
     assert answer("hi", "--raw") != first
+
+
+def test_a_partly_recurrent_cache_serves_a_second_prompt(tmp_path):
+    text = """<ir_version: 9, opset_import: ["" : 18]>
+    g (int64[1,n] input_ids, float[1,p,2] past_k, float[1,1,2] past_sum)
+        => (float[1,n,2] logits, float[1,t,2] present_k, float[1,1,2] present_sum)
+        <float[2,2] table = {0, 1, 1, 0}, int64[1] axes = {1}> {
+        x = Gather (table, input_ids)
+        present_k = Concat <axis = 1> (past_k, x)
+        added = ReduceSum (x, axes)
+        present_sum = Add (past_sum, added)
+        logits = Add (x, present_sum)
+    }"""
+    onnx.save(onnx.parser.parse_model(text), tmp_path / "model.onnx")
+    (tmp_path / "config.json").write_text("{}")
+    model = opweld.LanguageModel(tmp_path)
+    assert list(model.tokens([0, 0, 0], 4)) == list(model.tokens([0, 0, 0], 4))
