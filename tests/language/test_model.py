@@ -14,8 +14,9 @@ import opweld
 from opweld import OpweldError
 from opweld.cli.main import app
 from opweld.language.decoder import Conversation
+from opweld.language.folder import Folder
 from opweld.language.sampling import Sampler
-from opweld.language.text import until
+from opweld.language.text import Vocabulary, until
 from tests.helpers import assert_close, normal
 
 CONTEXT, END = 700, 256
@@ -211,3 +212,31 @@ def test_a_partly_recurrent_cache_serves_a_second_prompt(tmp_path):
     (tmp_path / "config.json").write_text("{}")
     model = opweld.LanguageModel(tmp_path)
     assert list(model.tokens([0, 0, 0], 4)) == list(model.tokens([0, 0, 0], 4))
+
+
+def test_a_null_setting_hides_no_other(tmp_path):
+    (tmp_path / "model.onnx").touch()
+    config = {"eos_token_id": [1, 2], "text_config": {"max_position_embeddings": 9}}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    (tmp_path / "generation_config.json").write_text('{"eos_token_id": null, "context_length": 0}')
+    assert (Folder(tmp_path).end_tokens, Folder(tmp_path).context_length) == ({1, 2}, 9)
+
+
+@pytest.mark.parametrize(
+    ("name", "settings", "message"),
+    [
+        ("genai", {"model": "a"}, "model must be"),
+        ("genai", {"model": {"decoder": [1]}}, "decoder must be"),
+        ("genai", {"model": {"decoder": {"filename": 1}}}, "filename must be"),
+        ("genai", {"model": {"eos_token_id": [[1]]}}, "eos_token_id must be"),
+        ("tokenizer", {"chat_template": ["a", {}]}, "no chat template"),
+        ("tokenizer", {"chat_template": {"a": 1}}, "chat_template must be"),
+    ],
+)
+def test_malformed_settings_are_named(folder, tmp_path, name, settings, message):
+    shutil.copytree(folder, tmp_path, dirs_exist_ok=True)
+    (tmp_path / f"{name}_config.json").write_text(json.dumps(settings))
+    with pytest.raises(OpweldError, match=message):
+        found = Folder(tmp_path)
+        assert found.end_tokens
+        Vocabulary(found).encode([{"role": "user", "content": "a"}])

@@ -21,20 +21,28 @@ class Folder:
         if not self.path.is_dir():
             raise MissingFileError(f"{str(path)!r} is not a folder; give one that {_EXPORTERS}")
         self.find("genai_config.json", "config.json")
-        own = self.settings("genai_config.json").get("model") or {}
-        self._config = self.settings("config.json") | self.settings("generation_config.json") | own
-        named = (own.get("decoder") or {}).get("filename")
+        own = self._section(self.settings("genai_config.json"), "model")
+        config, generation = map(self.settings, ("config.json", "generation_config.json"))
+        layers = self._section(config, "text_config"), config, generation, own
+        self._config = {key: x for layer in layers for key, x in layer.items() if x is not None}
+        named = self._section(own, "decoder").get("filename")
+        self.check(isinstance(named, str | None), "filename", "a string")
         self.model = self.find(*([named] if named else _MODEL_FILES))
 
     @property
     def context_length(self) -> int | None:
         stated = (self._config.get(key) for key in _CONTEXT_KEYS)
-        return next((length for length in stated if isinstance(length, int)), None)
+        return next((length for length in stated if isinstance(length, int) and length > 0), None)
 
     @property
     def end_tokens(self) -> frozenset[int]:
-        ids = self._config.get("eos_token_id")
-        return frozenset(ids if isinstance(ids, list) else [] if ids is None else [ids])
+        stated = self._config.get("eos_token_id", [])
+        ids = stated if isinstance(stated, list) else [stated]
+        self.check(all(isinstance(x, int) for x in ids), "eos_token_id", "an id or a list of ids")
+        return frozenset(ids)
+
+    def check(self, is_valid: bool, key: str, wanted: str) -> None:
+        require(is_valid, f"in the settings of {str(self.path)!r}, {key} must be {wanted}")
 
     def find(self, *names: str) -> Path:
         """The first of these files that it has."""
@@ -60,3 +68,8 @@ class Folder:
             raise UnreadableError(f"{str(self.path / name)!r} is not JSON: {error}") from None
         require(isinstance(found, dict), f"{str(self.path / name)!r} must hold a JSON object")
         return dict(found)
+
+    def _section(self, settings: dict[str, Any], key: str) -> dict[str, Any]:
+        section = settings.get(key) or {}
+        self.check(isinstance(section, dict), key, "a JSON object")
+        return section

@@ -78,7 +78,9 @@ class Vocabulary:
     def chat_source(self) -> str | None:
         source = self._folder.text("chat_template.jinja") or self._settings.get("chat_template")
         if isinstance(source, list):
-            return next((x["template"] for x in source if x["name"] == "default"), None)
+            named = (x for x in source if isinstance(x, dict) and x.get("name") == "default")
+            source = next((x.get("template") for x in named), None)
+        self._folder.check(isinstance(source, str | None), "chat_template", "a string")
         return source
 
     @cached_property
@@ -94,7 +96,9 @@ class Vocabulary:
 
     def _render(self, messages: object) -> str:
         names = {key: x for key, x in self._settings.items() if key.endswith("_token") and x}
-        tokens = {key: x["content"] if isinstance(x, dict) else x for key, x in names.items()}
+        tokens = {
+            key: x.get("content", "") if isinstance(x, dict) else x for key, x in names.items()
+        }
         try:
             return self._template.render(messages=messages, add_generation_prompt=True, **tokens)
         except OpweldError:
