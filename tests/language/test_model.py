@@ -240,3 +240,10 @@ def test_malformed_settings_are_named(folder, tmp_path, name, settings, message)
         found = Folder(tmp_path)
         assert found.end_tokens
         Vocabulary(found).encode([{"role": "user", "content": "a"}])
+
+
+def test_a_template_may_mark_what_is_generated(folder, tmp_path):
+    shutil.copytree(folder, tmp_path, dirs_exist_ok=True)
+    (tmp_path / "chat_template.jinja").write_text("a {%- generation %}b{% endgeneration -%} c")
+    vocabulary = Vocabulary(Folder(tmp_path))
+    assert vocabulary.encode([{"role": "user", "content": ""}]) == vocabulary.encode("abc")

@@ -21,6 +21,7 @@ Prompt: TypeAlias = str | Sequence[Mapping[str, Any]]
 
 _UNFINISHED = "\ufffd"  # what some bytes of a character decode to
 _MARK = "\ud800"  # a lone surrogate, which is in no valid text
+_GENERATION = re.compile(r"(\{%[-+]?\s*(?:end)?)generation(?=\s*[-+]?%\})")  # marks for training
 _CONTEXT = 8  # tokens before a new one that may change how it is spelled
 
 
@@ -92,7 +93,7 @@ class Vocabulary:
         )
         sandbox.filters["tojson"] = _json  # Jinja's own escapes for HTML
         sandbox.globals.update(raise_exception=_refuse, strftime_now=time.strftime)
-        return sandbox.from_string(self.chat_source or "")
+        return sandbox.from_string(_GENERATION.sub(r"\1with", self.chat_source or ""))
 
     def _render(self, messages: object) -> str:
         names = {key: x for key, x in self._settings.items() if key.endswith("_token") and x}
