@@ -150,3 +150,19 @@ def test_a_copy_grows_along_the_axis_that_was_once_empty():
     state = program.new_state({"past": normal(0, 3)})
     program.run({"x": normal(4, 3)}, state=state)
     assert state.copy().length == state.length == 4
+
+
+def test_a_cache_of_fixed_size_cannot_be_cut():
+    text = """<ir_version: 9, opset_import: ["" : 18, "com.microsoft" : 1]>
+    g (float[1,1,8] x, float[1,1,4,8] k, float[1,1,4,8] v, int32[1] last)
+        => (float[1,1,8] y, float[1,1,4,8] keys, float[1,1,4,8] values) <int32 total = {4}> {
+        y, keys, values = com.microsoft.GroupQueryAttention <num_heads = 1, kv_num_heads = 1>
+            (x, x, x, k, v, last, total)
+    }"""
+    program = opweld.compile(onnx.parser.parse_model(text), state={"k": "keys", "v": "values"})
+    state, x = program.new_state(), normal(1, 1, 8)
+    program.run({"x": x, "last": np.int32([0])}, state=state)
+    with pytest.raises(OpweldError, match="does not grow"):
+        state.truncate(1)
+    assert_close(program.run({"x": x, "last": np.int32([1])}, state=state)["y"], x)
+    assert "2 updated in place" in program.explain()

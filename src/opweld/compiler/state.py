@@ -32,7 +32,8 @@ class HeldTensor:
     __slots__ = ("address", "axis", "dtype", "memory", "order", "shape")
 
     def __init__(self, carry: Carry) -> None:
-        self.dtype, self.axis = carry.type.dtype.numpy, carry.axis
+        is_fixed = carry.axis is None or isinstance(carry.type.shape[carry.axis], int)
+        self.dtype, self.axis = carry.type.dtype.numpy, None if is_fixed else carry.axis
         self.order = [carry.axis] if carry.is_in_place and carry.axis is not None else []
         self.shape: tuple[int, ...] | None = None
         self._hold(np.empty(0, np.uint8))
