@@ -11,6 +11,7 @@ from opweld.cli.arrays import save_outputs, tensors_of, without_objects
 from opweld.cli.job import ModelJob
 from opweld.cli.options import Request
 from opweld.cli.report import Report
+from opweld.compiler.program import Program
 from opweld.compiler.report.explanation import counted
 from opweld.compiler.store import wait_for_writers
 from opweld.compiler.verify import relative_error
@@ -43,7 +44,7 @@ def run(request: Request, check: bool, output: Path | None) -> Report:
     if output:
         report.add("saved", str(output), saved=str(output))
     if check:
-        _add_check(report, job, inputs, outputs)
+        _add_check(report, job, inputs, outputs, _rounding(job.request, program))
     return report
 
 
@@ -112,21 +113,31 @@ def _error(got: Array, expected: Array) -> float:
     return relative_error(got, expected)
 
 
+def _rounding(request: Request, program: Program) -> str:
+    """What the caller or the model has asked for that changes the results, if anything."""
+    if request.weights:
+        return f"{request.weights} weights"
+    return "integer products" if "CoarseMatMul" in program.explain() else ""
+
+
 def _add_check(
-    report: Report, job: ModelJob, inputs: Mapping[Key, Array], outputs: Mapping[Key, Array]
+    report: Report,
+    job: ModelJob,
+    inputs: Mapping[Key, Array],
+    outputs: Mapping[Key, Array],
+    rounding: str,
 ) -> None:
-    """Compressed weights are meant to change the results, so any finite error passes."""
+    """Any `rounding` that was asked for changes the results, so a finite error passes."""
     reference = instance(job.source, inputs, job.request.seed or 0)
     got, expected = tensors_of(outputs), tensors_of(without_objects(reference.outputs()))
     errors = (_error(got[key], array) for key, array in expected.items())
     error = max(errors, default=0.0) if got.keys() == expected.keys() else np.inf
-    weights = job.request.weights
-    tolerance = np.inf if weights else reference.tolerance
+    tolerance = np.inf if rounding else reference.tolerance
     report.ok = error <= tolerance and error != np.inf
     if error == np.inf:
         verdict = "FAILED, infinities or NaN differ"
-    elif weights:
-        verdict = f"the cost of {weights} weights"
+    elif rounding:
+        verdict = f"the cost of {rounding}"
     else:
         verdict = "ok" if report.ok else f"FAILED, over {tolerance:g}"
     check = {"ok": report.ok, "error": error, "tolerance": tolerance}

@@ -228,7 +228,9 @@ def _written(cache: Value, new: Value, first: Value, total: Dim) -> Value:
     require(may_fit(length, slots), f"{length} new tokens do not fit a total length of {slots}")
     if new.dtype in FLOATS_16:  # so that the cache stays 16-bit
         new = rounded_to(new, new.dtype)
-    starts = ops.Expand(shape=(batch,))(ops.Bounded(most=slots - length)(first).reshape(-1))
+    # A position out of range fails the run. It must not become 0, and so wipe a state's cache.
+    checked = ops.Maximum()(ops.Bounded(most=slots - length)(first), first)
+    starts = ops.Expand(shape=(batch,))(checked.reshape(-1))
     return ops.WriteCache(slots=slots)(cache, new, starts)
 
 
