@@ -19,18 +19,18 @@ WARM_SECONDS, TURN_SECONDS = 0.1, 0.4
 GROWTH = 128  # tokens, after which a growing cache starts again
 
 
-def with_opweld(weights=None, grows=False):
+def with_opweld(grows=False, **options):
     import opweld.api
     import opweld.frontends.onnx  # imports are not timed, for any engine
 
     def load(path, threads):
-        program = opweld.compile(path, threads=threads, weights=weights)
+        program = opweld.compile(path, threads=threads, **options)
         return lambda feed: next(iter(program.run(feed).values()))
 
     def load_decoder(path, threads):
         model = opweld.frontends.onnx_source.OnnxSource(path)
         pairs = dict(zip(list(model.inputs)[1:], list(model.outputs)[1:], strict=True))
-        program, states = opweld.compile(path, threads=threads, weights=weights, state=pairs), []
+        program, states = opweld.compile(path, threads=threads, state=pairs, **options), []
 
         def run(feed):
             (name, ids), *cache = feed.items()

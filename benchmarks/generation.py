@@ -7,6 +7,7 @@ cache that grows and greedy sampling. `... accuracy` measures the KL divergence 
 
 import argparse
 import multiprocessing
+import os
 import statistics
 import time
 from concurrent.futures import ProcessPoolExecutor
@@ -14,6 +15,7 @@ from functools import cache, partial
 from pydoc_data.topics import topics
 
 import numpy as np
+import psutil
 
 from benchmarks.applications import APPLICATIONS
 from benchmarks.gguf_files import write_gguf
@@ -171,16 +173,19 @@ def speed(threads, turns):
     )
     for names in RACES:
         pools = {x: ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) for x in names}
+        workers = {x: psutil.Process(pool.submit(os.getpid).result()) for x, pool in pools.items()}
         rates = {name: [] for name in names}
         for number in range(turns):
             for name, pool in pools.items():
-                time.sleep(0.2)  # until the last engine's threads have stopped spinning
+                workers[name].resume()
                 rates[name].append(pool.submit(turn, name, threads, number).result())
+                workers[name].suspend()  # or its threads might spin
         medians = np.array(
             [list(map(statistics.median, zip(*x, strict=True))) for x in rates.values()]
         )
         for name, row in zip(names, medians, strict=True):
             print(f"| {name} | {' | '.join(f'{rate:.0f}' for rate in row)} |")
+            workers[name].resume()
             pools[name].shutdown()
         ratios = medians[0] / medians[1:].max(axis=0)
         print(f"| over the fastest peer | {' | '.join(f'{x:.2f}x' for x in ratios)} |", flush=True)

@@ -26,6 +26,7 @@ def compile(
     outputs: Collection[Any] | None = None,
     state: Mapping[Any, Any] | None = None,
     activations: Literal["int8"] | None = None,
+    fpmath_mode: Literal["strict", "tf32", "bf16", "f16", "any"] | None = None,
 ) -> Program:
     """Generate machine code for a model, on this CPU.
 
@@ -38,12 +39,14 @@ def compile(
     `outputs` names any tensors of an ONNX model, and only what they need is compiled. `state` maps
     inputs to the outputs that feed them in the next run; see `Program.new_state`. With
     `activations`, products with 8-bit or 4-bit weights run on integers, which changes the results.
+    So does an `fpmath_mode` other than "strict", which lets f32 products err as that type would.
     """
     options = Options.of(
         fusions,
         threads=threads,
         weights=weights,
         activations=activations,
+        fpmath_mode=fpmath_mode,
         state=state,
         seed=seed,
         outputs=outputs,

@@ -15,6 +15,7 @@ import numpy as np
 import pytest
 
 from opweld import Layout, Reorder, ops
+from opweld.compiler.options import Options
 from opweld.compiler.pipeline import compile_graph
 from opweld.jit.target import TARGETS, host
 from opweld.kernels.attention.flash import AttentionMerge, FlashAttention
@@ -23,6 +24,7 @@ from opweld.kernels.conv.depthwise import Depthwise
 from opweld.kernels.conv.winograd_transform import WinogradTransform
 from opweld.kernels.fft.stockham import StockhamFFT
 from opweld.kernels.gemm.formats.grouped_int8 import GroupedInt4Format, GroupedInt8Format
+from opweld.kernels.gemm.formats.scaled_int16 import ScaledInt16Format
 from opweld.kernels.gemm.formats.weight_only import WeightOnlyFormat
 from opweld.kernels.gemm.kernel import Gemm
 from opweld.kernels.gemm.quantize_a import QuantizeGroups
@@ -75,6 +77,7 @@ class Case:
     on: tuple = ("avx2",)
     l2_bytes: int = TARGETS["avx2"].l2_bytes
     tolerance: float = 1e-5
+    options: Options = field(default_factory=Options)
 
     def feeds(self):
         for sizes in zip(*self.sizes.values(), strict=True) if self.sizes else [()]:
@@ -92,7 +95,7 @@ def check(case, isa):
     references, results = [graph.reference(feed) for feed in feeds], []
     for guards in both_ends():
         with guards.installed():
-            program = compile_graph(graph.to_ir(), threads=3, target=target)
+            program = compile_graph(graph.to_ir(), threads=3, target=target, options=case.options)
             results.append([])
             for feed, expected in zip(feeds, references, strict=True):
                 out = {key: guards.blank(array) for key, array in expected.items()}
@@ -315,6 +318,15 @@ CASES = {
         grouped.product(codes(S4, 32, 5), 1),
         [(2, 3, 32)],
         draws=(lambda *shape: grouped.rounded(normal(*shape)),),
+    ),
+    "f32 on pairs of int16": Case(
+        ScaledInt16Format,
+        lambda x: x @ normal(37, 131),
+        [("m", 37)],
+        sizes={"m": [0, 1, 5, 13]},
+        on=("avx2", "avx512vnni"),
+        tolerance=1e-3,
+        options=Options(fpmath_mode="tf32"),
     ),
     "a write to a cache": Case(
         CacheWriter,
@@ -619,7 +631,8 @@ def test_every_kind_of_kernel_has_a_case():
 
     ours = {kind for kind in kinds(Kernel) if kind.__module__.startswith("opweld.kernels.")}
     tested = {case.kind for case in CASES.values()} | {kind for kind, *_ in REORDERS}
-    assert ours | {WeightOnlyFormat} == tested
+    formats = {WeightOnlyFormat, GroupedInt4Format, GroupedInt8Format, ScaledInt16Format}
+    assert ours | formats == tested
 
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")

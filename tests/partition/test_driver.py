@@ -10,7 +10,7 @@ import opweld
 from opweld import ops
 from opweld.fusion import Fusion, having, repeat, subgraph
 from opweld.match.claims import Claims
-from opweld.match.state import State
+from opweld.match.state import MatchState
 from opweld.partition.driver import partition
 from opweld.tensor.logical import LogicalTensor
 from tests.helpers import build, normal
@@ -101,7 +101,7 @@ def there_and_back(x, count):
 @pytest.mark.parametrize(("model", "size"), [(layers, 30), (there_and_back, 200)])
 def test_work_grows_linearly_with_the_graph(model, size, monkeypatch):
     calls = []
-    for owner, name in [(State, "taking"), (Claims, "_after")]:
+    for owner, name in [(MatchState, "taking"), (Claims, "_after")]:
         method = getattr(owner, name)
         monkeypatch.setattr(owner, name, lambda *a, method=method: calls.append(1) or method(*a))
 

@@ -33,6 +33,7 @@ class ModelJob:
                 fusions=self.fusions,
                 weights=self.request.weights,
                 activations=self.request.activations,
+                fpmath_mode=self.request.fpmath_mode,
                 progress=progress,
                 seed=self.request.seed,
             )

@@ -59,6 +59,7 @@ def run(
     without: Without = None,
     weights: Weights = None,
     activations: options.Activations = None,
+    fpmath_mode: options.FpmathMode = None,
     check: options.Check = False,
     output: options.Output = None,
     as_json: Json = False,
@@ -66,7 +67,9 @@ def run(
     """Compile and run a model, and check or save its outputs."""
     from opweld.cli.running import run
 
-    request = Request(model, files, shapes, threads, seed, without, weights, activations)
+    request = Request(
+        model, files, shapes, threads, seed, without, weights, activations, fpmath_mode
+    )
     run(request, check, output).finish(as_json)
 
 
@@ -80,6 +83,7 @@ def bench(
     without: Without = None,
     weights: Weights = None,
     activations: options.Activations = None,
+    fpmath_mode: options.FpmathMode = None,
     seconds: options.Seconds = 3.0,
     runs: options.Runs = None,
     warmup: options.Warmup = 3,
@@ -88,7 +92,9 @@ def bench(
     """Measure compile time, the first run, latency and throughput."""
     from opweld.cli.running import bench
 
-    request = Request(model, files, shapes, threads, seed, without, weights, activations)
+    request = Request(
+        model, files, shapes, threads, seed, without, weights, activations, fpmath_mode
+    )
     bench(request, seconds, runs, warmup).finish(as_json)
 
 
@@ -102,6 +108,7 @@ def explain(
     without: Without = None,
     weights: Weights = None,
     activations: options.Activations = None,
+    fpmath_mode: options.FpmathMode = None,
     html: options.Page = None,
     seconds: options.Seconds = 1.0,
     as_json: Json = False,
@@ -109,7 +116,9 @@ def explain(
     """Show rewrites, partitions, kernels and layouts, and what was not fused."""
     from opweld.cli.inspecting import explain
 
-    request = Request(model, files, shapes, threads, seed, without, weights, activations)
+    request = Request(
+        model, files, shapes, threads, seed, without, weights, activations, fpmath_mode
+    )
     explain(request, html, seconds).finish(as_json)
 
 
@@ -123,6 +132,7 @@ def profile(
     without: Without = None,
     weights: Weights = None,
     activations: options.Activations = None,
+    fpmath_mode: options.FpmathMode = None,
     trace: options.Trace = None,
     seconds: options.Seconds = 1.0,
     as_json: Json = False,
@@ -130,7 +140,9 @@ def profile(
     """Show each kernel's time and speed."""
     from opweld.cli.inspecting import profile
 
-    request = Request(model, files, shapes, threads, seed, without, weights, activations)
+    request = Request(
+        model, files, shapes, threads, seed, without, weights, activations, fpmath_mode
+    )
     profile(request, trace, seconds).finish(as_json)
 
 
@@ -161,13 +173,16 @@ def compile(
     without: Without = None,
     weights: Weights = None,
     activations: options.Activations = None,
+    fpmath_mode: options.FpmathMode = None,
     isa: options.Isa = None,
     as_json: Json = False,
 ) -> None:
     """Compile a model into the cache and, with -o, into one file to ship."""
     from opweld.cli.running import compile_ahead
 
-    request = Request(model, files, shapes, threads, None, without, weights, activations)
+    request = Request(
+        model, files, shapes, threads, None, without, weights, activations, fpmath_mode
+    )
     compile_ahead(request, output, isa).finish(as_json)
 
 

@@ -10,6 +10,7 @@ import typer
 from typer.core import TyperCommand
 
 Compression = Literal["bf16", "int8", "int4"]
+Mode = Literal["strict", "tf32", "bf16", "f16", "any"]
 
 
 class NamedShape:
@@ -75,6 +76,7 @@ Weights = Annotated[
 Activations = Annotated[
     Literal["int8"] | None, typer.Option(help="Multiply 8-bit and 4-bit weights on integers.")
 ]
+FpmathMode = Annotated[Mode | None, typer.Option(help="Let f32 products err as that type would.")]
 Seconds = Annotated[
     float, typer.Option(min=0, callback=finite, metavar="S", help="How long to measure for.")
 ]
@@ -135,3 +137,4 @@ class Request(NamedTuple):
     without: Sequence[str] | None
     weights: Compression | None = None
     activations: Literal["int8"] | None = None
+    fpmath_mode: Mode | None = None

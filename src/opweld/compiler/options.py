@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from opweld.partition.registry import Fusion
 
 COMPRESSIONS = ("bf16", "int8", "int4")
+FPMATH_MODES = ("strict", "bf16", "f16", "tf32", "any")
 
 Progress = Callable[[int, int], None]  # kernels compiled, and kernels in all
 
@@ -25,6 +26,7 @@ class Options(NamedTuple):
     threads: int | None = None  # if the caller left it open, so does a pickle
     weights: str | None = None
     activations: str | None = None
+    fpmath_mode: str | None = None
     state: tuple[tuple[Any, Any], ...] = ()  # inputs, each with the output that it is fed from
     last_rows: tuple[Any, ...] = ()  # outputs of which only the last position is wanted
     seed: int | None = None
@@ -48,6 +50,8 @@ class Options(NamedTuple):
         )
         valid = options.activations in (None, "int8")
         require(valid, f"activations is {options.activations!r}; it must be int8 or None")
+        mode, modes = options.fpmath_mode, ", ".join(FPMATH_MODES)
+        require(mode in (None, *FPMATH_MODES), f"fpmath_mode is {mode!r}; use one of {modes}")
         options = options._replace(state=_pairs(given.get("state")))
         if (outputs := options.outputs) is not None:
             valid = (

@@ -47,7 +47,7 @@ def compile_graph(
     options: Options = Options(),  # noqa: B008 - it is a tuple
     pool: WeightPool | None = None,
 ) -> CompiledProgram:
-    """Of `options`, this reads those that change the graph or where its tensors lie."""
+    """Of `options`, this reads those that change the graph, its arithmetic or its memory."""
     target, threads = target or host(), thread_count(threads)
     start, fusions = time.perf_counter(), chosen(fusions)
     graph = bind_constants(graph, constants or {})
@@ -73,7 +73,8 @@ def _compile(
     with KernelCompiler(target, threads, progress) as compiler:
         with pool.planning() as layouts:
             planned = compiler.begin if here is target else None
-            lowered = lower(graph, target, threads, fusions, layouts, planned, in_place)
+            mode = options.fpmath_mode or "strict"
+            lowered = lower(graph, target, threads, fusions, layouts, planned, in_place, mode)
         if log.isEnabledFor(logging.DEBUG):
             for kernel in lowered.kernels:
                 log.debug("kernel: %s", kernel.describe())

@@ -11,6 +11,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from opweld.compiler.options import FPMATH_MODES
 from opweld.compiler.pipeline import bind_constants
 from opweld.compiler.specialization import Template
 from opweld.display.flow import notebook_flow
@@ -37,7 +38,6 @@ from opweld.support.files import writing
 from opweld.tensor.dtypes import Array
 from opweld.tensor.logical import LogicalTensor
 
-FPMATH_MODES = ("strict", "bf16", "f16", "tf32", "any")
 _MIXED = "a graph is built with input() and output(), or with add_op(), but not with both"
 
 

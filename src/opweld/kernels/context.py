@@ -37,7 +37,9 @@ class PlanContext:
         threads: int,
         hints: Mapping[Value, LayoutHint],
         weight_layouts: WeightLayouts | None = None,
+        fpmath_mode: str = "strict",
     ) -> None:
+        self.fpmath_mode = fpmath_mode
         self.target, self.threads, self.hints = target, threads, hints
         self.weight_layouts = weight_layouts or WeightLayouts()
         self.views = ChainMap[Value, TensorView]()

@@ -17,7 +17,16 @@ from opweld.support.imports import importing
 if TYPE_CHECKING:
     from opweld.language.text import Prompt, Vocabulary
 
-_OPTIONS = ("threads", "weights", "activations", "fusions", "progress", "seed", "constants")
+_OPTIONS = (
+    "threads",
+    "weights",
+    "activations",
+    "fpmath_mode",
+    "fusions",
+    "progress",
+    "seed",
+    "constants",
+)
 
 
 class LanguageModel:

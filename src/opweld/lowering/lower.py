@@ -62,6 +62,7 @@ def lower(
     weight_layouts: WeightLayouts | None = None,
     planned: Callable[[Sequence[Kernel]], None] | None = None,
     in_place: Mapping[Key, InPlace] | None = None,
+    fpmath_mode: str = "strict",
 ) -> Lowered:
     """`planned` is given each stage's kernels as soon as they are final. The inputs of `in_place`
     are read from the start of their outputs' memory."""
@@ -77,7 +78,7 @@ def lower(
         outputs[pair.result] = TensorView.external(pair.layout(graph.outputs[pair.result]))
         starts[key] = outputs[pair.result].viewed(inputs[key].layout)
     hints = propagate_layouts(graph, {graph.outputs[key]: view for key, view in outputs.items()})
-    context = PlanContext(target, threads, hints, weight_layouts)
+    context = PlanContext(target, threads, hints, weight_layouts, fpmath_mode)
     context.views.update((graph.inputs[key], view) for key, view in (inputs | starts).items())
     fusions = [f for f in chosen(fusions) if f.patterns and not (f.grouping or f.replacement)]
     stages = []

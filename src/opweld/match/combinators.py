@@ -14,19 +14,19 @@ from typing import TypeAlias
 from opweld.errors import require
 from opweld.ir.graph import Node, Value
 from opweld.ir.op import Op
-from opweld.match.state import State
+from opweld.match.state import MatchState
 
 # Where matching goes on from: a value, or before anything has matched, the op to start with.
 Cursor: TypeAlias = Value | Node
-Ways: TypeAlias = Iterator[tuple[Cursor, State]]
+Ways: TypeAlias = Iterator[tuple[Cursor, MatchState]]
 
 
 class Pattern:
-    def forward(self, at: Cursor, state: State) -> Ways:
+    def forward(self, at: Cursor, state: MatchState) -> Ways:
         """Each way to match among the readers of `at`, with the value that comes out."""
         raise NotImplementedError
 
-    def backward(self, at: Cursor, state: State) -> Ways:
+    def backward(self, at: Cursor, state: MatchState) -> Ways:
         """Each way to match that produces `at`, with the value that goes in."""
         return self.forward(at, state)  # right for patterns that take no op
 
@@ -64,7 +64,7 @@ class OneValue(Pattern):
     test: Callable[[Value], object] | None = None
     name: str = ""
 
-    def forward(self, at: Cursor, state: State) -> Ways:
+    def forward(self, at: Cursor, state: MatchState) -> Ways:
         if not (self.test or self.name):
             yield at, state
             return
@@ -77,7 +77,7 @@ class OneValue(Pattern):
 
 @dataclass(frozen=True)
 class Exposed(Pattern):
-    def forward(self, at: Cursor, state: State) -> Ways:
+    def forward(self, at: Cursor, state: MatchState) -> Ways:
         yield at, state.exposing([at]) if isinstance(at, Value) else state
 
 
@@ -85,7 +85,7 @@ class Exposed(Pattern):
 class Resume(Pattern):
     name: str
 
-    def forward(self, at: Cursor, state: State) -> Ways:
+    def forward(self, at: Cursor, state: MatchState) -> Ways:
         if self.name in state.named:
             yield state[self.name], state
 
@@ -103,11 +103,11 @@ class Chain(Pattern):
     def first_kinds(self) -> tuple[type[Op], ...]:
         return self.first.first_kinds if self.first.fewest_ops else super().first_kinds
 
-    def forward(self, at: Cursor, state: State) -> Ways:
+    def forward(self, at: Cursor, state: MatchState) -> Ways:
         for middle, after in self.first.forward(at, state):
             yield from self.second.forward(middle, after)
 
-    def backward(self, at: Cursor, state: State) -> Ways:
+    def backward(self, at: Cursor, state: MatchState) -> Ways:
         for middle, after in self.second.backward(at, state):
             yield from self.first.backward(middle, after)
 
@@ -124,11 +124,11 @@ class Either(Pattern):
     def fewest_ops(self) -> int:
         return min(option.fewest_ops for option in self.options)
 
-    def forward(self, at: Cursor, state: State) -> Ways:
+    def forward(self, at: Cursor, state: MatchState) -> Ways:
         for option in self.options:
             yield from option.forward(at, state)
 
-    def backward(self, at: Cursor, state: State) -> Ways:
+    def backward(self, at: Cursor, state: MatchState) -> Ways:
         for option in self.options:
             yield from option.backward(at, state)
 
@@ -147,14 +147,14 @@ class Repeat(Pattern):
     def fewest_ops(self) -> int:
         return self.at_least * self.body.fewest_ops
 
-    def forward(self, at: Cursor, state: State) -> Ways:
+    def forward(self, at: Cursor, state: MatchState) -> Ways:
         return self._rounds(self.body.forward, at, state, 0)
 
-    def backward(self, at: Cursor, state: State) -> Ways:
+    def backward(self, at: Cursor, state: MatchState) -> Ways:
         return self._rounds(self.body.backward, at, state, 0)
 
     def _rounds(
-        self, once: Callable[[Cursor, State], Ways], at: Cursor, state: State, done: int
+        self, once: Callable[[Cursor, MatchState], Ways], at: Cursor, state: MatchState, done: int
     ) -> Ways:
         if done < self.at_most:
             for further, after in once(at, state):
@@ -174,7 +174,7 @@ class ParallelRegion(Pattern):
     def parts(self) -> Sequence[Pattern]:
         return (self.branch,)
 
-    def forward(self, at: Cursor, state: State) -> Ways:
+    def forward(self, at: Cursor, state: MatchState) -> Ways:
         for start in dict.fromkeys(at.inputs) if isinstance(at, Node) else [at]:
             for end, after in self.branch.forward(start, state):
                 yield start, after.exposing([end] if isinstance(end, Value) else [])
@@ -194,13 +194,15 @@ class Context(Pattern):
     def fewest_ops(self) -> int:
         return 0
 
-    def forward(self, at: Cursor, state: State) -> Ways:
+    def forward(self, at: Cursor, state: MatchState) -> Ways:
         return self._look(self.body.forward, at, state)
 
-    def backward(self, at: Cursor, state: State) -> Ways:
+    def backward(self, at: Cursor, state: MatchState) -> Ways:
         return self._look(self.body.backward, at, state)
 
-    def _look(self, match: Callable[[Cursor, State], Ways], at: Cursor, state: State) -> Ways:
+    def _look(
+        self, match: Callable[[Cursor, MatchState], Ways], at: Cursor, state: MatchState
+    ) -> Ways:
         seen = []
         for _, after in match(at, replace(state, nodes=(), looking=True, lenient=False)):
             if after.named not in seen:

@@ -9,7 +9,7 @@ from opweld.ir.op import Op
 from opweld.match.claims import is_needed_outside
 from opweld.match.combinators import Cursor, Pattern, Repeat, Ways
 from opweld.match.one_op import OneOp
-from opweld.match.state import State
+from opweld.match.state import MatchState
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,7 @@ class Growing(Pattern):
     def fewest_ops(self) -> int:
         return 0
 
-    def _with(self, node: Node, state: State) -> State | None:
+    def _with(self, node: Node, state: MatchState) -> MatchState | None:
         return next((after for _, after in self.member.take(node, None, state)), None)
 
 
@@ -36,8 +36,8 @@ class Subgraph(Growing):
     the prefixes of the descendants in order. Readers of exposed values alone may be passed over.
     """
 
-    def forward(self, at: Cursor, state: State) -> Ways:
-        ways: list[tuple[Cursor, State]] = [(at, state)]
+    def forward(self, at: Cursor, state: MatchState) -> Ways:
+        ways: list[tuple[Cursor, MatchState]] = [(at, state)]
         queue = _Queue(1, state.readers(at))
         for node in queue:
             if len(ways) > self.at_most:
@@ -55,7 +55,7 @@ class Subgraph(Growing):
                     break
         return reversed(ways)
 
-    def backward(self, at: Cursor, state: State) -> Ways:
+    def backward(self, at: Cursor, state: MatchState) -> Ways:
         return Repeat(self.member, 0, self.at_most).backward(at, state)
 
 
@@ -66,7 +66,7 @@ class Feeders(Growing):
     def first_kinds(self) -> tuple[type[Op], ...]:
         return ()
 
-    def forward(self, at: Cursor, state: State) -> Ways:
+    def forward(self, at: Cursor, state: MatchState) -> Ways:
         graph, states = state.graph, [replace(state, lenient=False)]
 
         def producers(nodes: Iterable[Node]) -> Iterator[Node]:

@@ -12,7 +12,7 @@ from opweld.errors import require
 from opweld.ir.graph import Node, Value
 from opweld.ir.op import Op
 from opweld.match.combinators import Cursor, Pattern, Ways, checked
-from opweld.match.state import State
+from opweld.match.state import MatchState
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,7 @@ class OneOp(Pattern):
     rest: Pattern | None = None  # for each input after those
     excluded: tuple[type[Op], ...] = ()
     tests: tuple[Callable[[Node], object], ...] = ()
-    relations: tuple[Callable[[Node, State], object], ...] = ()
+    relations: tuple[Callable[[Node, MatchState], object], ...] = ()
     port: int | None = 0  # where the entering value goes; None for anywhere
     result: int = 0  # the output that leaves
     exposed: tuple[int, ...] | None = ()  # outputs that may be read outside; None for all
@@ -42,7 +42,7 @@ class OneOp(Pattern):
         require(callable(test), f"where() takes a function of a node, not {test!r}")
         return replace(self, tests=(*self.tests, test))
 
-    def given(self, test: Callable[[Node, State], object]) -> OneOp:
+    def given(self, test: Callable[[Node, MatchState], object]) -> OneOp:
         """A condition on the op and the match so far."""
         require(callable(test), f"given() takes a function of a node and a match, not {test!r}")
         return replace(self, relations=(*self.relations, test))
@@ -71,12 +71,12 @@ class OneOp(Pattern):
     def first_kinds(self) -> tuple[type[Op], ...]:
         return self.kinds
 
-    def forward(self, at: Cursor, state: State) -> Ways:
+    def forward(self, at: Cursor, state: MatchState) -> Ways:
         for node in state.readers(at):
             for _, after in self.take(node, None if isinstance(at, Node) else at, state):
                 yield node.outputs[self.result], after
 
-    def backward(self, at: Cursor, state: State) -> Ways:
+    def backward(self, at: Cursor, state: MatchState) -> Ways:
         if isinstance(at, Value) and at.producer and at.producer in state.graph.positions:
             if at in at.producer.outputs[self.result : self.result + 1]:
                 yield from self.take(at.producer, None, state)
@@ -90,7 +90,7 @@ class OneOp(Pattern):
             and len(node.outputs) > self.result
         )
 
-    def take(self, node: Node, entering: Value | None, state: State) -> Ways:
+    def take(self, node: Node, entering: Value | None, state: MatchState) -> Ways:
         """Each way to match this very op, with the value that goes in."""
         if not self.fits(node) or (taken := self._admit(node, state)) is None:
             return
@@ -107,7 +107,7 @@ class OneOp(Pattern):
             if entering is not None and not self.parts:
                 return  # the other order would find the same match again
 
-    def _admit(self, node: Node, state: State) -> State | None:
+    def _admit(self, node: Node, state: MatchState) -> MatchState | None:
         taken = state.taking(node)
         if taken and (reason := self._objection(node, state)):
             taken = taken.despite(node, reason)
@@ -116,7 +116,7 @@ class OneOp(Pattern):
             taken = taken.exposing(v for port, v in enumerate(node.outputs) if port in ports)
         return taken
 
-    def _objection(self, node: Node, state: State) -> str | None:
+    def _objection(self, node: Node, state: MatchState) -> str | None:
         """The first condition that the op fails."""
         for name, wanted in (self.attributes or {}).items():
             found = getattr(node.op, name)
@@ -151,7 +151,9 @@ def _orders(node: Node) -> Iterator[tuple[Value, ...]]:
             yield tuple(swapped)
 
 
-def _match_inputs(pairs: Sequence[tuple[Pattern, Value]], state: State) -> Iterator[State]:
+def _match_inputs(
+    pairs: Sequence[tuple[Pattern, Value]], state: MatchState
+) -> Iterator[MatchState]:
     """Depth first, on a stack of its own, since an op may have thousands of inputs."""
     stack: list[Ways] = [iter([(state.search.seed, state)])]
     while stack:

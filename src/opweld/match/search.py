@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from opweld.ir.graph import Node, Value
 from opweld.match.claims import Claims, Obstacle
 from opweld.match.combinators import Pattern
-from opweld.match.state import MOST_STEPS, Search, State
+from opweld.match.state import MOST_STEPS, MatchState, Search
 
 
 @dataclass(frozen=True)
@@ -25,27 +25,27 @@ def matches_at(pattern: Pattern, seed: Node, claims: Claims) -> Iterator[Match]:
 
     They take no claimed op, hide no value that is read outside, and close no cycle.
     """
-    return _matches(pattern, State(Search(claims, seed)))
+    return _matches(pattern, MatchState(Search(claims, seed)))
 
 
 def best_at(pattern: Pattern, seed: Node, claims: Claims) -> tuple[Match | None, Match | None]:
     """The best match, and a near miss: a larger one that only a single condition rules out."""
     search = Search(claims, seed)
-    match = next(_matches(pattern, State(search)), None)
+    match = next(_matches(pattern, MatchState(search)), None)
     if search.steps > MOST_STEPS:
         obstacle = Obstacle(seed, "there are too many ways to try")
         return match, Match((), seed.outputs[0], {}, obstacle)
     if not search.obstructed:
         return match, None
     try:
-        near = next(_matches(pattern, State(Search(claims, seed), lenient=True)), None)
+        near = next(_matches(pattern, MatchState(Search(claims, seed), lenient=True)), None)
     except Exception:  # a later test may rely on the very condition that was waived
         near = None
     larger = near and near.obstacle and len(near.nodes) > (len(match.nodes) if match else 0)
     return match, near if larger else None
 
 
-def _matches(pattern: Pattern, start: State) -> Iterator[Match]:
+def _matches(pattern: Pattern, start: MatchState) -> Iterator[Match]:
     for result, found in pattern.forward(start.search.seed, start):
         if isinstance(result, Value) and result.producer in found.nodes:
             if state := _sound(found, result):
@@ -53,7 +53,7 @@ def _matches(pattern: Pattern, start: State) -> Iterator[Match]:
                 yield Match(nodes, result, state.named, state.waived)
 
 
-def _sound(state: State, result: Value) -> State | None:
+def _sound(state: MatchState, result: Value) -> MatchState | None:
     graph, inside = state.graph, set(state.nodes)
     inner = (v for node in state.nodes if node is not result.producer for v in node.outputs)
     for value in (value for value in inner if value not in state.exposed):

@@ -24,7 +24,7 @@ class Search:
 
 
 @dataclass(frozen=True)
-class State:
+class MatchState:
     """Never changed, so backtracking is just going on from an earlier one.
 
     Tests of a pattern may read `nodes`, which are in the order that they matched in, `graph`, and
@@ -52,7 +52,7 @@ class State:
             return [at]
         return self.graph.readers[at] if self.nodes or self.looking else [self.search.seed]
 
-    def taking(self, node: Node) -> State | None:
+    def taking(self, node: Node) -> MatchState | None:
         """With one more op, unless it is not to be had."""
         self.search.steps += 1
         if node in self.nodes or self.search.steps > MOST_STEPS:
@@ -62,15 +62,15 @@ class State:
             return state.despite(node, "it is already in another partition")
         return state
 
-    def despite(self, node: Node, reason: str) -> State | None:
+    def despite(self, node: Node, reason: str) -> MatchState | None:
         """A condition has failed. Only the search for a near miss goes on, and only once."""
         self.search.obstructed = True
         if not self.lenient:
             return None
         return replace(self, lenient=False, waived=Obstacle(node, reason))
 
-    def naming(self, name: str, value: Value) -> State:
+    def naming(self, name: str, value: Value) -> MatchState:
         return replace(self, named={**self.named, name: value})
 
-    def exposing(self, values: Iterable[Value]) -> State:
+    def exposing(self, values: Iterable[Value]) -> MatchState:
         return replace(self, exposed=self.exposed.union(values))

@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 from types import ModuleType
 
+from opweld.compiler.options import FPMATH_MODES
 from opweld.errors import OpweldError
 from opweld.onnxruntime import install
 
@@ -26,6 +27,7 @@ def main() -> None:
     add("--seed", type=int, metavar="N", help="of random ops")
     add("--weights", choices=("bf16", "int8", "int4"), help="store weights in fewer bits")
     add("--activations", choices=("int8",), help="multiply such weights on integers")
+    add("--fpmath-mode", choices=FPMATH_MODES, help="let f32 products err as that type would")
     add("-m", dest="module", nargs=argparse.REMAINDER, help="run a module, as python -m does")
     add("script", nargs=argparse.REMAINDER, help="with its arguments")
     options = vars(parser.parse_args())

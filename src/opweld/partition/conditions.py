@@ -3,7 +3,7 @@
 from opweld.analysis.constants import is_constant
 from opweld.ir.graph import Node, Value
 from opweld.ir.op import Pointwise
-from opweld.match.state import State
+from opweld.match.state import MatchState
 from opweld.ops.cast import Cast
 from opweld.ops.convolution import Convolution
 from opweld.ops.indexing import Gather
@@ -19,27 +19,27 @@ def is_source(value: Value) -> bool:
     return value.producer is None
 
 
-def _from_match(node: Node, match: State) -> list[Value]:
+def _from_match(node: Node, match: MatchState) -> list[Value]:
     return [value for value in node.inputs if value.producer in match.nodes]
 
 
-def keeps_shape(node: Node, match: State) -> bool:
+def keeps_shape(node: Node, match: MatchState) -> bool:
     """Broadcasting a result would repeat the work before it."""
     return all(value.shape == node.outputs[0].shape for value in _from_match(node, match))
 
 
-def broadcasts_against_inputs(node: Node, match: State) -> bool:
+def broadcasts_against_inputs(node: Node, match: MatchState) -> bool:
     """Where another op computes the larger operand, this op is better as a post-op of that one."""
     outside = (v.producer for v in node.inputs if v.producer and v.producer not in match.nodes)
     return not keeps_shape(node, match) and all(isinstance(n.op, DequantizeOp) for n in outside)
 
 
-def runs_as_often(node: Node, match: State) -> bool:
+def runs_as_often(node: Node, match: MatchState) -> bool:
     """Work on constants is done once, so it does not join work that every run does."""
     return is_constant(node.outputs[0]) == is_constant(match.nodes[0].outputs[0])
 
 
-def leaves_dequantize_to_products(node: Node, match: State) -> bool:
+def leaves_dequantize_to_products(node: Node, match: MatchState) -> bool:
     """A dequantisation is a post-op only if no reader could use the quantised values itself."""
     readers = match.graph.readers[node.outputs[0]] if isinstance(node.op, DequantizeOp) else []
     return all(isinstance(r.op, Pointwise) and not isinstance(r.op, Cast) for r in readers)
@@ -49,18 +49,18 @@ def is_not_dequantized(value: Value) -> bool:
     return not (value.producer and isinstance(value.producer.op, DequantizeOp))
 
 
-def reads_nothing_new(node: Node, match: State) -> bool:
+def reads_nothing_new(node: Node, match: MatchState) -> bool:
     """An op that waits for another kernel is better as a post-op of that one."""
     return all(value.producer in match.nodes or is_constant(value) for value in node.inputs)
 
 
-def is_unshared(node: Node, match: State) -> bool:
+def is_unshared(node: Node, match: MatchState) -> bool:
     """Nothing else may read an operand that is converted on the way in."""
     (value,), graph = node.outputs, match.graph
     return value not in graph.results and all(r in match.nodes for r in graph.readers[value])
 
 
-def is_read_in_step(node: Node, match: State) -> bool:
+def is_read_in_step(node: Node, match: MatchState) -> bool:
     """A producer that its reader broadcasts would be computed many times over.
 
     Gathers and dequantisation are little more than a load, so they may be. What they read is
@@ -76,7 +76,7 @@ def is_read_in_step(node: Node, match: State) -> bool:
     return True
 
 
-def stays_in_rows(node: Node, match: State) -> bool:
+def stays_in_rows(node: Node, match: MatchState) -> bool:
     """Only ops on the rows that were reduced, or on their results, share the loops."""
     first = match.nodes[0]
     rows, results = first.inputs[0].shape, first.outputs[0].shape

@@ -32,7 +32,8 @@ def qkv(queries, keys, size=8):
 
 
 def only_kernel(program):
-    (kernel,) = (kernel for entry in program.explanation.entries for kernel in entry.kernels)
+    kernel, *merge = (kernel for entry in program.explanation.entries for kernel in entry.kernels)
+    assert merge in ([], ["merge the parts of a long cache"])
     assert kernel.startswith("attention")
     return kernel
 

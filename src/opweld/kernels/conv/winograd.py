@@ -30,6 +30,7 @@ from opweld.kernels.conv.spec import ConvolutionSpec
 from opweld.kernels.conv.winograd_transform import LINE_FLOATS, Matrix, WinogradTransform, result_of
 from opweld.kernels.epilogue import Epilogue
 from opweld.kernels.gemm.formats.int8 import Int8Format, rescaled
+from opweld.kernels.gemm.formats.scaled_int16 import SPEED_OVER_F32, ScaledInt16Format
 from opweld.kernels.gemm.naive import operand_fields
 from opweld.kernels.gemm.plan import plan_gemm
 from opweld.kernels.gemm.prologue import GemmOperand
@@ -70,6 +71,7 @@ def tile_size(
         sizes, bar = [2] if _is_exact_in_integers(spec, a, b) else [], 1 / direct.speed_over_int16
     else:
         sizes, bar = list(POINTS) if a.value.dtype is f32 and not b.quantized else [], WORTHWHILE
+        bar /= SPEED_OVER_F32 if isinstance(direct, ScaledInt16Format) else 1
     cost = partial(_cost, spec, b, context.target.lanes)
     fastest = min((m for m in sizes if cost(m) < bar * cost(1)), key=cost, default=None)
     return context.weight_layouts.choose(b.value, "winograd", fastest, allowed=[*sizes, None])

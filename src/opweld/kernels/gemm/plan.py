@@ -13,6 +13,7 @@ from opweld.kernels.gemm.formats.floats import Bf16Format, FloatFormat
 from opweld.kernels.gemm.formats.grouped_int8 import GroupedInt4Format, GroupedInt8Format
 from opweld.kernels.gemm.formats.int8 import Int8Format
 from opweld.kernels.gemm.formats.int8_saturating import SaturatingInt8Format
+from opweld.kernels.gemm.formats.scaled_int16 import ScaledInt16Format
 from opweld.kernels.gemm.formats.weight_only import WeightOnlyFormat
 from opweld.kernels.gemm.kernel import Gemm
 from opweld.kernels.gemm.naive import plan_naive
@@ -32,6 +33,7 @@ FORMATS: tuple[type[WeightFormat], ...] = (
     GroupedInt8Format,
     GroupedInt4Format,
     WeightOnlyFormat,
+    ScaledInt16Format,
     Bf16Format,
     FloatFormat,
 )

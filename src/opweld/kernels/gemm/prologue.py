@@ -6,6 +6,7 @@ quantised codes, or widens 16-bit weights itself, never runs the ops that would 
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from opweld.analysis.dequantization import dequantize_chain, is_float_cast
 from opweld.formula.field import Field
@@ -35,6 +36,7 @@ class GemmOperand:
     quantized: QuantizedTensor | None  # if the prologue dequantises it from 8 or 4 bits
     floats: Callable[[], TensorView]  # plans the prologue, and gives the operand in memory
     float_dtype: DType  # of what `floats` gives, which may be narrower than the value
+    fpmath_mode: str = "strict"
     may_be_quantized: bool = False  # on the fly, which changes the result
 
 
@@ -57,7 +59,8 @@ class AnchorRegion:
         source, node = value, self._unplanned(value)
         if node and is_float_cast(node) and value.dtype is f32:  # the product widens it itself
             source = node.inputs[0]
-        return GemmOperand(value, self._quantized(value), lambda: self.view(source), source.dtype)
+        floats, mode = partial(self.view, source), self._context.fpmath_mode
+        return GemmOperand(value, self._quantized(value), floats, source.dtype, mode)
 
     def view(self, value: Value) -> TensorView:
         """The value in memory."""

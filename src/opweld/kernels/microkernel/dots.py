@@ -53,6 +53,18 @@ class Int16Dot(PackedDot):
 
 
 @dataclass(frozen=True, kw_only=True)
+class FusedInt16Dot(Int16Dot):
+    """x86's VNNI, which adds as it multiplies."""
+
+    def add_product(self, total: Val, a: Val, b: Val) -> Val:
+        target, bits = current().target, 32 * total.lanes
+        if not (target.has("avx512vnni") or (target.has("avxvnni") and bits < 512)):
+            return super().add_product(total, a, b)
+        name = f"llvm.x86.avx512.vpdpwssd.{bits}"
+        return Val(call(name, total.ir.type, total.ir, a.bitcast(s16).ir, b.ir), s32)
+
+
+@dataclass(frozen=True, kw_only=True)
 class Int8Dot(PackedDot):
     """x86's VNNI, for u8 times s8, and Arm's dot product, for s8 times s8."""
 
