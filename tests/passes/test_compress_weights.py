@@ -32,7 +32,7 @@ def test_an_unknown_form_lists_the_choices():
 
 def test_a_vocabulary_keeps_eight_bits():
     graph, _ = build(
-        lambda x: x @ normal(64, 256) @ normal(256, 64) @ normal(64, 256), normal(1, 64)
+        lambda x: x @ normal(64, 256, seed=1) @ normal(256, 64) @ normal(64, 256), normal(1, 64)
     )
     kinds = re.findall(r"f32 x (s\d)", opweld.compile(graph, weights="int4").explain())
     assert kinds == ["s4", "s4", "s8"]

@@ -221,7 +221,8 @@ class _FlashTask:
                 top.store(larger(self._partial(part, i)[0], top.load()))
             with loop(0, parts) as part:
                 partial = self._partial(part, i)
-                share = exp_of_nonpositive(partial[0] - self._shift(i))
+                # A part with an infinite logit has its NaN in its denominator already.
+                share = larger(exp_of_nonpositive(partial[0] - self._shift(i)), 0)
                 total.store(fma(partial[1], share, total.load()))
                 with loop(*self.columns, self.lanes) as j:
                     cell, own = self.accumulators[i, j], partial + (PARTIAL_HEADER + j)
