@@ -28,7 +28,7 @@ SMALL = {
     "max_position_embeddings": 512,
     "initializer_range": 0.2,
 }
-FAMILIES = {"mistral": {"sliding_window": 16}, "qwen2": {}, "qwen3": {}}
+FAMILIES = {"gemma2": {"sliding_window": 16, "query_pre_attn_scalar": 32}, "qwen2": {}, "qwen3": {}}
 
 
 def seeded(family, folder):

@@ -247,3 +247,15 @@ def test_a_template_may_mark_what_is_generated(folder, tmp_path):
     (tmp_path / "chat_template.jinja").write_text("a {%- generation %}b{% endgeneration -%} c")
     vocabulary = Vocabulary(Folder(tmp_path))
     assert vocabulary.encode([{"role": "user", "content": ""}]) == vocabulary.encode("abc")
+
+
+def test_a_cache_that_may_roll_is_kept_whole(tmp_path):
+    ids, window = list(range(30)), ", local_window_size = 9"
+    expected = their_logits(write_folder(tmp_path, window), ids)
+    model = opweld.LanguageModel(write_folder(tmp_path, f"{window}, sliding_window_cache = 1"))
+    conversation = Conversation(model._decoder)
+    for length in (20, 21, 30):
+        assert_close(conversation.scores_after(ids[:length]), expected[length - 1])
+    rolled = model.program.new_state({key: normal(1, 2, 9, 16) for key in ("past_k", "past_v")})
+    with pytest.raises(OpweldError, match="dropped old positions"):
+        model.program.run({"input_ids": [[1]], "attention_mask": [[1] * 30]}, state=rolled)

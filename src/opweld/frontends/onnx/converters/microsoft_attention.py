@@ -133,6 +133,7 @@ def group_query_attention(context: NodeContext) -> list[Value]:
         "causal",
     )
     known += ("do_rotary", "rotary_interleaved", "smooth_softmax", "qk_output")
+    known += ("sliding_window_cache",)
     _limit(context, 14, (*known, "k_quant_type", "v_quant_type", "kv_cache_bit_width"))
     heads = [context.count("num_heads"), *[context.count("kv_num_heads")] * 2]
     if context.has(1):
@@ -161,6 +162,9 @@ def group_query_attention(context: NodeContext) -> list[Value]:
         added = key.shape[2]
         fits = may_equal(value.shape[2], added) and (added == 0 or may_equal(added, length))
         require(fits, f"with a cache, it takes {length} new keys and values, or none of either")
+        if context.flag("sliding_window_cache"):  # nothing is dropped here: the cache grows
+            is_whole = may_fit(total - added, context.ranked(3, 4).shape[2])
+            require(is_whole, "its cache has dropped old positions; feed each present back whole")
         start = filled if added == 0 else first
         key = _written(context.ranked(3, 4), key, start, total)
         value = _written(context.ranked(4, 4), value, start, total)
