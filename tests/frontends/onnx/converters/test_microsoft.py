@@ -94,8 +94,8 @@ def test_rows_of_different_lengths_append_to_their_own_caches():
 
 
 def test_an_option_that_is_not_known_is_refused():
-    with pytest.raises(opweld.OpweldError, match="attribute sliding_window_cache is not supported"):
-        opweld.compile(grouped(1, 2, [3], sliding_window_cache=1)[0])
+    with pytest.raises(opweld.OpweldError, match="attribute later_option is not supported"):
+        opweld.compile(grouped(1, 2, [3], later_option=1)[0])
 
 
 def test_the_ops_that_onnx_runtime_lacks_on_cpus():
