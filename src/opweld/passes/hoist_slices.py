@@ -22,11 +22,8 @@ def hoist_slices(graph: IRGraph) -> IRGraph:
             return None
         op = node.op
         assert isinstance(op, Slice)
-        rows = new[paths[node][0].inputs[0]]
-        old, value = (
-            paths[node][0].inputs[0],
-            op.replace(shape=(*op.shape[:-1], rows.shape[-1]))(rows),
-        )
+        old = paths[node][0].inputs[0]
+        value = op.replace(shape=(*op.shape[:-1], old.shape[-1]))(new[old])
         for step in paths[node]:
             inputs = [value if x is old else new[x] for x in step.inputs]
             (old,) = step.outputs

@@ -7,7 +7,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from opweld import ops
-from tests.helpers import assert_close, normal
+from opweld.compiler.options import Options
+from opweld.compiler.pipeline import compile_graph
+from opweld.compiler.weight_pool import WeightPool
+from opweld.lowering.lower import lower
+from tests.helpers import assert_close, build, normal
 from tests.kernels.gemm.test_formats import ALL, codes, run_on, targets
 
 TYPES = [ml_dtypes.int4, ml_dtypes.uint4, np.int8, np.uint8]
@@ -73,3 +77,25 @@ def test_a_depth_that_has_no_groups_is_multiplied_in_f32():
     program, got, expected = run_on("avx2", product(codes(np.int8, 30, 20), 1), normal(3, 30))
     assert_close(got, expected)
     assert "f32 x s8" in program.explain()
+
+
+@pytest.mark.parametrize("target", ["baseline", "avx2", "avxvnni", "avx512", "neon", "dotprod"])
+@pytest.mark.parametrize("dtype", [ml_dtypes.int4, np.uint8])
+def test_the_real_instructions_compile_for_each_cpu(target, dtype):
+    graph, _ = build(product(codes(dtype, 64, 20), 2, "own"), normal(3, 64))
+    kernels = lower(graph.to_ir(), ALL[target], 2).kernels
+    assert all(kernel.source(ALL[target]).object_code() for kernel in kernels)
+
+
+@pytest.mark.parametrize("weights", ["int4", "int8", None])
+def test_a_second_program_shares_the_packed_weights(weights):
+    pool, matrix, held = WeightPool(), normal(96, 4096), []
+    options = Options(weights=weights, activations="int8", fpmath_mode="tf32")
+    for rows in (40, 1):
+        graph, feed = build(lambda x: x @ matrix, normal(rows, 96))
+        program = compile_graph(graph.to_ir(), options=options, pool=pool)
+        pool.add(program.weights, program.notes.value.weight_layouts)
+        assert_close(program.run(feed)["y0"], feed["x0"] @ matrix, 0.12 if weights else 1e-3)
+        held.append(program)
+    largest = [max(each.weights, key=lambda at: each.weights[at].nbytes) for each in held]
+    assert largest[0] == largest[1]

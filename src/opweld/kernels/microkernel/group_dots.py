@@ -27,7 +27,7 @@ class GroupDot:
 
     def add(self, partial: Val, a: Val, b: Val) -> Val:
         dot = Int8Dot(a_type=self.b_type, b_type=s8, sum_type=s32, depth=4)
-        return dot.add_product(partial, b, a)  # the weights are the operand that may be unsigned
+        return dot.add_product(partial, b, a.bitcast(s8))  # only the first may be unsigned
 
     def end(self, partial: Val, offset: Val) -> Val:
         """`offset` plus the sum."""

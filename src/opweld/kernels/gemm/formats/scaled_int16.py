@@ -61,49 +61,55 @@ class ScaledInt16Format(WeightFormat):
     def prepare(
         self, spec: ContractionSpec, a: GemmOperand, b: GemmOperand, context: PlanContext
     ) -> PreparedGemm:
-        def kept(
-            field: Field, dtype: DType = f32, order: Sequence[int] | None = None
-        ) -> TensorView:
-            view = TensorView.temporary(
-                Layout.dense(field.shape, dtype, order or range(field.rank))
-            )
-            context.define([plan_fields([(view, field)], context.target)])
-            return view
-
-        whole, outer = spec.b_view(b.floats()), len(spec.outer)
-        layout = whole.layout.restrided(whole.shape[outer:], whole.layout.strides[outer:])
-        weights, channel = stored(whole.viewed(layout)), len(spec.summed) - 1
         depth = static(product(index.extent for index in spec.summed))
         norm = MOST_NORM - math.sqrt(depth) / 2  # rounding adds at most that
-        peaks = stored(kept(abs(weights).max(range(channel + 1))))
-        importance = stored(kept(_divided(abs(weights), peaks).max([*range(channel), -1])))
-        weights = _divided(weights, importance)
-        b_steps = stored(kept(_steps(weights, range(channel + 1), norm)))
-        right = kept(f.rint(_divided(weights, b_steps)), s16)
-
-        # A filter's window holds so many pixels, of which none has more than the image's most.
-        source, inner = context.contiguous_along(a.floats(), spec.a_order), spec.a_order[-1]
-        rows = stored(source) * importance.along(inner, len(source.shape))
-        a_steps = stored(
-            kept(_steps(rows, [inner], norm * math.sqrt(static(spec.summed[-1].extent) / depth)))
-        )
-        if window := _window_axes(spec):
-            a_steps = stored(kept(a_steps.max(window)))
-        left = kept(f.rint(rows * _divided(1.0, a_steps)), s16, spec.a_order)
-
+        whole, outer = spec.b_view(b.floats()), len(spec.outer)
+        matrix = whole.layout.restrided(whole.shape[outer:], whole.layout.strides[outer:])
+        right, b_steps, importance = _weight_codes(stored(whole.viewed(matrix)), norm, context)
+        left, a_steps = _row_codes(spec, a.floats(), importance, norm, context)
         (a_step,) = substitute([a_steps[spec.a_at]], dict.fromkeys(spec.summed, 0))
+        b_step = b_steps[(*[0] * len(spec.summed), spec.column)]
+        shared_by_rows = right.layout.restrided(whole.shape, [*[0] * outer, *right.layout.strides])
         return PreparedGemm(
             outer=spec.outer,
             summed=spec.summed,
             column=spec.column,
             a=spec.a_view(pack_a(spec, left, self.dot, context)),
-            b=right.viewed(
-                right.layout.restrided(whole.shape, [*[0] * outer, *right.layout.strides])
-            ),
-            result=self.accumulator.astype(f32)
-            * b_steps[(*[0] * (channel + 1), spec.column)]
-            * a_step,
+            b=right.viewed(shared_by_rows),
+            result=self.accumulator.astype(f32) * b_step * a_step,
         )
+
+
+def _weight_codes(b: Field, norm: float, context: PlanContext) -> tuple[TensorView, Field, Field]:
+    """Of B[*taps, channel, column]: its codes, each column's step, and each channel's weight."""
+    summed = range(b.rank - 1)
+    peaks = _table(abs(b).max(summed), context)
+    importance = _table(_divided(abs(b), peaks).max([*summed[:-1], -1]), context)
+    balanced = _divided(b, importance)
+    steps = _table(_steps(balanced, summed, norm), context)
+    return _kept(f.rint(_divided(balanced, steps)), s16, range(b.rank), context), steps, importance
+
+
+def _row_codes(
+    spec: ContractionSpec, a: TensorView, importance: Field, norm: float, context: PlanContext
+) -> tuple[TensorView, Field]:
+    """The codes of A, and their steps. The pixels of a filter's window share the norm equally."""
+    inner, taps = spec.a_order[-1], static(product(tap.extent for tap in spec.summed[:-1]))
+    rows = stored(context.contiguous_along(a, spec.a_order)) * importance.along(inner, len(a.shape))
+    steps = _table(_steps(rows, [inner], norm / math.sqrt(taps)), context)
+    if window := _window_axes(spec):
+        steps = _table(steps.max(window), context)
+    return _kept(f.rint(rows * _divided(1.0, steps)), s16, spec.a_order, context), steps
+
+
+def _table(field: Field, context: PlanContext) -> Field:
+    return stored(_kept(field, f32, range(field.rank), context))
+
+
+def _kept(field: Field, dtype: DType, order: Sequence[int], context: PlanContext) -> TensorView:
+    view = TensorView.temporary(Layout.dense(field.shape, dtype, order))
+    context.define([plan_fields([(view, field)], context.target)])
+    return view
 
 
 def _steps(x: Field, axes: Sequence[int], norm: float) -> Field:
