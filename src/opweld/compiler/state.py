@@ -104,6 +104,11 @@ class State(Mapping[Any, Array]):
         held = self.tensors.values()
         return min((x.shape[x.axis] for x in held if x.shape and x.axis is not None), default=0)
 
+    @property
+    def can_truncate(self) -> bool:
+        """Whether every tensor grows."""
+        return all(held.axis is not None for held in self.tensors.values())
+
     def truncate(self, length: int) -> None:
         """Keep only the first `length` positions."""
         with self.lock:

@@ -89,7 +89,7 @@ class Stateful(Program):
     ) -> Profile:
         """Every run starts from a copy of `state`, cut back if it has grown."""
         own = self._checked(state).copy() if state is not None else self.new_state()
-        length, grows = own.length, all(held.axis is not None for held in own.tensors.values())
+        length, grows = own.length, own.can_truncate
 
         def run() -> None:
             self.run(inputs, state=own if grows else own.copy())

@@ -52,8 +52,7 @@ class Conversation:
         """Only what differs from the last tokens is computed."""
         pairs = enumerate(zip(self._tokens, tokens[:-1], strict=False))
         kept = next((at for at, (a, b) in pairs if a != b), min(len(self._tokens), len(tokens) - 1))
-        grows = all(held.axis is not None for held in self._state.tensors.values())
-        if kept and grows and self._state.length == len(self._tokens):
+        if kept and self._state.can_truncate and self._state.length == len(self._tokens):
             self._state.truncate(kept)
         else:  # a cache that is recurrent, or has dropped old positions, holds no prefix
             self._state.reset()

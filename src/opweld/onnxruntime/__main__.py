@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 from types import ModuleType
 
-from opweld.compiler.options import FPMATH_MODES
+from opweld.compiler.options import COMPRESSIONS, FPMATH_MODES
 from opweld.errors import OpweldError
 from opweld.onnxruntime import install
 
@@ -25,7 +25,7 @@ def main() -> None:
     add("--fallback", action="store_true", help="give ONNX Runtime any model that opweld refuses")
     add("--threads", type=int, metavar="N", help="whatever the program asks for")
     add("--seed", type=int, metavar="N", help="of random ops")
-    add("--weights", choices=("bf16", "int8", "int4"), help="store weights in fewer bits")
+    add("--weights", choices=COMPRESSIONS, help="store weights in fewer bits")
     add("--activations", choices=("int8",), help="multiply such weights on integers")
     add("--fpmath-mode", choices=FPMATH_MODES, help="let f32 products err as that type would")
     add("-m", dest="module", nargs=argparse.REMAINDER, help="run a module, as python -m does")

@@ -43,7 +43,7 @@ from opweld.tensor.dims import Dim, Index, ceil_div, maximum, minimum, product, 
 from opweld.tensor.dtypes import boolean, f32, s64
 from opweld.tensor.memory import Buffer
 
-FEW_ROWS = 3  # up to here, reading keys once for each row costs less than packing them
+FEW_ROWS = 3  # up to here, reading keys where they lie costs less than packing them
 PARTIAL_HEADER = 2  # a row's maximum and denominator
 OUTPUT, STATS = Placeholder(f32, (), "output"), Placeholder(f32, (), "stats")
 
