@@ -13,7 +13,7 @@ ROOT = Path(opweld.__file__).parent
 # The parts of each package, in order. A part that is not listed is one of the "*".
 LAYERS = {
     "": """version errors support display tensor formula ir ops analysis match passes partition jit
-        runtime kernels lowering control compiler frontends * cli __init__ __main__""",
+        runtime kernels lowering control padding compiler frontends * cli __init__ __main__""",
     "runtime": """limits arrays stopping output_pool size_program structures executable timeline
         thread_pool executor size_assembler scheduler frame fingerprint kernel arena link
         schedule""",

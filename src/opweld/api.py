@@ -27,6 +27,7 @@ def compile(
     state: Mapping[Any, Any] | None = None,
     activations: Literal["int8"] | None = None,
     fpmath_mode: Literal["strict", "tf32", "bf16", "f16", "any"] | None = None,
+    skip_padding: bool = False,
 ) -> Program:
     """Generate machine code for a model, on this CPU.
 
@@ -40,6 +41,8 @@ def compile(
     inputs to the outputs that feed them in the next run; see `Program.new_state`. With
     `activations`, products with 8-bit or 4-bit weights run on integers, which changes the results.
     So does an `fpmath_mode` other than "strict", which lets f32 products err as that type would.
+    With `skip_padding`, an encoder computes only the tokens that its attention mask keeps, and the
+    padded rows of its outputs are zeros.
     """
     options = Options.of(
         fusions,
@@ -47,6 +50,7 @@ def compile(
         weights=weights,
         activations=activations,
         fpmath_mode=fpmath_mode,
+        skip_padding=skip_padding,
         state=state,
         seed=seed,
         outputs=outputs,

@@ -38,8 +38,10 @@ def folder(tmp_path, monkeypatch):
 @pytest.fixture
 def compiles(monkeypatch):
     """How many graphs have been compiled since the last call."""
-    calls, real = [], pipeline._compile
-    monkeypatch.setattr(pipeline, "_compile", lambda *given: calls.append(1) or real(*given))
+    calls, real = [], pipeline.Pipeline.compiled
+    monkeypatch.setattr(
+        pipeline.Pipeline, "compiled", lambda *given: calls.append(1) or real(*given)
+    )
 
     def count():
         store.wait_for_writers()

@@ -34,6 +34,7 @@ class ModelJob:
                 weights=self.request.weights,
                 activations=self.request.activations,
                 fpmath_mode=self.request.fpmath_mode,
+                skip_padding=self.request.skip_padding,
                 progress=progress,
                 seed=self.request.seed,
             )

@@ -60,6 +60,7 @@ def run(
     weights: Weights = None,
     activations: options.Activations = None,
     fpmath_mode: options.FpmathMode = None,
+    skip_padding: options.SkipPadding = False,
     check: options.Check = False,
     output: options.Output = None,
     as_json: Json = False,
@@ -67,10 +68,7 @@ def run(
     """Compile and run a model, and check or save its outputs."""
     from opweld.cli.running import run
 
-    request = Request(
-        model, files, shapes, threads, seed, without, weights, activations, fpmath_mode
-    )
-    run(request, check, output).finish(as_json)
+    run(Request.of(locals()), check, output).finish(as_json)
 
 
 @app.command()
@@ -84,6 +82,7 @@ def bench(
     weights: Weights = None,
     activations: options.Activations = None,
     fpmath_mode: options.FpmathMode = None,
+    skip_padding: options.SkipPadding = False,
     seconds: options.Seconds = 3.0,
     runs: options.Runs = None,
     warmup: options.Warmup = 3,
@@ -92,10 +91,7 @@ def bench(
     """Measure compile time, the first run, latency and throughput."""
     from opweld.cli.running import bench
 
-    request = Request(
-        model, files, shapes, threads, seed, without, weights, activations, fpmath_mode
-    )
-    bench(request, seconds, runs, warmup).finish(as_json)
+    bench(Request.of(locals()), seconds, runs, warmup).finish(as_json)
 
 
 @app.command(cls=options.OptionalPage)
@@ -109,6 +105,7 @@ def explain(
     weights: Weights = None,
     activations: options.Activations = None,
     fpmath_mode: options.FpmathMode = None,
+    skip_padding: options.SkipPadding = False,
     html: options.Page = None,
     seconds: options.Seconds = 1.0,
     as_json: Json = False,
@@ -116,10 +113,7 @@ def explain(
     """Show rewrites, partitions, kernels and layouts, and what was not fused."""
     from opweld.cli.inspecting import explain
 
-    request = Request(
-        model, files, shapes, threads, seed, without, weights, activations, fpmath_mode
-    )
-    explain(request, html, seconds).finish(as_json)
+    explain(Request.of(locals()), html, seconds).finish(as_json)
 
 
 @app.command()
@@ -133,6 +127,7 @@ def profile(
     weights: Weights = None,
     activations: options.Activations = None,
     fpmath_mode: options.FpmathMode = None,
+    skip_padding: options.SkipPadding = False,
     trace: options.Trace = None,
     seconds: options.Seconds = 1.0,
     as_json: Json = False,
@@ -140,10 +135,7 @@ def profile(
     """Show each kernel's time and speed."""
     from opweld.cli.inspecting import profile
 
-    request = Request(
-        model, files, shapes, threads, seed, without, weights, activations, fpmath_mode
-    )
-    profile(request, trace, seconds).finish(as_json)
+    profile(Request.of(locals()), trace, seconds).finish(as_json)
 
 
 @app.command()
@@ -160,7 +152,7 @@ def verify(
     """Name the first op that differs from the NumPy reference."""
     from opweld.cli.inspecting import verify
 
-    verify(Request(model, files, shapes, threads, seed, without), tolerance).finish(as_json)
+    verify(Request.of(locals()), tolerance).finish(as_json)
 
 
 @app.command()
@@ -174,16 +166,14 @@ def compile(
     weights: Weights = None,
     activations: options.Activations = None,
     fpmath_mode: options.FpmathMode = None,
+    skip_padding: options.SkipPadding = False,
     isa: options.Isa = None,
     as_json: Json = False,
 ) -> None:
     """Compile a model into the cache and, with -o, into one file to ship."""
     from opweld.cli.running import compile_ahead
 
-    request = Request(
-        model, files, shapes, threads, None, without, weights, activations, fpmath_mode
-    )
-    compile_ahead(request, output, isa).finish(as_json)
+    compile_ahead(Request.of(locals()), output, isa).finish(as_json)
 
 
 @app.command()

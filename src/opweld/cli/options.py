@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple
 
@@ -77,6 +77,9 @@ Activations = Annotated[
     Literal["int8"] | None, typer.Option(help="Multiply 8-bit and 4-bit weights on integers.")
 ]
 FpmathMode = Annotated[Mode | None, typer.Option(help="Let f32 products err as that type would.")]
+SkipPadding = Annotated[
+    bool, typer.Option("--skip-padding", help="Compute only the tokens that the mask keeps.")
+]
 Seconds = Annotated[
     float, typer.Option(min=0, callback=finite, metavar="S", help="How long to measure for.")
 ]
@@ -133,8 +136,14 @@ class Request(NamedTuple):
     files: Sequence[str] | None
     shapes: Sequence[NamedShape] | None
     threads: int | None
-    seed: int | None
-    without: Sequence[str] | None
+    seed: int | None = None
+    without: Sequence[str] | None = None
     weights: Compression | None = None
     activations: Literal["int8"] | None = None
     fpmath_mode: Mode | None = None
+    skip_padding: bool = False
+
+    @classmethod
+    def of(cls, arguments: Mapping[str, Any]) -> "Request":
+        """From those of a command's arguments that have its fields' names."""
+        return cls(**{name: arguments[name] for name in cls._fields if name in arguments})

@@ -117,6 +117,8 @@ def _rounding(request: Request, program: Program) -> str:
     """What the caller or the model has asked for that changes the results, if anything."""
     if request.weights:
         return f"{request.weights} weights"
+    if request.skip_padding:
+        return "zeros for the padding"
     if request.fpmath_mode not in (None, "strict"):
         return f"fpmath_mode {request.fpmath_mode}"
     return "integer products" if "CoarseMatMul" in program.explain() else ""

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
 from copy import copy
-from functools import partial
 from typing import TYPE_CHECKING
 from weakref import WeakSet
 
@@ -91,23 +90,17 @@ class ProgramFactory:
 
     def _built(self, code: IRGraph | Block) -> Runnable:
         with importing():
-            from opweld.compiler.pipeline import compile_block, compile_graph
+            from opweld.compiler.pipeline import Pipeline
+            from opweld.jit.target import host
             from opweld.partition.registry import built_in
-        options, is_block = self._options, isinstance(code, Block)
+        options, target = self._options, self._target or host()
         for program in list(self._programs):
             for segment in program.segments:
                 self._pool.add(segment.weights, segment.notes.value.weight_layouts)
-        build = partial(
-            compile_graph,
-            threads=self._threads,
-            target=self._target,
-            progress=self._progress,
-            fusions=built_in(options.without) if options.fusions is None else options.fusions,
-            options=options._replace(state=(), last_rows=()) if is_block else options,
-            pool=self._pool,
-        )
+        fusions = built_in(options.without) if options.fusions is None else options.fusions
+        pipeline = Pipeline(target, self._threads, fusions, options, self._progress, self._pool)
         try:
-            return compile_block(code, build) if isinstance(code, Block) else build(code)
+            return pipeline.program(code)
         except UnsupportedError as error:  # a kernel may need a size that is symbolic here
             deciding = code.deciding if isinstance(code, Block) else ()
             types = {key: value.type for key, value in code.inputs.items()}

@@ -27,6 +27,7 @@ class Options(NamedTuple):
     weights: str | None = None
     activations: str | None = None
     fpmath_mode: str | None = None
+    skip_padding: bool = False
     state: tuple[tuple[Any, Any], ...] = ()  # inputs, each with the output that it is fed from
     last_rows: tuple[Any, ...] = ()  # outputs of which only the last position is wanted
     seed: int | None = None
@@ -52,6 +53,8 @@ class Options(NamedTuple):
         require(valid, f"activations is {options.activations!r}; it must be int8 or None")
         mode, modes = options.fpmath_mode, ", ".join(FPMATH_MODES)
         require(mode in (None, *FPMATH_MODES), f"fpmath_mode is {mode!r}; use one of {modes}")
+        skips = options.skip_padding
+        require(skips in (False, True), f"skip_padding is {skips!r}; it must be True or False")
         options = options._replace(state=_pairs(given.get("state")))
         if (outputs := options.outputs) is not None:
             valid = (

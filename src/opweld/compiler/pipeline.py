@@ -2,19 +2,21 @@
 
 import logging
 import time
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import replace
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 
 import numpy.ma  # noqa: F401 - NumPy would import it on first use, which a fork could interrupt
 
 from opweld.compiler.binder import Interface, port_sizes
-from opweld.compiler.block_program import BlockProgram, RunProgram
+from opweld.compiler.block_program import BlockProgram, Runnable, RunProgram
 from opweld.compiler.compile_kernels import KernelCompiler
 from opweld.compiler.compiled_program import CompiledProgram, Notes
 from opweld.compiler.constants import precompute, split_constant
 from opweld.compiler.options import Options, Progress
 from opweld.compiler.passes import run_passes
 from opweld.compiler.report.explain import explain
+from opweld.compiler.report.explanation import AppliedRewrite
 from opweld.compiler.weight_pool import WeightPool
 from opweld.control.blocks import Block, HostOp
 from opweld.control.segments import Compute
@@ -24,6 +26,8 @@ from opweld.ir.signature import Signature, as_array, check_names
 from opweld.jit.target import Target, host
 from opweld.lowering.in_place import InPlace, find_in_place
 from opweld.lowering.lower import Lowered, lower
+from opweld.padding.region import NotSkipped
+from opweld.padding.skip import skip_padding
 from opweld.partition.registry import Fusion, chosen
 from opweld.passes.hoist_slices import with_last_rows
 from opweld.runtime.executor import Executor
@@ -47,49 +51,88 @@ def compile_graph(
     options: Options = Options(),  # noqa: B008 - it is a tuple
     pool: WeightPool | None = None,
 ) -> CompiledProgram:
-    """Of `options`, this reads those that change the graph, its arithmetic or its memory."""
-    target, threads = target or host(), thread_count(threads)
-    start, fusions = time.perf_counter(), chosen(fusions)
-    graph = bind_constants(graph, constants or {})
-    graph = with_last_rows(graph, options.last_rows) if options.last_rows else graph
+    """One fixed sequence of kernels."""
+    threads, pool = thread_count(threads), pool or WeightPool()
+    pipeline = Pipeline(target or host(), threads, chosen(fusions), options, progress, pool)
+    return pipeline.compiled(*pipeline.rewritten(bind_constants(graph, constants or {})))
+
+
+@dataclass(frozen=True)
+class Pipeline:
+    """Of `options`, it reads those that change the graph, its arithmetic or its memory."""
+
+    target: Target
+    threads: int
+    fusions: list[Fusion]
+    options: Options
+    progress: Progress | None
+    pool: WeightPool
+
+    def program(self, code: IRGraph | Block) -> Runnable:
+        """Padding is skipped on request, or wherever that changes no output."""
+        is_asked, refusal = self.options.skip_padding, "skip_padding does not apply, since {}"
+        if isinstance(code, Block):
+            notes = [refusal.format("it has control flow or computed sizes")] * is_asked
+            each = replace(self, options=self.options._replace(state=(), last_rows=()))
+            return _with_programs(code, lambda graph: each.compiled(*each.rewritten(graph), notes))
+        graph, rewrites = self.rewritten(code)
+        try:
+            if self.options.state:
+                raise NotSkipped("the program keeps a state")
+            block = skip_padding(graph, is_asked)
+        except NotSkipped as reason:
+            return self.compiled(graph, rewrites, [refusal.format(reason)] * is_asked)
+        notes, first = ["skip_padding: only the tokens that matter are computed"], iter([rewrites])
+        return _with_programs(block, lambda graph: self.compiled(graph, next(first, []), notes))
+
+    def rewritten(self, graph: IRGraph) -> tuple[IRGraph, list[AppliedRewrite]]:
+        graph = with_last_rows(graph, self.options.last_rows) if self.options.last_rows else graph
+        with _planning(graph):
+            return run_passes(graph, self.fusions, self.options)
+
+    def compiled(
+        self, graph: IRGraph, rewrites: Sequence[AppliedRewrite], notes: Sequence[str] = ()
+    ) -> CompiledProgram:
+        start = time.perf_counter()
+        with _planning(graph):
+            program = self._linked(graph, rewrites, notes)
+        seconds = time.perf_counter() - start
+        log.info("compiled %s, in %.2f s", program.explanation.heading, seconds)
+        return program
+
+    def _linked(
+        self, graph: IRGraph, rewrites: Sequence[AppliedRewrite], notes: Sequence[str]
+    ) -> CompiledProgram:
+        target, threads, mode = self.target, self.threads, self.options.fpmath_mode or "strict"
+        in_place = find_in_place(graph, dict(self.options.state))
+        here = target if target.runs_here else target.hosted()  # where the weights are packed
+        with KernelCompiler(target, threads, self.progress) as compiler:
+            with self.pool.planning() as layouts:
+                begin = compiler.begin if here is target else None
+                lowered = lower(
+                    graph, target, threads, self.fusions, layouts, begin, in_place, mode
+                )
+            if log.isEnabledFor(logging.DEBUG):
+                for kernel in lowered.kernels:
+                    log.debug("kernel: %s", kernel.describe())
+            once, always = split_constant(lowered.kernels)
+            codes = compiler.finish(lowered.kernels if here is target else always)
+        linker = Linker(
+            target=target, threads=threads, codes=codes, fault_messages=lowered.fault_messages
+        )
+        packer = linker if here is target else replace(linker, target=here, codes={})
+        externals = [view.buffer for view in (*lowered.inputs.values(), *lowered.outputs.values())]
+        executable = linker.link(always, externals, precompute(once, always, packer, self.pool))
+        facts = Notes(explain(lowered, once, target, threads, rewrites, notes), target, layouts)
+        return CompiledProgram(
+            _interface(lowered, in_place, target), Executor(executable), Deferred(facts)
+        )
+
+
+@contextmanager
+def _planning(graph: IRGraph) -> Iterator[None]:
     with collecting_seldom(), guessing(size for value in graph.readers for size in value.shape):
-        program = _compile(graph, threads, target, progress, fusions, options, pool or WeightPool())
-    log.info("compiled %s, in %.2f s", program.explanation.heading, time.perf_counter() - start)
-    return program
-
-
-def _compile(
-    graph: IRGraph,
-    threads: int,
-    target: Target,
-    progress: Progress | None,
-    fusions: list[Fusion],
-    options: Options,
-    pool: WeightPool,
-) -> CompiledProgram:
-    graph, rewrites = run_passes(graph, fusions, options)
-    in_place = find_in_place(graph, dict(options.state))
-    here = target if target.runs_here else target.hosted()  # where the weights are packed
-    with KernelCompiler(target, threads, progress) as compiler:
-        with pool.planning() as layouts:
-            planned = compiler.begin if here is target else None
-            mode = options.fpmath_mode or "strict"
-            lowered = lower(graph, target, threads, fusions, layouts, planned, in_place, mode)
-        if log.isEnabledFor(logging.DEBUG):
-            for kernel in lowered.kernels:
-                log.debug("kernel: %s", kernel.describe())
-        once, always = split_constant(lowered.kernels)
-        codes = compiler.finish(lowered.kernels if here is target else always)
-    linker = Linker(
-        target=target, threads=threads, codes=codes, fault_messages=lowered.fault_messages
-    )
-    packer = linker if here is target else replace(linker, target=here, codes={})
-    externals = [view.buffer for view in (*lowered.inputs.values(), *lowered.outputs.values())]
-    executable = linker.link(always, externals, precompute(once, always, packer, pool))
-    notes = Notes(explain(lowered, once, target, threads, rewrites), target, layouts)
-    return CompiledProgram(
-        _interface(lowered, in_place, target), Executor(executable), Deferred(notes)
-    )
+        yield
 
 
 def _interface(lowered: Lowered, in_place: Mapping[Key, InPlace], target: Target) -> Interface:
@@ -115,7 +158,7 @@ def _interface(lowered: Lowered, in_place: Mapping[Key, InPlace], target: Target
     )
 
 
-def compile_block(block: Block, build: Callable[[IRGraph], CompiledProgram]) -> BlockProgram:
+def _with_programs(block: Block, build: Callable[[IRGraph], CompiledProgram]) -> BlockProgram:
     def compiled(op: HostOp) -> HostOp:
         return RunProgram(program=build(op.graph)) if isinstance(op, Compute) else op
 

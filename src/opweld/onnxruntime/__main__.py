@@ -28,6 +28,7 @@ def main() -> None:
     add("--weights", choices=COMPRESSIONS, help="store weights in fewer bits")
     add("--activations", choices=("int8",), help="multiply such weights on integers")
     add("--fpmath-mode", choices=FPMATH_MODES, help="let f32 products err as that type would")
+    add("--skip-padding", action="store_true", help="compute only the tokens that the mask keeps")
     add("-m", dest="module", nargs=argparse.REMAINDER, help="run a module, as python -m does")
     add("script", nargs=argparse.REMAINDER, help="with its arguments")
     options = vars(parser.parse_args())

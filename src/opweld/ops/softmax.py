@@ -8,7 +8,7 @@ import numpy as np
 
 from opweld.errors import require
 from opweld.formula import operators as f
-from opweld.formula.field import Field
+from opweld.formula.field import Field, coordinate
 from opweld.ir.attributes import Axis
 from opweld.ir.graph import TensorType
 from opweld.ir.op import Op
@@ -16,6 +16,7 @@ from opweld.ir.ports import Ports
 from opweld.ops.channels import require_shape
 from opweld.tensor.dims import Shape
 from opweld.tensor.dtypes import FLOATS, REALS, Array, DType, f32, f64
+from opweld.tensor.shapes import may_equal, may_stretch, show
 
 
 class SoftMax(Op):
@@ -59,6 +60,32 @@ class SoftMax(Op):
             void = peak == -np.inf if self.mode == "inf_as_zero" else np.isnan(weights)
             weights, stats = np.where(void, 0, weights), np.where(peak == -np.inf, peak, stats)
         return [weights, stats]
+
+
+class RaggedSoftMax(SoftMax):
+    """SoftMax along the rows of square matrices, each of which has a size of its own.
+
+    `lengths` [..., 1, 1] holds those sizes. Columns beyond them weigh 0. Rows beyond them hold no
+    defined value, nor does anything that is computed from such a row.
+    """
+
+    ports = Ports("src: S, lengths: s64 -> dst: D", S=REALS, D=REALS)
+    axis: Axis = -1
+
+    def check(self, src: TensorType, lengths: TensorType) -> None:
+        fits = src.rank > 1 and may_equal(*src.shape[-2:]) and self.axis == -1
+        require(fits, f"src is {show(src.shape)}; it must end in square matrices, and axis be -1")
+        each = (*src.shape[:-2], 1, 1)
+        require(may_stretch(lengths.shape, each), f"lengths do not broadcast to {show(each)}")
+
+    def output_shape(self, src: TensorType, lengths: TensorType) -> list[Shape]:  # type: ignore[override]
+        return [src.shape]
+
+    def formula(self, src: Field, lengths: Field) -> list[Field]:  # type: ignore[override]
+        return super().formula(f.where(coordinate(src.shape, -1) < lengths, src, -math.inf))[:1]
+
+    def reference(self, src: Array, lengths: Array) -> list[Array]:  # type: ignore[override]
+        return super().reference(np.where(np.arange(src.shape[-1]) < lengths, src, -np.inf))[:1]
 
 
 class LogSoftmax(Op):

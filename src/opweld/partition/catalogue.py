@@ -104,7 +104,8 @@ def with_post_ops(kind: type[Op]) -> list[Pattern]:
 @define(Tier.BLOCK, kind="sdp")
 def attention() -> list[Pattern]:
     """Scaled, masked, causal, multi-query or grouped-query, with dropout and statistics."""
-    head = repeat(having(View, DequantizeOp, Cast, Select).given(c.is_unshared), at_most=6)
+    step = having(View, DequantizeOp, Cast, Select, Gather).where(c.leaves_rows_whole)
+    head = repeat(step.given(c.is_unshared), at_most=6)
     between = subgraph(having(Pointwise, StaticTranspose, StaticReshape), at_most=MOST_OPS)
     softmax = between >> having(SoftMax).exposing(1) >> between
     mix = either(having(MatMul).of(anything(), head), having(MatMul).at(1).of(head))

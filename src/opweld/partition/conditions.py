@@ -45,6 +45,12 @@ def leaves_dequantize_to_products(node: Node, match: MatchState) -> bool:
     return all(isinstance(r.op, Pointwise) and not isinstance(r.op, Cast) for r in readers)
 
 
+def leaves_rows_whole(node: Node) -> bool:
+    """Only a gather of whole rows is cheap enough to repeat in each task that reads them."""
+    op = node.op
+    return not isinstance(op, Gather) or (op.axis == 0 and node.inputs[0].rank > 2)
+
+
 def is_not_dequantized(value: Value) -> bool:
     return not (value.producer and isinstance(value.producer.op, DequantizeOp))
 

@@ -25,6 +25,7 @@ def explain(
     target: Target,
     threads: int,
     rewrites: Sequence[AppliedRewrite],
+    notes: Sequence[str],
 ) -> Explanation:
     """`once` are the kernels that ran while compiling."""
     graph, run_once = lowered.graph, set(map(id, once))
@@ -46,7 +47,9 @@ def explain(
 
     machine = f"{target.isa} ({target.cpu}), {counted(threads, 'thread')}"
     heading = f"{summary(entries)}, for {machine}"
-    return Explanation(heading, tuple(entries), inputs, outputs, tuple(rewrites), machine)
+    return Explanation(
+        heading, tuple(entries), inputs, outputs, tuple(rewrites), machine, tuple(notes)
+    )
 
 
 def _entry(

@@ -76,6 +76,7 @@ class Explanation:
     outputs: Mapping[str, PortEntry] = field(default_factory=dict)
     rewrites: tuple[AppliedRewrite, ...] = ()  # in the order in which they ran
     machine: str = ""  # the CPU and the threads, as the heading ends
+    notes: tuple[str, ...] = ()  # what became of an option
 
     def fusions(self) -> list[tuple[str, int]]:
         """Each group of ops that runs as generated code, with how often it occurs."""
@@ -97,7 +98,7 @@ class Explanation:
         return notebook_flow(self.heading, self.rows(), self._rewrite_lines())
 
     def _rewrite_lines(self) -> list[str]:
-        return [f"rewrite {rewrite}" for rewrite in self.rewrites]
+        return [*(f"rewrite {rewrite}" for rewrite in self.rewrites), *self.notes]
 
     def rows(self) -> list[Row]:
         """The graph, ready to draw. The key of an entry's row is its number."""
@@ -134,6 +135,7 @@ def joined(
         next(ports),
         tuple(rewrite for segment in segments for rewrite in segment.rewrites),
         machine,
+        tuple(dict.fromkeys(note for segment in segments for note in segment.notes)),
     )
 
 

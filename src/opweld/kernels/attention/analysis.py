@@ -36,6 +36,7 @@ class AttentionChain:
     v: Expr
     logit: ScoreFunction
     weight: ScoreFunction
+    length: Expr | None  # of a ragged softmax: how many queries and keys count
 
 
 @dataclass(frozen=True)
@@ -106,6 +107,7 @@ def follow_chain(
         v=v,
         logit=logit,
         weight=weight,
+        length=operands[softmax.inputs[1]][within] if len(softmax.inputs) > 1 else None,
     )
 
 

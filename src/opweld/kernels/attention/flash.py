@@ -80,6 +80,7 @@ class FlashAttention(Kernel):
     v: KVOperand  # keys x columns
     logit: ScoreFunction  # what the softmax sees of a score: scaled, masked or anything pointwise
     mask: Expr | None  # see `mask_of`
+    length: Expr | None  # in a ragged batch, the queries and keys of the task's own sequence
     mode: str  # the softmax's
     # What becomes of the softmax's result, if anything. That needs all keys in one block.
     weight: ScoreFunction | None
@@ -132,13 +133,16 @@ class FlashAttention(Kernel):
         few = isinstance(self.row.extent, int) and self.row.extent <= self.few_rows
         how = "row by row" if few else f"tile {self.mr}x{self.nr}"
         skips = "" if self.mask is None else ", skipping hidden keys"
+        skips += "" if self.length is None else ", each sequence at its own length"
         return f"attention {product(self.grid[:-1])} x ({sizes}), {how}{skips}"
 
     def emit(self, frame: Frame, task: Val) -> None:
         part, task = (
             unflatten(task, [None, frame.value(product(self.grid))]) if self.split else (0, task)
         )
-        _FlashTask(self, frame, task).emit(part)
+        own = _FlashTask(self, frame, task)
+        with when(self.length is None or own.count > 0):
+            own.emit(part)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -178,6 +182,9 @@ class _FlashTask:
         self.plan, self.scope = plan, Emitter(frame).bind(dict(zip(plan.batch, at, strict=True)))
         self.key, self.lanes, self.block = plan.k.column, plan.k.lanes, size(plan.keys)
         self.all_rows, self.all_keys = size(plan.row.extent), size(self.key.extent)
+        if plan.length is not None:
+            self.all_keys = larger(smaller(self.scope[plan.length], self.all_keys), 0)
+            self.all_rows = self.all_keys * size(plan.row.extent // self.key.extent)
         self.features: Range = 0, size(plan.k.depth.extent)
         self.columns: Range = 0, size(plan.v.column.extent)
         self.first = part * size(plan.rows)

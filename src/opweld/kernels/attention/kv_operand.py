@@ -199,7 +199,10 @@ def plan_kv_operand(element: Expr, depth: Index, column: Index, lanes: int) -> K
         )
 
     def gathers(plan: KVOperand) -> int:
-        return sum(stride_of(x.offset, plan.along) not in (0, 1) for x in _loads(plan.element))
+        return sum(
+            stride_of(x.offset, plan.along) not in (0, 1) or plan.along in x.shift.indices
+            for x in _loads(plan.element)
+        )
 
     return min(map(running_along, (column, depth)), key=gathers)
 

@@ -140,6 +140,9 @@ def _kernel(
     # Unless the weights are changed after the softmax, it can be computed online, block by block.
     is_online, has_few_rows = _only_rounds(weight), dims.at_most(row.extent, FEW_ROWS)
     mask = mask_of(logit.result, logit.given, key) if is_online and not has_few_rows else None
+    length = None if chain.length is None else renamed(chain.length)
+    if length is not None and (row in length.indices or row.extent % key.extent != 0):
+        raise Declined("sequences of different lengths share their keys")
     mr, nr = tallest(VECTORS, target), VECTORS * target.lanes
     mr = max(min(mr, row.extent), 1) if isinstance(row.extent, int) else mr
     grain = VECTORS_PER_ROW * target.lanes
@@ -162,6 +165,7 @@ def _kernel(
         v=plan_kv_operand(renamed(chain.v), key, chain.column, target.lanes),
         logit=logit,
         mask=mask,
+        length=length,
         mode=mode,
         weight=None if is_online else weight,
         stores=moved(stores),
@@ -177,7 +181,7 @@ def _kernel(
 def _with_keys_split(kernel: FlashAttention) -> list[Kernel]:
     """Where the parts begin depends on sizes alone, so the threads change no bit."""
     rows, keys = kernel.row.extent, kernel.k.column.extent
-    if kernel.weight or not isinstance(kernel.keys, int):
+    if kernel.weight or kernel.length is not None or not isinstance(kernel.keys, int):
         return [kernel]
     each = BLOCKS_PER_PART * kernel.keys
     if dims.at_most(keys, each) or dims.at_most(keys, rows) or dims.at_most(FEWEST_ROWS, rows):

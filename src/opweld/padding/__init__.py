@@ -1,0 +1,1 @@
+"""Skip the padding of a batch of sequences. `skip.py` has the picture."""
