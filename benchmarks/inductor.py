@@ -24,7 +24,7 @@ Speed-up is over Inductor. Error is opweld's against eager, relative to the larg
 First call: opweld / Inductor, with empty caches."""
 
 
-def with_torch(backend, name):
+def with_torch(backend, name, grows=False):
     """Importing and loading the model are not timed, for any backend."""
     os.environ["TORCHINDUCTOR_CACHE_DIR"] = os.path.join(os.environ["OPWELD_CACHE_DIR"], backend)
     os.environ["TORCHINDUCTOR_FREEZING"] = "1" if backend == "inductor" else "0"

@@ -17,16 +17,16 @@ LAYERS = {
     "runtime": """limits arrays stopping output_pool size_program structures executable timeline
         thread_pool executor size_assembler scheduler frame fingerprint kernel arena link
         schedule""",
-    "kernels": """common codegen loopnest reorder weight_layouts context region generic views
-        epilogue microkernel gemm conv attention sequential fft dispatch""",
+    "kernels": """common codegen loopnest reorder weight_layouts chain conditional context region
+        generic views borders epilogue microkernel gemm conv attention sequential fft dispatch""",
     "kernels.codegen": "plan shuffles primitives scope memory reductions emitter",
     "kernels.loopnest": "space schedule boundary prefetch row_cache kernel split_reductions *",
     "kernels.reorder": "boxes tiling shuffles convert kernel plan int4 standalone",
     "kernels.gemm": """spec prologue blocking pack_a quantize_a pack_b task weight_format formats
-        kernel naive plan matmul""",
+        kernel naive thin plan matmul""",
     "kernels.conv": "spec depthwise winograd_transform winograd plan *",
     "kernels.attention": "masks kv_operand flash analysis plan",
-    "kernels.sequential": "kernel *",
+    "kernels.sequential": "kernel entries *",
     "kernels.fft": "roots stockham factors plan",
     "passes": "support *",
 }

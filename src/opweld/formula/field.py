@@ -78,8 +78,7 @@ class Field(Operators):
 
     def get(self, at: At, fill: object = 0) -> Expr:
         """One element, or `fill` if the coordinates lie outside. Nothing is read there."""
-        inside = self.contains(at)
-        return where(inside, guarded(self[at], inside), fill)
+        return masked(self[at], self.contains(at), fill)
 
     def contains(self, at: At) -> Expr:
         inside = TRUE
@@ -220,6 +219,15 @@ def coordinate(shape: Sequence[Dim], axis: int) -> Field:
 def required(condition: Expr, complaint: str) -> Expr:
     """The condition itself. Wherever it is computed and is false, the run fails."""
     return Check(boolean, (condition,), Buffer.fault(complaint))
+
+
+def masked(value: Expr, condition: Expr, fill: object = 0) -> Expr:
+    """`value` where the condition holds. Elsewhere it is `fill`, and nothing is read."""
+    new = guarded(value, condition)
+    is_zero = isinstance(fill, int) and fill == 0 and value.dtype is not boolean
+    if is_zero and isinstance(new, Load) and new is not value:  # the guard makes it 0
+        return new
+    return where(condition, new, fill)
 
 
 def guarded(value: Expr, guard: Expr) -> Expr:

@@ -114,7 +114,7 @@ class Graph:
         self, policy: str = "fusion", *, fusions: Iterable[Fusion] | None = None
     ) -> list[Partition]:
         """Groups of ops, in an order that they can run in. "debug" gives each op its own."""
-        return partitions(self._as_op_list(), policy, fusions)
+        return partitions(self._as_op_list(), policy, fusions, self.fpmath_mode)
 
     def reference(self, inputs: Mapping[Key, object]) -> dict[Key, Array]:
         """The outputs by NumPy, op by op in double precision: slow, but plainly right."""

@@ -45,6 +45,7 @@ def request_for(
             from opweld.frontends.builder import Graph
         graph = Graph.load(source) if suffix == ".json" else source  # type: ignore[arg-type]
         if isinstance(graph, Graph):
+            options = options._replace(fpmath_mode=options.fpmath_mode or graph.fpmath_mode)
             return CompileRequest.of(*graph.to_source(constants, options.outputs), options), None
     return CompileRequest.of(OnnxSource(source, options.outputs), constants, options), None
 

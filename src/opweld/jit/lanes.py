@@ -29,6 +29,10 @@ def bitmask(flags: Val) -> Val:
     return Val(builder().zext(builder().bitcast(flags.ir, ir.IntType(flags.lanes)), WORD), s64)
 
 
+def count_true(flags: Val) -> Val:
+    return Val(call("llvm.ctpop.i64", WORD, bitmask(flags).ir), s64)
+
+
 @contextmanager
 def each_true_lane(flags: Val) -> Iterator[Val]:
     """Run the block with the number of each lane whose flag is true, in rising order."""

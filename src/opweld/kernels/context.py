@@ -15,9 +15,11 @@ from dataclasses import dataclass
 from opweld.formula.field import Field, stored, table
 from opweld.ir.graph import Node, Value
 from opweld.jit.target import Target
+from opweld.kernels.conditional import Conditional
 from opweld.kernels.reorder.plan import plan_reorder
 from opweld.kernels.weight_layouts import WeightLayouts
 from opweld.runtime.kernel import Kernel
+from opweld.tensor.dims import Dim
 from opweld.tensor.layout import Layout
 from opweld.tensor.memory import Buffer, TensorView
 
@@ -59,6 +61,16 @@ class PlanContext:
         for name, own in tables.items():
             own.update(vars(draft)[name].maps[0])
         return self._scheduled(kernels, [view.buffer for view in draft.views.maps[0].values()])
+
+    def only_if(
+        self, is_chosen: Dim, condition: str, planner: Callable[[PlanContext], Sequence[Kernel]]
+    ) -> list[Kernel]:
+        """The planner's kernels, made to run only where `is_chosen` is 1. So are those that fill
+        its temporaries, which no other planner may therefore share."""
+        draft = copy.copy(self)
+        draft._shared, draft._definitions = self._shared.new_child(), ChainMap()
+        kernels = draft._scheduled(planner(draft), [])
+        return [Conditional(kernel=k, is_chosen=is_chosen, condition=condition) for k in kernels]
 
     def _scheduled(self, kernels: Sequence[Kernel], results: Sequence[Buffer]) -> list[Kernel]:
         ordered: dict[int, Kernel] = {}  # by identity, since equal plans may both have to run

@@ -1,6 +1,7 @@
 """Hand a region to the planner of its kernel family."""
 
 from opweld.kernels.attention.plan import plan_attention
+from opweld.kernels.borders import plan_borders
 from opweld.kernels.context import PlanContext
 from opweld.kernels.conv.backward_weights import plan_backward_weights
 from opweld.kernels.conv.forward import plan_convolution
@@ -31,6 +32,7 @@ PLANNERS = (
     plan_views,
     plan_concat,
     plan_bit_cast,
+    plan_borders,
     plan_attention,
     plan_convolution,
     plan_transposed,

@@ -43,13 +43,14 @@ class Pad(Op):
     def formula(self, src: Field, value: Field | None = None) -> Field:
         def element(at: At) -> Expr:
             if self.mode != "constant":
-                return src[tuple(map(self._source, at, src.shape, self.before, self.after))]
+                return src[tuple(map(self.source, at, src.shape, self.before, self.after))]
             shifted = tuple(i - before for i, before in zip(at, self.before, strict=True))
             return src.get(shifted, 0 if value is None else value[(0,) * value.rank])
 
         return Field(self.output_shape(src), element)
 
-    def _source(self, at: Any, size: Dim, before: Dim, after: Dim) -> Any:
+    def source(self, at: Any, size: Dim, before: Dim, after: Dim) -> Any:
+        """Along one axis, the element that the one at `at` copies."""
         if before == after == 0:
             return at
         if self.mode == "edge":

@@ -9,7 +9,7 @@ import numpy as np
 
 from opweld.errors import require
 from opweld.formula import operators as f
-from opweld.formula.expr import as_expr
+from opweld.formula.expr import Fold, as_expr
 from opweld.formula.field import Field
 from opweld.ir.attributes import Ints
 from opweld.ir.graph import TensorType
@@ -23,11 +23,12 @@ from opweld.ops.window import (
     window_arrays,
     window_field,
 )
-from opweld.tensor.dims import Dim, Shape, ceil_div, maximum, minimum, product
+from opweld.tensor.dims import Dim, Shape, at_most, ceil_div, maximum, minimum, product
 from opweld.tensor.dtypes import FLOATS, Array, DType, f32, s8, u8
 from opweld.tensor.shapes import show
 
 UNSET_DILATIONS = ((), (1,) * 12)  # oneDNN writes its default with an entry for every possible axis
+TEMPORARY_COST = 4  # in taps: to store an element, and to load it again
 
 
 class Pooling(Windowed, abstract=True):
@@ -84,6 +85,23 @@ class Pool(Pooling, abstract=True):
         return self.outward(self.pool_reference(self.inward(src), self.geometry(src.shape)))
 
 
+def _folded(fold: Fold, src: Field, slides: list[Slide], fill: float) -> Field:
+    """A large window is separable: it is reduced one axis at a time, through a temporary."""
+    axis = next((a for a, slide in enumerate(slides) if slide.taps != 1), 0)
+    first, later = slides[axis], slides[axis + 1 :]
+    taps, strides = product(s.taps for s in later), math.prod(s.stride for s in later)
+    if at_most((first.taps + TEMPORARY_COST) * strides + taps + 1, first.taps * taps):
+        one = [s if a == axis else _unmoved(s.size) for a, s in enumerate(slides)]
+        others = [_unmoved(s.count) if a == axis else s for a, s in enumerate(slides)]
+        return _folded(fold, _folded(fold, src, one, fill).materialize(), others, fill)
+    windows = window_field(src, slides, fill)
+    return windows.fold(fold, range(src.rank, windows.rank)).reshape(windows.shape[: src.rank])
+
+
+def _unmoved(size: Dim) -> Slide:
+    return Slide(size, taps=1, stride=1, dilation=1, before=0, after=0, count=size)
+
+
 class MaxPool(Pool):
     """The greatest element of each window, or NaN if it has one. Padding never wins, and a
     window with nothing else gives the least value of the type."""
@@ -101,8 +119,7 @@ class MaxPool(Pool):
 
     def pool(self, src: Field, slides: list[Slide]) -> Field:
         lowest = -math.inf if src.dtype.is_float else src.dtype.limits[0]
-        windows = window_field(src, slides, lowest)
-        return windows.max(range(src.rank, windows.rank)).reshape(windows.shape[: src.rank])
+        return _folded("maximum", src, slides, lowest)
 
     def pool_reference(self, src: Array, slides: list[Slide]) -> Array:
         lowest = -np.inf if src.dtype.kind == "f" else np.iinfo(src.dtype).min
@@ -142,9 +159,7 @@ class AvgPool(Averaging, Pool):
     """The mean of each window."""
 
     def pool(self, src: Field, slides: list[Slide]) -> Field:
-        windows = window_field(src, slides, 0)
-        totals = windows.sum(range(src.rank, windows.rank)).reshape(windows.shape[: src.rank])
-        return totals / self.counts(slides).materialize()
+        return _folded("add", src, slides, 0) / self.counts(slides).materialize()
 
     def pool_reference(self, src: Array, slides: list[Slide]) -> Array:
         totals = reduce(np.add, (seen for _, seen in window_arrays(src, slides, 0)))

@@ -75,11 +75,18 @@ def is_read_in_step(node: Node, match: MatchState) -> bool:
     value = node.outputs[0]
     for reader in match.graph.readers[value]:
         if isinstance(reader.op, DequantizeOp | Gather):
-            return False
+            return _gather_axes_differ(node, reader) and len(match.graph.readers[value]) == 1
         whole = reader.outputs[0] if isinstance(reader.op, Pointwise) else reader.inputs[0]
         if whole.shape != value.shape and not isinstance(node.op, Gather | DequantizeOp):
             return False
     return True
+
+
+def _gather_axes_differ(first: Node, second: Node) -> bool:
+    """As in a nearest resize. Together they still load each element once."""
+    if not (isinstance(first.op, Gather) and isinstance(second.op, Gather)):
+        return False
+    return second.inputs[0].producer is first and first.op.axis != second.op.axis
 
 
 def stays_in_rows(node: Node, match: MatchState) -> bool:

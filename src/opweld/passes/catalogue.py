@@ -15,6 +15,7 @@ from opweld.passes.hoist_slices import hoist_slices
 from opweld.passes.recompose_ops import recompose_ops
 from opweld.passes.simplify_views import simplify_views
 from opweld.passes.sink_broadcasts import sink_broadcasts
+from opweld.passes.transpose_by_columns import transpose_by_columns
 
 PASSES = (
     expand,
@@ -28,6 +29,7 @@ PASSES = (
     fold_nan_guards,
     fold_attention_scale,  # before `hoist_pointwise` moves the scales into the projections
     fold_pads,
+    transpose_by_columns,
     fold_batch_norms,
     fold_constants,  # again, for the weights that `fold_batch_norms` scales
     eliminate_qdq,

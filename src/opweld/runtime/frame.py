@@ -1,6 +1,7 @@
 """A kernel's arguments while it is traced: pointers to its buffers, and its sizes as values."""
 
 from collections.abc import Mapping
+from copy import copy
 from typing import Any
 
 from opweld.jit.control import word
@@ -18,6 +19,12 @@ class Frame:
     ) -> None:
         self._buffers, self.scratch = buffers, scratch
         self._sizes: dict[Dim, Int] = dict(sizes.items())
+
+    def with_memory(self, buffers: Mapping[Buffer, Pointer], scratch: Pointer) -> "Frame":
+        """For a kernel within this one, with some buffers somewhere else."""
+        inner = copy(self)
+        inner._buffers, inner.scratch = {**self._buffers, **buffers}, scratch
+        return inner
 
     def pointer(self, buffer: Buffer, dtype: DType) -> Pointer:
         return self._buffers[buffer].cast(dtype)

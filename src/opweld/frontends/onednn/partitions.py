@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Iterable, Sequence
 
+from opweld.compiler.options import Options
 from opweld.errors import UnsupportedError, blaming, require
 from opweld.frontends.onednn.execution import ports
 from opweld.frontends.onednn.execution.compiled import CompiledPartition
@@ -22,8 +23,11 @@ _ids = itertools.count()
 class Partition:
     """`inputs` and `outputs` are its ports. The caller runs one that is not `supported`."""
 
-    def __init__(self, ops: Sequence[Operation], whole: OpList, kind: str) -> None:
+    def __init__(
+        self, ops: Sequence[Operation], whole: OpList, kind: str, fpmath_mode: str
+    ) -> None:
         self.id, self.ops, self.kind = next(_ids), tuple(ops), kind
+        self._fpmath_mode = fpmath_mode
         self.supported = all(op.kind != "Wildcard" for op in ops)
         inside = {op.id for op in ops}
         made = dict.fromkeys(tensor.id for op in ops for tensor in op.outputs)
@@ -52,19 +56,23 @@ class Partition:
             reads = ports.concrete_inputs(self.inputs, inputs)
             reshaped = not all(t.admits(reads[t.id].shape or ()) for t in self.inputs)
             writes = ports.wanted_outputs(self.outputs, outputs, reshaped)
-            return CompiledPartition(self.ops, reads, writes, thread_count(threads))
+            options = Options(threads=thread_count(threads), fpmath_mode=self._fpmath_mode)
+            return CompiledPartition(self.ops, reads, writes, options)
 
     def __repr__(self) -> str:
         note = "" if self.supported else ", unsupported"
         return f"<Partition {self.id}: {' + '.join(op.kind for op in self.ops)}{note}>"
 
 
-def partitions(op_list: OpList, policy: str, fusions: Iterable[Fusion] | None) -> list[Partition]:
+def partitions(
+    op_list: OpList, policy: str, fusions: Iterable[Fusion] | None, fpmath_mode: str
+) -> list[Partition]:
     """Every op in exactly one partition, producers first."""
     require(policy in POLICIES, f"policy is {policy!r}; it must be 'fusion' or 'debug'")
     by_id: dict[int | None, Operation] = {op.id: op for op in op_list.ops}
     found = []
     for part in partition(provisional_graph(op_list), [] if policy == "debug" else fusions):
         ops = [by_id[node.id] for node in part.nodes]
-        found.append(Partition(ops, op_list, part.fusion.kind if part.fusion else "undef"))
-    return found + [Partition([op], op_list, "undef") for op in op_list.ops if not op.outputs]
+        found.append((ops, part.fusion.kind if part.fusion else "undef"))
+    found += [([op], "undef") for op in op_list.ops if not op.outputs]
+    return [Partition(ops, op_list, kind, fpmath_mode) for ops, kind in found]

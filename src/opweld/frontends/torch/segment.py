@@ -12,6 +12,7 @@ from torch.utils._pytree import tree_leaves
 
 from opweld.compiler.array_spec import Binding
 from opweld.compiler.compiled_program import CompiledProgram
+from opweld.compiler.options import Options
 from opweld.compiler.pipeline import compile_graph
 from opweld.errors import InvalidError, OpweldError
 from opweld.frontends.torch.importer import example, sizes_of, symbols_given, translate
@@ -85,16 +86,25 @@ class Segment:
         """With the weights packed if they are steady. None if the segment does not compile."""
         snapshot = self.watch.steady([args[at] for at in self._weights]) if self._weights else None
         programs = snapshot.programs if snapshot else self._unpacked
-        program = programs.get(threads)
+        options = Options(threads=threads, fpmath_mode=_fpmath_mode())
+        program = programs.get(key := (threads, options.fpmath_mode))
         if program is None and self._compiles:
             constants: Any = {at: array_of(args[at]) for at in self._weights} if snapshot else {}
             try:
-                program = programs.put(threads, compile_graph(self._graph, constants, threads))
+                program = compile_graph(self._graph, constants, threads, options=options)
+                program = programs.put(key, program)
                 self.explanation = program.explain()
             except OpweldError as error:
                 self._compiles, self.failure = False, str(error)
                 warnings.warn(f"opweld leaves a part of the model to torch: {error}", stacklevel=1)
         return program
+
+
+def _fpmath_mode() -> str:
+    """What `torch.set_float32_matmul_precision` has permitted on the CPU."""
+    backend: Any = torch.backends.mkldnn
+    precision: str = backend.matmul.fp32_precision
+    return precision if precision in ("tf32", "bf16") else "strict"
 
 
 @cache

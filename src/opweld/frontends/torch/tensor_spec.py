@@ -1,5 +1,6 @@
 """Bind torch's tensors to a program's inputs and outputs."""
 
+import math
 from dataclasses import dataclass
 from functools import partial
 
@@ -7,6 +8,7 @@ import torch
 
 from opweld.compiler.array_spec import ArraySpec
 from opweld.frontends.torch.tensors import dim_of
+from opweld.runtime.arrays import HUGE_PAGE, ask_for_huge_pages
 from opweld.tensor.dims import Shape, SymbolValues, resolve
 
 _CPU = torch.device("cpu")  # faster to pass than its name
@@ -36,7 +38,7 @@ class TensorSpec(ArraySpec[torch.Tensor]):
     def __init__(self, traced: TracedTensor, sizes: SymbolValues) -> None:
         number = partial(resolve, sizes=sizes.__getitem__)
         super().__init__(map(number, traced.shape), map(number, traced.strides))
-        self.dtype = traced.dtype
+        self.dtype, self._nbytes = traced.dtype, math.prod(self.shape) * traced.dtype.itemsize
 
     def fits(self, array: torch.Tensor) -> bool:
         if array.shape != self.shape or array.dtype != self.dtype:
@@ -45,7 +47,10 @@ class TensorSpec(ArraySpec[torch.Tensor]):
         return (strides == self.strides or self.has_strides(strides)) and array.data_ptr() != 0
 
     def allocate(self) -> torch.Tensor:
-        return torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device=_CPU)
+        tensor = torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device=_CPU)
+        if self._nbytes >= HUGE_PAGE:
+            ask_for_huge_pages(tensor.data_ptr(), self._nbytes)
+        return tensor
 
     def copy_of(self, array: torch.Tensor) -> torch.Tensor:
         if array.shape != self.shape or array.dtype != self.dtype:

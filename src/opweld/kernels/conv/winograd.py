@@ -10,6 +10,8 @@ The output is cut into tiles of m x m pixels. With n = m + 2, each is A (G w Gt 
 
 It takes 2.25 times fewer multiplications than the direct sum for m = 2, and 4 times fewer for
 m = 4. The price is weights that are (n / 3)^2 as large, and rounding errors a few times as large.
+
+If U fits the cache, the last three run as a chain, on a few tiles at a time.
 """
 
 from collections.abc import Sequence
@@ -24,11 +26,13 @@ from opweld.analysis.constants import is_constant
 from opweld.formula.expr import TRUE, Expr, Load, as_expr, substitute
 from opweld.formula.field import At, Field, guarded, stored
 from opweld.ir.graph import Value
+from opweld.kernels.chain import ChainStage, KernelChain
 from opweld.kernels.codegen.plan import Store
 from opweld.kernels.context import PlanContext
 from opweld.kernels.conv.spec import ConvolutionSpec
 from opweld.kernels.conv.winograd_transform import LINE_FLOATS, Matrix, WinogradTransform, result_of
 from opweld.kernels.epilogue import Epilogue
+from opweld.kernels.gemm.blocking import TASKS_PER_THREAD
 from opweld.kernels.gemm.formats.int8 import Int8Format, rescaled
 from opweld.kernels.gemm.formats.scaled_int16 import SPEED_OVER_F32, ScaledInt16Format
 from opweld.kernels.gemm.naive import operand_fields
@@ -40,7 +44,7 @@ from opweld.kernels.loopnest.space import substitute_stores
 from opweld.kernels.microkernel.brgemm import Dot
 from opweld.kernels.microkernel.dots import int16_dot
 from opweld.runtime.kernel import Kernel
-from opweld.tensor.dims import Dim, Index, at_most, ceil_div, maximum, minimum, stride_of
+from opweld.tensor.dims import Dim, Index, at_most, ceil_div, maximum, minimum, product, static, stride_of
 from opweld.tensor.dtypes import DType, f32, s16
 from opweld.tensor.estimates import estimate
 from opweld.tensor.layout import Layout
@@ -53,7 +57,9 @@ POINTS = {2: (Fraction(1),), 4: (Fraction(2, 3), Fraction(3, 2))}
 # Costs, in multiply-adds of one vector lane.
 WEIGHT_COST = 13  # to fetch one weight from memory
 TRANSFORM_COST = 40  # to make, store and reload one transformed number
-FEWEST_CHANNELS = 32  # below this the transforms outweigh the products
+FEWEST_CHANNELS = 16  # below this the transforms outweigh the products
+BLOCK_TILES = 12  # in a task of a chain: two register tiles
+MOST_L2_SHARE = 1.25  # of transformed filters in a chain: a little may come from L3 each time
 WORTHWHILE = 0.85  # of the direct sum's cost, since floats come out a little less exact
 
 
@@ -133,21 +139,35 @@ def plan_winograd(
     context: PlanContext,
 ) -> list[Kernel]:
     image, filters = operand_fields(spec, a, b, spec.column, context)
-    tiling = _WinogradTiling(m, spec, image.dtype, context.target.lanes)
+    block = _block(m, spec, context)
+    tiling = _WinogradTiling(m, spec, image.dtype, context.target.lanes, block)
     total = tiling.result if image.dtype.is_float else tiling.result >> 2  # since G is doubled
     stores = epilogue(rescaled(total, spec, a, b))
-    return [
-        tiling.filter_transform(filters),
-        tiling.input_transform(image),
-        tiling.products(b.value, context),
-        tiling.output_transform(stores),
-    ]
+    context.define([tiling.filter_transform(filters)])
+    first, last = tiling.input_transform(image), tiling.output_transform(stores)
+    products = tiling.products(b.value, context)
+    if block is None:
+        return [first, products, last]
+    private = tiling.v.buffer, tiling.sums.buffer
+    stages = ChainStage(first), ChainStage(products, is_local=True), ChainStage(last)
+    sizes = tuple(static(buffer.nbytes) for buffer in private)
+    return [KernelChain(stages=stages, private=private, sizes=sizes)]
+
+
+def _block(m: int, spec: ConvolutionSpec, context: PlanContext) -> int | None:
+    """How many tiles go through all three steps together. None if the transformed filters would
+    not stay in the cache meanwhile, or if that would leave the threads too few tasks."""
+    (_, image, *pixels), pairs = spec.outer, spec.summed[-1].extent * spec.column.extent
+    tiles = estimate(image.extent * product(ceil_div(pixel.extent, m) for pixel in pixels))
+    are_many = spec.has_many_rows or tiles >= TASKS_PER_THREAD * context.threads * BLOCK_TILES
+    fits = 4 * (m + 2) ** 2 * estimate(pairs) <= MOST_L2_SHARE * context.target.l2_bytes
+    return BLOCK_TILES if are_many and fits else None
 
 
 class _WinogradTiling:
     """The indices, matrices and temporaries that the four kernels share."""
 
-    def __init__(self, m: int, spec: ConvolutionSpec, sum_type: DType, lanes: int) -> None:
+    def __init__(self, m: int, spec: ConvolutionSpec, sum_type: DType, lanes: int, block: int | None) -> None:
         (group, image, y, x), (tap_y, tap_x, channel) = spec.outer, spec.summed
         self.m, self.spec, self.lanes, self.result = m, spec, lanes, result_of(sum_type)
         self.tiles = image, Index(ceil_div(y.extent, m)), Index(ceil_div(x.extent, m))
@@ -163,8 +183,12 @@ class _WinogradTiling:
             self.to_filter = tuple(tuple(2 * entry for entry in row) for row in self.to_filter)
         self.dot = Dot() if sum_type.is_float else int16_dot(s16)
         self.u = _by_point(self.dot.a_type, self.point, channel, self.column)
-        self.v = _by_point(self.dot.a_type, self.point, *self.tiles, channel)
-        self.sums = _by_point(sum_type, self.point, *self.tiles, self.column)
+        # The rows of the products, and a tile's place among them.
+        self.block, self.rows = block, (Index(block),) if block else self.tiles
+        number = (image * self.tiles[1].extent + self.tiles[1]) * self.tiles[2].extent + self.tiles[2]
+        self.place: Sequence[Dim] = (number % block,) if block else self.tiles
+        self.v = _by_point(self.dot.a_type, self.point, *self.rows, channel)
+        self.sums = _by_point(sum_type, self.point, *self.rows, self.column)
 
     def filter_transform(self, filters: Field) -> WinogradTransform:
         (weight,) = substitute([filters[self.spec.b_at]], self.in_filter)
@@ -193,12 +217,13 @@ class _WinogradTiling:
             within=self.within,
             element=source,
             readable=image.contains(at),
-            stores=(Store.at(self._cell(self.v, *self.tiles, self.channel), self.result),),
+            stores=(Store.at(self._cell(self.v, *self.place, self.channel), self.result),),
+            block=self.block,
             lanes=self.lanes,
         )
 
     def products(self, filters: Value, context: PlanContext) -> Kernel:
-        outer, format = (self.point, *self.tiles), WeightFormat(dot=self.dot)
+        outer, format = (self.point, *self.rows), WeightFormat(dot=self.dot)
         spec = ContractionSpec(
             outer=outer,
             summed=(self.channel,),
@@ -221,7 +246,8 @@ class _WinogradTiling:
             channel=self.column,
             matrix=self.to_output,
             within=self.within,
-            element=self._cell(self.sums, *self.tiles, self.column),
+            element=self._cell(self.sums, *self.place, self.column),
+            block=self.block,
             stores=substitute_stores(stores, self.in_tile),
             writable=inside,
             lanes=self.lanes,

@@ -48,10 +48,11 @@ class WinogradTransform(Kernel):
     lanes: int
     readable: Expr = TRUE  # where this is false the source counts as zero, though it is read
     writable: Expr = TRUE  # where this is false nothing is stored
+    block: int | None = None  # tiles in a task, if a chain of kernels has fixed that
 
     @property
     def _chunk(self) -> int:
-        return max(TASK_WORK // (len(self.matrix[0]) ** 2 * static(self.channel.extent)), 1)
+        return self.block or max(TASK_WORK // (len(self.matrix[0]) ** 2 * static(self.channel.extent)), 1)
 
     @property
     def _count(self) -> Dim:

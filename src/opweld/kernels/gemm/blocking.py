@@ -21,9 +21,13 @@ from opweld.tensor.estimates import estimate
 
 MANY_ROWS = 840  # stands for an unknown M: every mr divides it
 B_LOAD_COST = 2.01  # against a load of A. The .01 breaks the tie between 6x2 and 4x3 for 6x2
+VECTORS_OF_ANY_N = 2  # at most, in a tile: a partial panel of unknown width is computed whole
 L2_CYCLES = 2  # to load a vector of B, whose panels do not stay in L1 from one row tile to the next
 MAX_KC = 1024  # beyond it, a block of B that fits L2 has too few columns to reuse A
 LONG_K = 1 << 14  # steps: one chain of more additions in f32 can lose over 1e-4 of the sum
+# With up to so many, a tile waits for its rows of A, since the CPU does not foresee so many short
+# streams. With more, prefetching them again for each panel costs more than it saves.
+NARROW_PANELS = 2
 L2_SHARE = 4  # a block of B takes 1/4 of L2, beside the next block and the passing rows of A
 TILES_PER_K_BLOCK = 12  # with several K blocks, panels come from L3, which this many tiles amortise
 FEW_TILES = 2  # up to this many row tiles each dequantise in registers; more share a block
@@ -85,6 +89,7 @@ class Blocking:
     tiles_per_task: Dim  # row tiles
     panels_per_task: Dim
     tasks_share_b: bool  # consecutive tasks share their panels of B, rather than their rows of A
+    prefetches_a: bool
     streams: int  # B is stored in this many distant parts, which hold the steps of K in turns
     spare_heights: int  # tiles below mr that get code of their own, if M is unknown
     abreast: int  # panels stored side by side: 1, unless B was packed for a wider tile
@@ -123,6 +128,7 @@ class _Guess(NamedTuple):
     n: int
     k: int
     is_m_known: bool
+    is_n_known: bool
 
 
 def plan_blocking(
@@ -142,6 +148,7 @@ def plan_blocking(
         n=_about(shape.n),
         k=_about(shape.taps * shape.run),
         is_m_known=isinstance(shape.m, int),
+        is_n_known=isinstance(shape.n, int),
     )
     mr, nr = _register_tile(guess, weights, target, given)
     is_one_tile = guess.is_m_known and guess.m <= mr
@@ -163,6 +170,8 @@ def plan_blocking(
     wants_streams = given.streams > 1 if given else tasks_share_b and is_b_read_once
     has_streams = wants_streams and weights.allows_streams and _can_use_streams(shape, kc)
     has_streams |= weights.needs_streams
+    a_bytes = guess.batch * guess.m * guess.k * 4  # a step takes a word
+    is_a_large = a_bytes > target.l2_bytes or not guess.is_m_known
     return Blocking(
         mr=mr,
         nr=nr,
@@ -173,6 +182,7 @@ def plan_blocking(
         tiles_per_task=as_argument(tiles),
         panels_per_task=as_argument(panels),
         tasks_share_b=tasks_share_b,
+        prefetches_a=is_a_large and guess.n <= NARROW_PANELS * nr,
         streams=STREAMS if has_streams else 1,
         spare_heights=0 if shape.has_many_rows or _comes_in_hundreds(shape.m) else SPARE_HEIGHTS,
         abreast=given.width // nr if given else 1,
@@ -203,7 +213,8 @@ def _register_tile(
         abreast, rest = divmod(given.width, vectors * target.lanes) if given else (1, 0)
         return height(vectors) > 0 and rest == 0 and (abreast == 1 or weights.allows_wide_panels)
 
-    vectors = min(filter(fits, range(1, weights.max_vectors + 1)), key=cost)
+    most = weights.max_vectors if guess.is_n_known or given else VECTORS_OF_ANY_N
+    vectors = min(filter(fits, range(1, min(most, weights.max_vectors) + 1)), key=cost)
     return height(vectors), vectors * target.lanes
 
 

@@ -26,7 +26,7 @@ from opweld.kernels.codegen.scope import Scope, VectorSpan
 from opweld.kernels.gemm.pack_b import PackedB
 from opweld.kernels.gemm.task import GemmSpace, GemmTask, TileAt
 from opweld.kernels.gemm.weight_format import WeightFormat
-from opweld.kernels.microkernel.brgemm import Tile, vector_lanes
+from opweld.kernels.microkernel.brgemm import Tile
 from opweld.runtime.frame import Frame
 from opweld.runtime.kernel import Kernel
 from opweld.support.cached import cached_property
@@ -143,10 +143,10 @@ class _MacroKernel:
     def _tile(self, tile: TileAt, columns: Int) -> None:
         """Panels are padded with zeros, so only the epilogue has to mind a partial one."""
         b, task, k_blocks = self.blocking, self.task, self.size(self.space.k_blocks)
-        vectors = len(vector_lanes(columns if isinstance(columns, int) else b.nr, b.lanes))
-        sums = Tile(self.format.dot, len(tile.rows), [b.lanes] * vectors)
+        lanes = self.format.tile_lanes(columns if isinstance(columns, int) else b.nr, b.lanes)
+        sums = Tile(self.format.dot, len(tile.rows), lanes)
         with when(self.space.k_blocks == 1 or tile.k_block + 1 >= k_blocks):
-            self._prefetch_epilogue(tile, vectors * b.lanes)
+            self._prefetch_epilogue(tile, sum(lanes))
         if self.space.k_blocks == 1:
             self.format.accumulate(task, tile, sums)
             return self._epilogue(tile, sums, columns)
@@ -157,7 +157,7 @@ class _MacroKernel:
             self.format.accumulate(task, tile, sums)
         with when(tile.k_block > 0):
             for i, j, total in sums:
-                earlier = (partial + (i * b.nr + j)).load(b.lanes)
+                earlier = (partial + (i * b.nr + j)).load(total.value.lanes)
                 total.value = total.value + earlier if b.sums_by_block else earlier
         if not b.sums_by_block:
             self.format.accumulate(task, tile, sums)

@@ -6,11 +6,13 @@ from opweld.formula.expr import Expr
 from opweld.formula.field import At
 from opweld.kernels.codegen.plan import Store
 from opweld.kernels.context import PlanContext
-from opweld.kernels.epilogue import compose_post_ops, in_registers, output_stores
+from opweld.kernels.epilogue import Epilogue, compose_post_ops, in_registers, output_stores
+from opweld.kernels.gemm.formats.floats import FloatFormat
 from opweld.kernels.gemm.formats.grouped_int8 import in_panels
 from opweld.kernels.gemm.plan import choose_format, plan_contraction
 from opweld.kernels.gemm.prologue import AnchorRegion
 from opweld.kernels.gemm.spec import ContractionSpec
+from opweld.kernels.gemm.thin import plan_thin_or
 from opweld.kernels.region import Region
 from opweld.ops.matmul import CoarseMatMul, InPanels, MatMul
 from opweld.runtime.kernel import Kernel
@@ -37,7 +39,13 @@ def plan_matmul(region: Region, context: PlanContext) -> list[Kernel] | None:
     a, b = parts.operand(src), parts.operand(weights)
     a = replace(a, may_be_quantized=isinstance(op, CoarseMatMul))
     format = choose_format(spec, a, b, context.target)
-    return [plan_contraction(spec, a, b, format, epilogue, context)]
+
+    def general(epilogue: Epilogue, context: PlanContext) -> list[Kernel]:
+        return [plan_contraction(spec, a, b, format, epilogue, context)]
+
+    if isinstance(format, FloatFormat):
+        return plan_thin_or(general, spec, a, b, epilogue, context)
+    return general(epilogue, context)
 
 
 def plan_in_panels(region: Region, context: PlanContext) -> list[Kernel] | None:

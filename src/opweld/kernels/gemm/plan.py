@@ -1,6 +1,7 @@
 """The contraction planner: from a `ContractionSpec` and its operands to a `Gemm` kernel."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from opweld.formula.expr import Load, as_load
 from opweld.ir.graph import Value
@@ -8,7 +9,7 @@ from opweld.jit.target import Target
 from opweld.kernels.codegen.plan import Store
 from opweld.kernels.context import PlanContext
 from opweld.kernels.epilogue import Epilogue
-from opweld.kernels.gemm.blocking import Blocking, GemmShape, WeightTraits, plan_blocking
+from opweld.kernels.gemm.blocking import Blocking, GemmShape, plan_blocking
 from opweld.kernels.gemm.formats.floats import Bf16Format, FloatFormat
 from opweld.kernels.gemm.formats.grouped_int8 import GroupedInt4Format, GroupedInt8Format
 from opweld.kernels.gemm.formats.int8 import Int8Format
@@ -24,6 +25,7 @@ from opweld.kernels.gemm.weight_format import PreparedGemm, WeightFormat
 from opweld.kernels.loopnest.space import IterationSpace
 from opweld.runtime.kernel import Kernel
 from opweld.tensor.dims import Index, ceil_div, product
+from opweld.tensor.dtypes import DType
 from opweld.tensor.memory import TensorView
 
 # The first that matches is used, so each comes before the slower ones that would also do.
@@ -42,7 +44,7 @@ FORMATS: tuple[type[WeightFormat], ...] = (
 def choose_format(
     spec: ContractionSpec, a: GemmOperand, b: GemmOperand, target: Target
 ) -> WeightFormat | None:
-    """None for number types that the micro-kernel lacks, such as f64."""
+    """None for number types that the micro-kernel lacks, such as s64."""
     return next(filter(None, (kind.match(spec, a, b, target) for kind in FORMATS)), None)
 
 
@@ -109,22 +111,25 @@ def plan_gemm(
         column=gemm.column,
         taps=tuple(taps),
         run=run,
-        blocking=_blocking(shape, weights, format.traits(gemm.b.dtype), context),
+        sum_bytes=format.dot.sum_type.bits // 8,
+        blocking=_blocking(shape, weights, format, gemm.b.dtype, context),
     )
     b, format = format.pack(_without_rows(gemm, batch), b_parameters, space, context)
     return Gemm(space=space, a=as_load(merged_a), b=b, format=format, stores=addresses.stores)
 
 
 def _blocking(
-    shape: GemmShape, weights: Value, traits: WeightTraits, context: PlanContext
+    shape: GemmShape, weights: Value, format: WeightFormat, b_type: DType, context: PlanContext
 ) -> Blocking:
     """The best blocking, or the best for the panels in which an earlier program has the weights."""
-    best = plan_blocking(shape, traits, context.target, context.threads)
+    traits, sum_bytes = format.traits(b_type), format.dot.sum_type.bits // 8
+    target = replace(context.target, lanes=context.target.lanes * 4 // sum_bytes)
+    best = plan_blocking(shape, traits, target, context.threads)
     question = shape.n, shape.taps * shape.run, traits, context.target
     packing = context.weight_layouts.choose(weights, question, best.packing)
     if packing == best.packing:
         return best
-    return plan_blocking(shape, traits, context.target, context.threads, packing)
+    return plan_blocking(shape, traits, target, context.threads, packing)
 
 
 def _batch_indices(gemm: PreparedGemm) -> tuple[Index, ...]:

@@ -35,6 +35,7 @@ class GemmSpace:
     column: Index
     taps: tuple[Index, ...]
     run: Index
+    sum_bytes: int
     blocking: Blocking
 
     @cached_property
@@ -68,10 +69,10 @@ class GemmSpace:
 
     @cached_property
     def partial_sum_bytes(self) -> Dim:
-        """Between K blocks, a task keeps the accumulators of all its tiles, 4 bytes each."""
+        """Between K blocks, a task keeps the accumulators of all its tiles."""
         b = self.blocking
         accumulators = b.tiles_per_task * b.panels_per_task * b.mr * b.nr
-        return if_at_most(self.k_blocks, 1, 0, 4 * accumulators)
+        return if_at_most(self.k_blocks, 1, 0, self.sum_bytes * accumulators)
 
     @cached_property
     def grid(self) -> list[Dim]:
@@ -177,6 +178,25 @@ class GemmTask:
             start = share + k * self.size(pace)
             for line in range(0, pace * b.unroll if isinstance(pace, int) else 1, LINE_BYTES):
                 (start + line).prefetch(level=2)
+
+        return prefetch
+
+    def a_prefetcher(self, a: Strip) -> Prefetcher | None:
+        """Each tile prefetches the next one's rows of A, if they lie close together."""
+        space, size, mr = self.space, self._a.stored.bits // 8, self.blocking.mr
+        if not (self.blocking.prefetches_a and space.rows and space.segments_per_run == 1):
+            return None
+        pitch, step = (stride_of(self._a.offset, index) for index in (space.rows[-1], space.run))
+        run = space.run.extent
+        if not (isinstance(pitch, int) and isinstance(step, int) and isinstance(run, int)):
+            return None
+        if not 0 < pitch <= 2 * run * step:
+            return None
+        ahead, pace = (a.starts[0] + mr * pitch).cast(u8), -(-mr * pitch * size // run)
+
+        def prefetch(k: Val) -> None:
+            for line in range(0, pace * a.unroll, LINE_BYTES):
+                (ahead + k * pace + line).prefetch()
 
         return prefetch
 

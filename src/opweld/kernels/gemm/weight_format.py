@@ -9,8 +9,8 @@ file of `formats/` derives from it, and overrides only the steps in which it dif
 A new format is one such file, and its name in `plan.FORMATS`.
 
 - `prepare` may compute anything from the operands, such as quantising a float A, in temporaries.
-- The tile that `accumulate` is given has the type `dot.sum_type`, which must be 32 bits wide. A
-  format may sum each segment in a `Tile` of its own, with another `Dot`, and add that in scaled.
+- The tile that `accumulate` is given has the type `dot.sum_type`. A format
+  may sum each segment in a `Tile` of its own, with another `Dot`, and add that in scaled.
 - Weights that are not whole elements in memory are read through a subclass of `Strip`.
 - If `pack` ignores `blocking.streams`, `traits` must forbid streams, and likewise wide panels if it
   ignores `blocking.abreast`.
@@ -117,6 +117,10 @@ class WeightFormat:
 
     # ---- Emitting ----
 
+    def tile_lanes(self, columns: int, lanes: int) -> list[int]:
+        """The lanes of each vector in a row of a tile."""
+        return [lanes] * -(-columns // lanes)
+
     def paths(self, task: GemmTask) -> Iterator[WeightFormat]:
         """The task is traced once for each of these, under whatever condition selects it."""
         yield self
@@ -138,4 +142,5 @@ class WeightFormat:
         self, task: GemmTask, tile: TileAt, sums: Tile, a: Strip, segment: KSegment
     ) -> None:
         b = task.b_panel(tile.panel, segment)
-        sums.add_products(a, b, segment.steps, task.prefetcher(b, segment.steps, tile))
+        prefetch = task.prefetcher(b, segment.steps, tile) or task.a_prefetcher(a)
+        sums.add_products(a, b, segment.steps, prefetch)

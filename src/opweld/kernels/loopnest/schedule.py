@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterable, Sequence
 from functools import reduce
 from math import prod
 
-from opweld.formula.expr import TRUE, Expr, Load, Reduce, walk
+from opweld.formula.expr import TRUE, Apply, Constant, Expr, Load, Position, Reduce, walk
 from opweld.formula.field import Field
 from opweld.jit.target import Target
 from opweld.kernels.codegen.plan import Loop, ReductionLoops
@@ -65,11 +65,25 @@ def stride_estimate(load: Load | None, index: Index) -> float:
     if load is None:
         return 0
     if (stride := stride_of(load.offset, index)) is not None:
-        return estimate(stride)
+        return estimate(stride) or _shift_stride(load.shift, index)
     origin = dict.fromkeys(load.indices, 0)
     far = max(round(estimate(index.extent)) - 1, 1)
     first, last = (dims.substitute(load.offset, origin | {index: i}) for i in (0, far))
     return estimate(last - first) / far
+
+
+def _shift_stride(shift: Expr, index: Index) -> float:
+    """The stride of the axis whose coordinate comes from data that varies with the index."""
+    if index not in shift.indices:
+        return 0
+    match shift:
+        case Apply(function="add", args=terms):
+            return max(_shift_stride(term, index) for term in terms)
+        case Apply(function="multiply", args=(_, Constant(value=number))):
+            return abs(number)
+        case Apply(function="multiply", args=(_, Position(value=size))):
+            return estimate(size)
+    return 1
 
 
 def natural_order(field: Field) -> list[int]:

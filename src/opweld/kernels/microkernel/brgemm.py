@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from opweld.jit.control import Var, loop
+from opweld.jit.lanes import part
 from opweld.jit.memory import Pointer
 from opweld.jit.target import Target
 from opweld.jit.values import Int, Val, const, fma
@@ -105,7 +106,8 @@ class Tile:
         for k in range(count):
             b_row = b.row(dot, first, k, self.columns)
             for row, sums in zip(rows, self.sums, strict=True):
-                splats = {n: dot.splat(row + a.step * k, n) for n in dict.fromkeys(self.columns)}
+                widest = dot.splat(row + a.step * k, self.columns[0])
+                splats = {n: part(widest, 0, n) for n in dict.fromkeys(self.columns)}
                 for total, b_kj in zip(sums, b_row, strict=True):
                     total.value = dot.add_product(total.value, splats[total.value.lanes], b_kj)
 

@@ -118,6 +118,7 @@ MULTIPLY_PAIRS = {
 }
 MULTIPLY_BYTES = {8: "llvm.x86.avx2.pmadd.ub.sw", 16: "llvm.x86.avx512.pmaddubs.w.512"}
 SATURATING_DOT = SaturatingInt8Dot(a_type=u8, b_type=s8, sum_type=s32, depth=4, spare=2)
+BF16_MODES = ("bf16", "any")  # of `fpmath_mode`: those that let f32 be rounded to bf16
 BF16_DOT = Bf16Dot(a_type=bf16, b_type=bf16, sum_type=f32, depth=2)
 
 

@@ -8,6 +8,7 @@ from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 from opweld.compiler.compiled_program import CompiledProgram
+from opweld.compiler.options import Options
 from opweld.compiler.pipeline import compile_graph
 from opweld.compiler.program_cache import ProgramCache
 from opweld.errors import InvalidError, require
@@ -19,6 +20,7 @@ from opweld.ir.graph import IRGraph, Key
 from opweld.ir.op import Pointwise
 from opweld.jit.cache import covers
 from opweld.runtime.arrays import address_of
+from opweld.runtime.limits import thread_count
 from opweld.tensor.dtypes import Array
 from opweld.tensor.logical import LogicalTensor
 
@@ -38,10 +40,11 @@ class Plan:
         inputs: ports.Ports,
         outputs: ports.Ports,
         attributes: Mapping[Key, Array],
-        threads: int,
+        options: Options,
     ) -> None:
+        threads = thread_count(options.threads)
         graph = import_op_list(ports.body(ops, inputs, outputs), attributes)
-        self._graph, self._threads = ports.with_chosen_layouts(graph, outputs), threads
+        self._graph, self._options = ports.with_chosen_layouts(graph, outputs), options
         self.outputs = {
             id: PortBuffer(ports.resolved(tensor, self._graph), threads, written=True)
             for id, tensor in outputs.items()
@@ -50,7 +53,9 @@ class Plan:
         self.program = self._compiled({})
 
     def _compiled(self, constants: Mapping[Key, Array]) -> CompiledProgram:
-        program = compile_graph(self._graph, constants, self._threads)
+        program = compile_graph(
+            self._graph, constants, self._options.threads, options=self._options
+        )
         pairs = frozenset(self.in_place)
         return CompiledProgram(program.interface, program.executor, program.notes, in_place=pairs)
 
@@ -90,9 +95,14 @@ class CompiledPartition:
     """Made by `Partition.compile`. Any number of threads may execute it at once."""
 
     def __init__(
-        self, ops: tuple[Operation, ...], inputs: ports.Ports, outputs: ports.Ports, threads: int
+        self,
+        ops: tuple[Operation, ...],
+        inputs: ports.Ports,
+        outputs: ports.Ports,
+        options: Options,
     ) -> None:
-        self._ops, self._inputs, self._outputs, self._threads = ops, inputs, outputs, threads
+        self._ops, self._inputs, self._outputs, self._options = ops, inputs, outputs, options
+        threads = thread_count(options.threads)
         self._reads = {
             id: PortBuffer(tensor, threads, written=False) for id, tensor in inputs.items()
         }
@@ -107,10 +117,10 @@ class CompiledPartition:
     def _planned(self, attributes: Mapping[Key, Array]) -> Plan:
         described = [tuple(vars(t).values()) for t in (self._inputs | self._outputs).values()]
         values = [array.tobytes() for array in attributes.values()]
-        key = (self._ops, self._owner, self._threads, *described, *values)
+        key = (self._ops, self._owner, self._options, *described, *values)
         if plan := compiled_cache.get(key):
             return plan
-        plan = Plan(self._ops, self._inputs, self._outputs, attributes, self._threads)
+        plan = Plan(self._ops, self._inputs, self._outputs, attributes, self._options)
         return compiled_cache.put(key, plan)
 
     @property

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from collections.abc import Mapping
 from fractions import Fraction
 from functools import reduce
 from typing import TypeAlias, get_args
@@ -15,8 +16,8 @@ from opweld.frontends.decompositions.tensors import axis_of, cast, iota, number,
 from opweld.frontends.onnx.context import NodeContext, converts
 from opweld.frontends.onnx.symbolic import Undecided
 from opweld.ir.graph import Value
-from opweld.tensor.dims import Dim, product
-from opweld.tensor.dtypes import f32, f64, s64
+from opweld.tensor.dims import Dim, at_most, product
+from opweld.tensor.dtypes import FLOATS, f32, f64, s64
 from opweld.tensor.shapes import MOST_BYTES, may_fit, show
 
 # A scale such as 2 or 0.25 multiplies a symbolic size exactly. Others round, in a kernel.
@@ -24,6 +25,8 @@ _SIMPLE_DENOMINATOR = 64
 _POLICIES = {"not_larger": ops.Minimum, "not_smaller": ops.Maximum}
 _TAPS = {"nearest": [0], "linear": [0, 1], "cubic": [-1, 0, 1, 2]}
 _MODES = {mode: mode for mode in _TAPS} | {"bilinear": "linear", "bicubic": "cubic"}
+# The rules by which a whole scale only repeats each pixel.
+_REPEATING = [("asymmetric", "floor"), ("half_pixel", "round_prefer_floor")]
 _MOST_TAPS = 64  # cubic in three dimensions; each is a gather of its own
 # Weights sum to 1 only within rounding. This keeps a flat area from truncating to one less.
 _NUDGE = 1 + 2**-21
@@ -57,7 +60,13 @@ def _resized(context: NodeContext, x: Value) -> Value:
     # As in ONNX Runtime, scales that change no size leave the input as it is. With
     # antialiasing, that holds for each axis by itself.
     kept = [_keeps_size(size, *target) for size, target in zip(sizes, targets, strict=True)]
-    for i, (axis, (count, scale)) in enumerate(zip(axes, targets, strict=True)):
+    if repeated := _repeated(context, x, transform, dict(zip(axes, targets, strict=True))):
+        return repeated
+    # Along the last axis elements are gathered one by one, so that goes where the tensor is
+    # smallest.
+    grows = [at_most(size, count) for size, (count, _) in zip(sizes, targets, strict=True)]
+    for i in sorted(range(len(axes)), key=lambda i: (grows[i], -axes[i] if grows[i] else axes[i])):
+        axis, (count, scale) = axes[i], targets[i]
         size, region = x.shape[axis], (roi[i], roi[i + len(axes)])
         if count == size and scale in (None, 1) and region == (0, 1):
             continue
@@ -73,6 +82,30 @@ def _resized(context: NodeContext, x: Value) -> Value:
             outside = number(context.attribute("extrapolation_value", 0.0), x.dtype)
             x = ops.Select()(inside.reshape(count, *[1] * (x.rank - axis - 1)), x, outside)
     return x
+
+
+def _repeated(
+    context: NodeContext, x: Value, transform: str, targets: Mapping[int, tuple[Dim, Scale]]
+) -> Value | None:
+    """An image whose pixels each repeat a whole number of times needs no table of positions."""
+    is_nearest = context.choice("mode", _MODES, "nearest") == "nearest"
+    if not (is_nearest and (transform, _rounding(context)) in _REPEATING and x.dtype in FLOATS):
+        return None
+    shape = [targets[axis][0] if axis in targets else size for axis, size in enumerate(x.shape)]
+    for axis, (count, scale) in targets.items():
+        times = count // x.shape[axis]
+        is_whole = isinstance(times, int) and times > 0 and count == times * x.shape[axis]
+        if not is_whole or scale not in (None, times) or (axis < 2 and times != 1):
+            return None
+    if x.rank < 3 or 0 in shape:
+        return None
+    return ops.Interpolate(mode="nearest", sizes=shape[2:], data_format="NCX")(x)
+
+
+def _rounding(context: NodeContext) -> resize.Rounding:
+    usual = "floor" if context.opset < 11 else "round_prefer_floor"
+    rounding: resize.Rounding = context.word("nearest_mode", get_args(resize.Rounding), usual)
+    return rounding
 
 
 def _keeps_size(size: Dim, count: Dim, scale: Scale) -> Value | None:
@@ -128,12 +161,10 @@ def _scaled(context: NodeContext, size: Dim, scale: float | Value, rounds: bool 
 def _resampled(context: NodeContext, x: Value, axis: int, positions: Value, scale: Scale) -> Value:
     mode = context.choice("mode", _MODES, "nearest")
     if mode == "nearest":
-        usual = "floor" if context.opset < 11 else "round_prefer_floor"
-        rounding = context.word("nearest_mode", get_args(resize.Rounding), usual)
         if context.opset < 11 and scale is not None:  # those round up when they shrink
             shrinks = ops.Less()(resize.as_f32(scale), 1)
             positions = ops.Select()(shrinks, ops.Ceil()(positions), positions)
-        return resize.nearest(x, axis, positions, rounding)
+        return resize.nearest(x, axis, positions, _rounding(context))
     cubic = context.attribute("cubic_coeff_a", -0.75) if mode == "cubic" else None
     stretch = 1.0
     if context.flag("antialias") and 0 not in (positions.shape[0], x.shape[axis]):
