@@ -69,6 +69,12 @@ CASES = {
         lambda x: convolution(ops.Pad(before=(0, 0, 1), after=(0, 0, 2))(x)),
         normal(1, 4, 8),
     ),
+    "transpose_by_columns": (
+        lambda x: ops.ConvTranspose(strides=(2,), pads_begin=(1,), pads_end=(0,), dilations=(1,))(
+            x, normal(3, 2, 8)
+        ),
+        normal(1, 4, 8),
+    ),
     "fold_batch_norms": (batch_norm, X),
     "eliminate_qdq": (
         lambda x: ops.Quantize(scales=[0.5])(dequantize(x).transpose(1, 0), dtype="s8"),

@@ -19,12 +19,14 @@ from opweld.compiler.options import Options
 from opweld.compiler.pipeline import compile_graph
 from opweld.jit.target import TARGETS, host
 from opweld.kernels.attention.flash import AttentionMerge, FlashAttention
+from opweld.kernels.chain import KernelChain
+from opweld.kernels.conditional import Conditional
 from opweld.kernels.conv import winograd
 from opweld.kernels.conv.depthwise import Depthwise
 from opweld.kernels.conv.winograd_transform import WinogradTransform
 from opweld.kernels.fft.stockham import StockhamFFT
 from opweld.kernels.gemm.formats.grouped_int8 import GroupedInt4Format, GroupedInt8Format
-from opweld.kernels.gemm.formats.scaled_int16 import ScaledInt16Format
+from opweld.kernels.gemm.formats.scaled_int16 import ScaledInt16Format, WindowedInt16Format
 from opweld.kernels.gemm.formats.weight_only import WeightOnlyFormat
 from opweld.kernels.gemm.kernel import Gemm
 from opweld.kernels.gemm.quantize_a import QuantizeGroups
@@ -37,6 +39,7 @@ from opweld.kernels.reorder.plan import plan_reorder
 from opweld.kernels.sequential.binary_search import BinarySearch
 from opweld.kernels.sequential.cache import CacheWriter
 from opweld.kernels.sequential.coupling import CoordinateDescent
+from opweld.kernels.sequential.cumulative import RowScan
 from opweld.kernels.sequential.determinant import GaussianElimination
 from opweld.kernels.sequential.kernel import SequentialNest
 from opweld.kernels.sequential.merge_sort import MergeSort
@@ -44,7 +47,7 @@ from opweld.kernels.sequential.nonzero import Compaction
 from opweld.kernels.sequential.rnn import RecurrentLayer
 from opweld.kernels.sequential.roi_align import BoxPooling
 from opweld.kernels.sequential.suppression import GreedySuppression
-from opweld.kernels.sequential.top_k import HeapTopK
+from opweld.kernels.sequential.top_k import FilteredTopK
 from opweld.kernels.sequential.trees import TreeWalk
 from opweld.runtime.kernel import Kernel
 from opweld.runtime.schedule import Schedule
@@ -109,6 +112,10 @@ def check(case, isa):
 
 
 def kinds_of(kernel):
+    if isinstance(kernel, Conditional):
+        return {Conditional, *kinds_of(kernel.kernel)}
+    if isinstance(kernel, KernelChain):
+        return {KernelChain}.union(*(kinds_of(stage.kernel) for stage in kernel.stages))
     return {type(kernel), type(kernel.format)} if isinstance(kernel, Gemm) else {type(kernel)}
 
 
@@ -530,10 +537,57 @@ CASES = {
     "recurrence": Case(RecurrentLayer, recurrent, [(2, 5, 3, 4, 11)], on=EVERYWHERE),
     "recurrence of several tiles": Case(RecurrentLayer, recurrent, [(2, 5, 11, 4, 11)]),
     "top-k": Case(
-        HeapTopK,
+        FilteredTopK,
         lambda x: ops.TopK(k=3, axis=1).node([x]).outputs,
         [(2, "n")],
-        sizes={"n": (3, 4, 19)},
+        sizes={"n": (3, 4, 19, 77)},
+    ),
+    "top-k by sorting": Case(
+        FilteredTopK,
+        lambda x: ops.TopK(k=70).node([x]).outputs,
+        [(2, "n")],
+        sizes={"n": (70, 141, 500)},
+        on=("avx2", "avx512"),
+    ),
+    "scans of rows": Case(RowScan, ops.Cumulative(axis=1), [(2, "n")], sizes={"n": (0, 1, 19)}),
+    "borders": Case(
+        LoopNest,
+        ops.Pad(before=(0, 9, 2), after=(1, 0, 21), mode="reflect"),
+        [("n", "h", "w")],
+        sizes=IMAGES,
+    ),
+    "products that may be thin": Case(
+        Conditional,
+        lambda a, b: ops.ReLU()(a @ b),
+        [("m", 37), (37, "n")],
+        sizes={"m": (1, 1, 7, 7, 0), "n": (1, 21, 1, 21, 1)},
+        on=EVERYWHERE,
+    ),
+    "a product in f64": Case(
+        Gemm, times(normal(1100, 19).astype(float)), [(7, 1100)], draws=(floats(float),)
+    ),
+    "a chain of winograd's kernels": Case(
+        KernelChain,
+        convolved(normal(3, 3, 17, 19)),
+        [("n", "h", "w", 17)],
+        sizes=IMAGES,
+        on=("avx2", "avx512"),
+    ),
+    "narrow groups, at any width": Case(
+        Depthwise,
+        convolved(normal(3, 3, 4, 22), groups=11, strides=(1, 2)),
+        [("n", "h", "w", 44)],
+        sizes={"n": (1, 2, 1), "h": (1, 5, 3), "w": (1, 7, 53)},
+        on=("avx2", "avx512"),
+    ),
+    "windows on pairs of int16": Case(
+        WindowedInt16Format,
+        convolved(normal(2, 3, 33, 24), strides=(2, 1)),
+        [("n", "h", "w", 33)],
+        sizes=IMAGES,
+        on=("avx2", "avx512vnni"),
+        tolerance=1e-3,
+        options=Options(fpmath_mode="tf32"),
     ),
     "boxes": Case(
         BoxPooling,
@@ -631,7 +685,8 @@ def test_every_kind_of_kernel_has_a_case():
 
     ours = {kind for kind in kinds(Kernel) if kind.__module__.startswith("opweld.kernels.")}
     tested = {case.kind for case in CASES.values()} | {kind for kind, *_ in REORDERS}
-    formats = {WeightOnlyFormat, GroupedInt4Format, GroupedInt8Format, ScaledInt16Format}
+    formats = {WeightOnlyFormat, GroupedInt4Format, GroupedInt8Format}
+    formats |= {ScaledInt16Format, WindowedInt16Format}
     assert ours | formats == tested
 
 

@@ -165,9 +165,9 @@ def test_an_index_is_checked_even_if_nothing_is_loaded():
         program.run({"x0": np.int64([0, 1])})
 
 
-def test_a_large_window_is_not_cut_into_pieces():
+def test_a_large_window_is_reduced_an_axis_at_a_time():
     window = {"kernel": (17, 17), "strides": (1, 1), "pads_begin": (0, 0), "pads_end": (0, 0)}
-    assert len(kernels(ops.MaxPool(**window), normal(1, 40, 40, 64))) == 1
+    assert len(kernels(ops.MaxPool(**window), normal(1, 40, 40, 64))) == 2
 
 
 @pytest.mark.parametrize("dtype", [np.int8, np.uint8])

@@ -153,6 +153,13 @@ def along_axis(kind, dice):
     return Case(kind(axis=dice.axis(len(shape))), arrays, outputs)
 
 
+@case("RaggedSoftMax")
+def ragged(kind, dice):
+    *outer, size = dice.shape(1, 3)
+    lengths = dice.rng.integers(1, size + 2, (*outer[-1:], 1, 1))
+    return Case(kind(), [dice.data((*outer, size, size)), lengths])
+
+
 @case("Dropout")
 def dropout(kind, dice):
     seed, offset = dice.pick(7, -3, 2**40 + 1), dice.pick(0, 5, 2**35)

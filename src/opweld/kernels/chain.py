@@ -4,7 +4,8 @@
         for each stage:
             run its task for this block, or all its tasks
 
-What one stage hands to the next lies in the task's scratch memory, so it never leaves the core's cache.
+What one stage hands to the next lies in the task's scratch memory, so it never leaves the core's
+cache.
 """
 
 from dataclasses import dataclass
@@ -17,7 +18,7 @@ from opweld.jit.memory import LINE_BYTES
 from opweld.jit.values import Val
 from opweld.runtime.frame import Frame
 from opweld.runtime.kernel import Kernel
-from opweld.tensor.dims import Dim, ceil_div, maximum
+from opweld.tensor.dims import Dim, maximum
 from opweld.tensor.memory import Buffer
 
 

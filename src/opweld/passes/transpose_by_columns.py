@@ -14,7 +14,7 @@ from opweld.ops.transposed import BackwardDataLike
 from opweld.ops.window import channels_last, from_channels_first, permuted
 from opweld.passes.simplify_views import viewed
 from opweld.passes.support.sweep import sweep
-from opweld.tensor.dims import at_most, product, static
+from opweld.tensor.dims import product, static
 from opweld.tensor.dtypes import f32
 
 MOST_CHANNELS = 4  # a quarter of the widest vector
@@ -33,7 +33,7 @@ def _by_columns(node: Node) -> Value | None:
     order = op.forward.weights_order(src.rank)
     inputs, channels, *taps = permuted(weights.shape, order)
     is_narrow = channels in range(1, MOST_CHANNELS + 1) and set(op.dilations) == {1}
-    if not (is_narrow and at_most(product(taps), MOST_OVERLAP * math.prod(op.strides))):
+    if not is_narrow or product(taps) not in range(2, MOST_OVERLAP * math.prod(op.strides) + 1):
         return None
     slides = op.windows(dst.shape, weights.shape, src.shape)
     pads = [(s.before, s.reach - s.before - s.size) for s in slides]

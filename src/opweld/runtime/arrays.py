@@ -40,7 +40,10 @@ def ask_for_huge_pages(address: int, nbytes: int) -> None:
     """For fresh memory that NumPy did not allocate. Faulting in small pages can take longer than
     the kernel that fills them."""
     start = address + -address % HUGE_PAGE
-    if sys.platform == "linux" and (length := (address + nbytes - start) // HUGE_PAGE * HUGE_PAGE) > 0:
+    if (
+        sys.platform == "linux"
+        and (length := (address + nbytes - start) // HUGE_PAGE * HUGE_PAGE) > 0
+    ):
         _libc().madvise(ctypes.c_void_p(start), ctypes.c_size_t(length), mmap.MADV_HUGEPAGE)
 
 

@@ -138,8 +138,11 @@ def test_large_repeats_and_padding_of_constants_are_not_worked_out_by_numpy():
 
 
 def test_a_transposed_convolution_with_millions_of_phases():
-    node = "y = ConvTranspose <strides = [3000, 3000]> (x, x)"
-    refused(model(f"(float[1, 1, 2, 2] x) => (y) {{ {node} }}"), "strides multiply to 9,000,000")
+    node = "y = ConvTranspose <strides = [3000, 3000]> (x, w)"
+    refused(
+        model(f"(float[1, 1, 1, 1] x, float[1, 5, 2, 2] w) => (y) {{ {node} }}"),
+        "strides multiply to 9,000,000",
+    )
 
 
 def test_functions_that_recur_or_multiply():

@@ -9,6 +9,7 @@ import opweld
 from opweld import OpweldError, ops
 from opweld.compiler.options import Options
 from opweld.compiler.pipeline import compile_graph
+from opweld.jit.target import TARGETS, host
 from tests.helpers import assert_close, build, fenced, normal
 from tests.kernels.gemm.test_formats import ALL
 
@@ -58,7 +59,41 @@ def test_awkward_rows_columns_and_channels():
     for row in (0, 1, 2, 5, 6):
         assert_close(got[row], expected[row], 1e-3)
     assert_close(got[5:, 5:7], expected[5:, 5:7], 1e-3)
-    assert not np.isfinite(got[3:5]).any()
+    assert np.isnan(got[3]).all()
+    np.testing.assert_array_equal(got[4], expected[4])  # infinities, and NaN for a weight of 0
+
+
+def test_a_pixel_spoils_only_the_windows_that_hold_it():
+    op = ops.Convolution(strides=(2, 2), pads_begin=(1, 1), pads_end=(1, 1), dilations=(1, 1))
+    x, weights = normal(1, 12, 12, 32), normal(3, 3, 32, 16)
+    x[0, 0, 0, 0], x[0, 0, 4, 1], x[0, 0, 8] = np.nan, -np.inf, 1e20
+    got, expected = relaxed(lambda x: op(x, weights), x)
+    assert_close(got[:, 1:], expected[:, 1:], 1e-3)
+    assert_close(got[:, :1], expected[:, :1], 1e-3)
+
+
+def test_a_weight_that_is_not_finite_spoils_only_its_column():
+    weights = normal(64, 128)
+    weights[3, 0], weights[4, 1] = np.inf, np.nan
+    got, expected = relaxed(lambda x: x @ weights, normal(7, 64))
+    assert np.isnan(got[:, :2]).all()
+    assert_close(got[:, 2:], expected[:, 2:], 1e-3)
+
+
+def test_a_graph_has_a_mode_of_its_own():
+    graph = opweld.Graph(fpmath_mode="tf32")
+    graph.output("y", graph.input("x", (9, 64)) @ normal(64, 128))
+    assert ("s16" in opweld.compile(graph).explain()) == (host().isa in ("avx2", "avx512"))
+    assert "s16" not in opweld.compile(graph, fpmath_mode="strict").explain()
+
+
+@pytest.mark.parametrize(("mode", "kind"), [("bf16", "bf16"), ("any", "bf16"), ("f16", "f32")])
+def test_two_inputs_are_rounded_to_bf16_if_the_mode_permits(mode, kind):
+    graph, feed = build(lambda a, b: a @ b, normal(9, 64), normal(64, 40))
+    target, options = TARGETS["avx512"].extended("avx512bf16").hosted(), Options(fpmath_mode=mode)
+    program = compile_graph(graph.to_ir(), target=target, options=options)
+    assert f"{kind} x {kind}" in program.explain()
+    assert_close(program.run(feed)["y0"], graph.reference(feed)["y0"], 1e-2)
 
 
 @pytest.mark.parametrize("depth", [32, 8192])

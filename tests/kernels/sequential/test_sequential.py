@@ -64,6 +64,20 @@ def test_top_k_with_ties_and_nan(shape, axis, k, largest, symbolic):
     check(lambda x: op.node([x]).outputs, x, shapes=[free(shape, symbolic)])
 
 
+@given(
+    st.sampled_from([33, 64, 65, 200, 1500]),
+    st.sampled_from([1, 5, 64, 65, 130, 1500]),
+    st.sampled_from([np.float32, np.float64, np.float16, np.int64, np.uint8]),
+    st.sampled_from(["random", "rising", "falling"]),
+    st.booleans(),
+)
+def test_top_k_of_long_rows(size, k, dtype, order, largest):
+    x = abs(normal(3, size) * 30).round().astype(dtype)
+    x = x if order == "random" else np.sort(x)[:, :: 1 if order == "rising" else -1].copy()
+    op = ops.TopK(k=min(k, size), largest=largest)
+    check(lambda x: op.node([x]).outputs, x, shapes=[(3, "n")])
+
+
 def test_ties_keep_their_order_and_nan_ranks_first():
     x = np.array([2, np.nan, 7, 2, 7], np.float32)
     assert run(lambda x: ops.TopK(k=5).node([x]).outputs[1], x).tolist() == [1, 2, 4, 0, 3]

@@ -12,7 +12,7 @@ from opweld.formula.expr import TRUE, ZERO, Load
 from opweld.jit.control import when
 from opweld.jit.lanes import fold_lanes
 from opweld.jit.memory import Pointer
-from opweld.jit.values import Int, Val
+from opweld.jit.values import Int, Val, select
 from opweld.kernels.codegen.plan import Store
 from opweld.kernels.codegen.scope import Scope
 from opweld.kernels.codegen.shuffles import is_near, load_near
@@ -25,7 +25,7 @@ def emit_load(scope: Scope, load: Load) -> Val:
     shifts_by_lane = isinstance(shift, Val) and shift.lanes > 1
     if _lane_stride(scope, load) == 0 and not shifts_by_lane:
         wanted = None if guard is None else fold_lanes(scope.in_real_lanes(guard), operator.or_)
-        return (scope.pointer(load) + shift).load(1, wanted)
+        return _zero_unless(guard, (scope.pointer(load) + shift).load(1, wanted))
     mask = scope.mask
     if guard is not None:
         mask = guard if mask is None else guard & mask
@@ -35,11 +35,18 @@ def emit_load(scope: Scope, load: Load) -> Val:
         # Few CPUs can mask the lanes of narrow elements.
         maskable = mask is None or mask.lanes == 1 or load.stored.bits >= 32
         if maskable and (near := scope.lane_offsets(load.offset)) and is_near(near):
-            return load_near(scope.pointer(load) + shift, near, mask)
+            shares = len(set(near)) < len(near)
+            value = load_near(scope.pointer(load) + shift, near, mask)
+            return _zero_unless(guard if shares else None, value)
     base, offsets = _lane_addresses(scope, load)
     if isinstance(shift, Val):
         offsets = [shift.lane(lane) + offset for lane, offset in enumerate(offsets)]
     return base.gather(offsets, mask)
+
+
+def _zero_unless(guard: Val | None, value: Val) -> Val:
+    """For lanes that share an element, which is loaded if any of them wants it."""
+    return value if guard is None or guard.lanes == 1 else select(guard, value, 0)
 
 
 def emit_store(scope: Scope, store: Store) -> None:

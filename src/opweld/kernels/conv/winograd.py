@@ -44,7 +44,17 @@ from opweld.kernels.loopnest.space import substitute_stores
 from opweld.kernels.microkernel.brgemm import Dot
 from opweld.kernels.microkernel.dots import int16_dot
 from opweld.runtime.kernel import Kernel
-from opweld.tensor.dims import Dim, Index, at_most, ceil_div, maximum, minimum, product, static, stride_of
+from opweld.tensor.dims import (
+    Dim,
+    Index,
+    at_most,
+    ceil_div,
+    maximum,
+    minimum,
+    product,
+    static,
+    stride_of,
+)
 from opweld.tensor.dtypes import DType, f32, s16
 from opweld.tensor.estimates import estimate
 from opweld.tensor.layout import Layout
@@ -167,7 +177,9 @@ def _block(m: int, spec: ConvolutionSpec, context: PlanContext) -> int | None:
 class _WinogradTiling:
     """The indices, matrices and temporaries that the four kernels share."""
 
-    def __init__(self, m: int, spec: ConvolutionSpec, sum_type: DType, lanes: int, block: int | None) -> None:
+    def __init__(
+        self, m: int, spec: ConvolutionSpec, sum_type: DType, lanes: int, block: int | None
+    ) -> None:
         (group, image, y, x), (tap_y, tap_x, channel) = spec.outer, spec.summed
         self.m, self.spec, self.lanes, self.result = m, spec, lanes, result_of(sum_type)
         self.tiles = image, Index(ceil_div(y.extent, m)), Index(ceil_div(x.extent, m))
@@ -185,7 +197,9 @@ class _WinogradTiling:
         self.u = _by_point(self.dot.a_type, self.point, channel, self.column)
         # The rows of the products, and a tile's place among them.
         self.block, self.rows = block, (Index(block),) if block else self.tiles
-        number = (image * self.tiles[1].extent + self.tiles[1]) * self.tiles[2].extent + self.tiles[2]
+        number = (image * self.tiles[1].extent + self.tiles[1]) * self.tiles[2].extent + self.tiles[
+            2
+        ]
         self.place: Sequence[Dim] = (number % block,) if block else self.tiles
         self.v = _by_point(self.dot.a_type, self.point, *self.rows, channel)
         self.sums = _by_point(sum_type, self.point, *self.rows, self.column)

@@ -52,7 +52,9 @@ class WinogradTransform(Kernel):
 
     @property
     def _chunk(self) -> int:
-        return self.block or max(TASK_WORK // (len(self.matrix[0]) ** 2 * static(self.channel.extent)), 1)
+        return self.block or max(
+            TASK_WORK // (len(self.matrix[0]) ** 2 * static(self.channel.extent)), 1
+        )
 
     @property
     def _count(self) -> Dim:
