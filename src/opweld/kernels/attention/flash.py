@@ -132,6 +132,7 @@ class FlashAttention(Kernel):
         sizes = f"{self.row.extent} queries x {self.k.column.extent} keys"
         few = isinstance(self.row.extent, int) and self.row.extent <= self.few_rows
         how = "row by row" if few else f"tile {self.mr}x{self.nr}"
+        how += " of bf16" if self.k.in_pairs and not few else ""
         skips = "" if self.mask is None else ", skipping hidden keys"
         skips += "" if self.length is None else ", each sequence at its own length"
         return f"attention {product(self.grid[:-1])} x ({sizes}), {how}{skips}"
@@ -251,6 +252,11 @@ class _FlashTask:
         with loop(0, self.count) as i:
             for step in self._row(i).steps(Loop(feature, self.lanes, self.lanes)):
                 self.queries[i, step.at[feature]].store(padded(step, step[self.plan.q], self.lanes))
+        self._pair_left(self.plan.k, self.queries, self.features)
+
+    def _pair_left(self, matrix: KVOperand, left: ScratchMatrix, depths: Range) -> None:
+        with when(self.all_rows > self.plan.few_rows):
+            matrix.pair_left(left, self.count, depths)
 
     def _clear(self) -> None:
         with loop(0, self.count) as i:
@@ -277,6 +283,7 @@ class _FlashTask:
             weighted = BlockProduct(
                 scores, self.accumulators, self.count, keys, self.columns, adds=True
             )
+            self._pair_left(self.plan.v, scores, keys)
             self._multiply(self.plan.v, weighted)
 
     def _multiply(self, matrix: KVOperand, part: BlockProduct) -> None:

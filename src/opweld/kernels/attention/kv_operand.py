@@ -13,15 +13,18 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from opweld.formula.expr import Expr, Load, substitute, walk
-from opweld.jit.control import Var, block, loop
-from opweld.jit.lanes import fold_lanes, transposed
+from opweld.jit.control import Var, block, loop, word
+from opweld.jit.convert import narrow
+from opweld.jit.lanes import first_lanes, fold_lanes, transposed
 from opweld.jit.memory import Pointer
+from opweld.jit.trace import current
 from opweld.jit.values import Int, Val, const, fma, larger, select, shuffle, smaller
 from opweld.kernels.codegen.plan import Loop
 from opweld.kernels.codegen.scope import Scope
 from opweld.kernels.microkernel.brgemm import Dot, Strip, Tile
+from opweld.kernels.microkernel.dots import BF16_DOT
 from opweld.tensor.dims import Call, Index, atoms_of, stride_of
-from opweld.tensor.dtypes import f32, s32
+from opweld.tensor.dtypes import bf16, f32, s32, u16, u32
 
 VECTORS_PER_ROW = 4  # independent sums, which hide the latency of a multiply-add
 DOTS_AT_ONCE = 4  # columns, for each of the rows
@@ -70,22 +73,35 @@ class KVOperand:
     group: Index  # stands for `along` where a whole vector shares a value, such as a group's scale
     lanes: int
     widest: int  # the most lanes that are sure to lie in one group
+    in_pairs: bool = False  # with many queries, both operands are rounded to pairs of bf16
 
     def by_panels(
         self, scope: Scope, product: BlockProduct, panel: Pointer, mr: int, width: int
     ) -> None:
         (first, last), depth = product.columns, product.depths[1] - product.depths[0]
+        dot = BF16_DOT if self.in_pairs else Dot()
+        steps, b = (depth + (dot.depth - 1)) // dot.depth, panel.cast(dot.a_type)
         with loop(first, last, width) as left:
             corner = ScratchMatrix(panel + (0 - product.depths[0] * width), width).starting_at(left)
             self._pack(scope, corner, product.depths, (left, smaller(left + width, last)))
+            if self.in_pairs:
+                _pair_rows(panel, depth, width)
             with loop(0, product.count, mr) as top:
-                tile = Tile(Dot(), mr, [self.lanes] * (width // self.lanes))
+                tile = Tile(dot, mr, [self.lanes] * (width // self.lanes))
                 for i, j, total in tile:
                     total.value = product.initial(top + i, left + j, self.lanes)
-                rows = Strip([product.a[top + i, product.depths[0]] for i in range(mr)], 1)
-                tile.add_products(rows, Strip([panel], width), depth)
+                rows = [product.a[top + i, product.depths[0]].cast(dot.a_type) for i in range(mr)]
+                tile.add_products(Strip(rows, dot.depth), Strip([b], width * dot.depth), steps)
                 for i, j, total in tile:
                     product.c[top + i, left + j].store(total.value)
+
+    def pair_left(self, a: ScratchMatrix, count: Int, depths: Range) -> None:
+        """Round the left operand in place, if `by_panels` reads it in pairs."""
+        if self.in_pairs:
+            depth = depths[1] - depths[0]
+            with loop(0, count) as i, loop(0, depth, self.lanes) as k:
+                row, real = a[i, depths[0]], first_lanes(word(depth) - k, self.lanes)
+                (row.cast(u16) + k).store_bits(_rounded(select(real, (row + k).load(self.lanes), 0)))
 
     def by_rows(self, scope: Scope, product: BlockProduct, together: int) -> None:
         """So many rows share each load. Their number is a multiple of that."""
@@ -205,6 +221,20 @@ def plan_kv_operand(element: Expr, depth: Index, column: Index, lanes: int) -> K
         )
 
     return min(map(running_along, (column, depth)), key=gathers)
+
+
+def _rounded(x: Val) -> Val:
+    """The bits of a bf16. The CPU's own conversion flushes denormals, as its dot product does."""
+    return x.to(bf16).bitcast(u16) if current().target.has("avx512bf16") else narrow(x, bf16)
+
+
+def _pair_rows(panel: Pointer, depth: Int, width: int) -> None:
+    """Round a panel in place, so that each word holds one column of two rows."""
+    with loop(0, depth, 2) as k:
+        even = (panel + k * width).load(width)
+        odd = (panel + (k + 1) * width).load(width, k + 1 < depth)
+        low, high = (_rounded(row).to(u32) for row in (even, odd))
+        (panel.cast(u32) + k * (width // 2)).store_bits(low | high << 16)
 
 
 def _pair_sums(a: Val, b: Val) -> Val:

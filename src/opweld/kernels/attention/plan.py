@@ -20,13 +20,14 @@ from opweld.kernels.attention.flash import (
     ScoreFunction,
     partial_pitch,
 )
-from opweld.kernels.attention.kv_operand import VECTORS_PER_ROW, plan_kv_operand
+from opweld.kernels.attention.kv_operand import VECTORS_PER_ROW, KVOperand, plan_kv_operand
 from opweld.kernels.attention.masks import mask_of
 from opweld.kernels.codegen.plan import Store
 from opweld.kernels.common import Declined, as_argument, if_at_most
 from opweld.kernels.context import PlanContext
 from opweld.kernels.epilogue import in_registers
 from opweld.kernels.microkernel.brgemm import tallest
+from opweld.kernels.microkernel.dots import BF16_MODES
 from opweld.kernels.region import Region, compose
 from opweld.kernels.views import plan_views_or_generic
 from opweld.ops.matmul import MatMul
@@ -34,6 +35,7 @@ from opweld.ops.softmax import SoftMax
 from opweld.runtime.kernel import Kernel
 from opweld.tensor import dims
 from opweld.tensor.dims import Call, Dim, Index, ceil_div, product, unflatten
+from opweld.tensor.dtypes import bf16
 from opweld.tensor.estimates import estimate
 from opweld.tensor.memory import Buffer
 
@@ -157,12 +159,18 @@ def _kernel(
     group = math.gcd(*dims.terms_of(row.extent).values()) or 1
     heads = product(index.extent for index in batch)
     tiles = ceil_div(_task_rows(row.extent, most, heads, context.threads), mr)
+
+    def operand(element: Expr, depth: Index, column: Index, left: Expr) -> KVOperand:
+        may_round = context.fpmath_mode in BF16_MODES or (_is_bf16(left) and _is_bf16(element))
+        plan = plan_kv_operand(renamed(element), depth, column, target.lanes)
+        return replace(plan, in_pairs=may_round and "bf16" in target.dots)
+
     return FlashAttention(
         batch=batch,
         row=row,
         q=renamed(chain.q),
-        k=plan_kv_operand(renamed(chain.k), chain.feature, key, target.lanes),
-        v=plan_kv_operand(renamed(chain.v), key, chain.column, target.lanes),
+        k=operand(chain.k, chain.feature, key, chain.q),
+        v=operand(chain.v, key, chain.column, weight.result),
         logit=logit,
         mask=mask,
         length=length,
@@ -202,8 +210,12 @@ def _task_rows(rows: Dim, most: Dim, heads: Dim, threads: int) -> Dim:
     return dims.maximum(ceil_div(rows, dims.maximum(parts, 1)), 1)
 
 
+def _is_bf16(element: Expr) -> bool:
+    return isinstance(element, Load | Convert) and element.stored is bf16
+
+
 def _only_rounds(weight: ScoreFunction) -> bool:
-    """Rounding weights to a 16-bit float is skipped: they stay in f32, which is nearer."""
+    """Rounding weights to a 16-bit float can wait, or be skipped, since f32 is nearer."""
     expr = weight.result
     while isinstance(expr, Convert) and expr.stored.is_float and expr.stored.bits >= 16:
         expr = expr.operand
