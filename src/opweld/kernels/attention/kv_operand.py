@@ -101,7 +101,9 @@ class KVOperand:
             depth = depths[1] - depths[0]
             with loop(0, count) as i, loop(0, depth, self.lanes) as k:
                 row, real = a[i, depths[0]], first_lanes(word(depth) - k, self.lanes)
-                (row.cast(u16) + k).store_bits(_rounded(select(real, (row + k).load(self.lanes), 0)))
+                (row.cast(u16) + k).store_bits(
+                    _rounded(select(real, (row + k).load(self.lanes), 0))
+                )
 
     def by_rows(self, scope: Scope, product: BlockProduct, together: int) -> None:
         """So many rows share each load. Their number is a multiple of that."""

@@ -17,13 +17,13 @@ Groups of a few channels run the same way. A vector then holds the outputs of se
 group's inputs count as more rows of taps, and a shuffle brings each lane its own.
 """
 
+import itertools
 from collections import defaultdict
 from dataclasses import dataclass
 from functools import cache
-from itertools import groupby
 from typing import TypeAlias
 
-from opweld.formula.expr import TRUE, Expr, Placeholder, as_expr, substitute
+from opweld.formula.expr import TRUE, Expr, Load, Placeholder, as_expr, substitute, walk
 from opweld.formula.field import masked
 from opweld.jit.control import Var, block, loop, when
 from opweld.jit.values import Val, const, fma, smaller
@@ -131,7 +131,7 @@ class Depthwise(Kernel):
         """Blocks that meet the padding alike, such as all inner ones, share their code."""
         width = static(self.row.pixel.extent)
         counts = {start: min(self.pixels, width - start) for start in range(0, width, self.pixels)}
-        kinds = groupby(counts, lambda at: (counts[at], self.row.reads(counts[at], at)))
+        kinds = itertools.groupby(counts, lambda at: (counts[at], self.row.reads(counts[at], at)))
         for (count, reads), same in kinds:
             starts = list(same)
             with loop(starts[0], starts[-1] + 1, self.pixels) as start:
@@ -157,11 +157,22 @@ class Depthwise(Kernel):
                     step, start, count, reads, self.guarded_a if is_guarded else self.a
                 )
                 step.hoist(store.value for store in self.stores)
+                self._prefetch(step, start + count, count)
                 for pixel, total in enumerate(sums):
                     with when(not is_guarded or start + pixel < width):
                         done = step.bind({self.row.pixel: start + pixel})
                         for store in self.stores:
                             done.given(self.total, total.value).store(store)
+
+    def _prefetch(self, scope: Scope, start: Val, count: int) -> None:
+        """What the next block is the first to touch: its last row of taps, and its results."""
+        row, stride = self.row, self.row.stride
+        last = scope.bind({tap: scope.position(tap.extent) - 1 for tap in self.taps})
+        for load in (x for x in walk([self.a]) if isinstance(x, Load) and row.source in x.indices):
+            for source in range(count * stride):
+                last.bind({row.source: start * stride + source}).pointer(load).prefetch()
+        for store, pixel in itertools.product(self.stores, range(count)):
+            scope.bind({row.pixel: start + pixel}).pointer(store.to).prefetch()
 
     def _sums(self, scope: Scope, start: Val, count: int, reads: Reads, a: Expr) -> list[Var]:
         row, extents = self.row, [index.extent for index in self.taps]
