@@ -57,10 +57,6 @@ CASES = {
     "simplify_views": (lambda x: exp(x.transpose(1, 0).transpose(1, 0)), X),
     "cse": (twice, X),
     "sink_broadcasts": (lambda x: exp(ops.Expand(shape=(3, 4, 8))(x)), X),
-    "hoist_slices": (
-        lambda x: ops.Slice(starts=[1, 0], shape=[1, 8], steps=[1, 1])(x @ WEIGHTS),
-        X,
-    ),
     "recompose_ops": (lambda x: x * (ops.Erf()(x / 2**0.5) + 1) * 0.5, X),
     "canonicalize_rope": (rope, X),
     "fold_nan_guards": (nan_guard, X),
@@ -82,6 +78,10 @@ CASES = {
     ),
     "hoist_pointwise": (lambda x: ops.ReLU()((x @ WEIGHTS).reshape(2, 16)), X),
     "duplicate_dequantize": (lambda x: (y := dequantize(x)) @ WEIGHTS + exp(y / 32), INT8),
+    "hoist_slices": (
+        lambda x: ops.Slice(starts=[1, 0], shape=[1, 8], steps=[1, 1])(x @ WEIGHTS),
+        X,
+    ),
 }
 
 

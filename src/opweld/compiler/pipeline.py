@@ -14,7 +14,7 @@ from opweld.compiler.compile_kernels import KernelCompiler
 from opweld.compiler.compiled_program import CompiledProgram, Notes
 from opweld.compiler.constants import precompute, split_constant
 from opweld.compiler.options import Options, Progress
-from opweld.compiler.passes import run_passes
+from opweld.compiler.passes import run_late_passes, run_passes
 from opweld.compiler.report.explain import explain
 from opweld.compiler.report.explanation import AppliedRewrite
 from opweld.compiler.weight_pool import WeightPool
@@ -95,7 +95,7 @@ class Pipeline:
     ) -> CompiledProgram:
         start = time.perf_counter()
         with _planning(graph):
-            program = self._linked(graph, rewrites, notes)
+            program = self._linked(*run_late_passes(graph, self.fusions, rewrites), notes)
         seconds = time.perf_counter() - start
         log.info("compiled %s, in %.2f s", program.explanation.heading, seconds)
         return program

@@ -7,6 +7,7 @@ from functools import cache
 from itertools import pairwise
 
 from opweld.analysis.constants import is_constant
+from opweld.analysis.row_wise import SubAxis, operand_parts
 from opweld.ir.graph import IRGraph, Node, Value
 from opweld.ir.op import Op
 from opweld.ops.binary import Add, Divide, Maximum, Multiply, Select
@@ -14,7 +15,7 @@ from opweld.ops.cast import Cast
 from opweld.ops.matmul import MatMul
 from opweld.ops.movement import Expand, StaticReshape
 from opweld.ops.softmax import SoftMax
-from opweld.padding.axes import SubAxis, TokenAxes, operand_parts
+from opweld.padding.axes import TokenAxes
 from opweld.passes.support.pointwise import is_movable, moved
 from opweld.passes.support.sweep import made_by
 from opweld.tensor.dims import Dim

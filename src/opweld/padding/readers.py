@@ -9,13 +9,14 @@ from typing import NamedTuple
 import numpy as np
 
 from opweld import ops
+from opweld.analysis.row_wise import SubAxis
 from opweld.ir.graph import IRGraph, Node, Value
 from opweld.ops.binary import Multiply, Select
 from opweld.ops.indexing import Gather, GatherElements, GatherND
 from opweld.ops.matmul import MatMul
 from opweld.ops.movement import Slice
 from opweld.ops.reduction import Reduction
-from opweld.padding.axes import SubAxis, TokenAxes
+from opweld.padding.axes import TokenAxes
 from opweld.tensor.dims import Dim, Shape
 from opweld.tensor.dtypes import boolean, f32, s64
 

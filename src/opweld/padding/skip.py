@@ -15,13 +15,14 @@ from collections.abc import Mapping, Sequence
 from functools import cache, reduce
 
 from opweld import ops
+from opweld.analysis.row_wise import SubAxis, on_rows
 from opweld.control.blocks import Block, Statement
 from opweld.control.segments import cut
 from opweld.control.statements import ReadSizes
 from opweld.errors import InvalidError
 from opweld.ir.graph import IRGraph, Node, Value
 from opweld.padding.attention import SelfAttention, masked_attentions
-from opweld.padding.axes import SubAxis, TokenAxes
+from opweld.padding.axes import TokenAxes
 from opweld.padding.readers import (
     any_along,
     any_of_each_token,
@@ -29,7 +30,6 @@ from opweld.padding.readers import (
 from opweld.padding.region import Demand, NotSkipped, TokenRegion
 from opweld.padding.tokens import COUNT, LONGEST, TokenTables
 from opweld.passes.simplify_views import simplify_views
-from opweld.tensor.dims import Shape
 
 # A key is hidden from this level down. Unasked, that needs -inf or the least finite number. Older
 # exports add -10,000, which outweighs any score of ordinary size.
@@ -133,13 +133,13 @@ class _Packing:
             return tables.packed_from_ragged(self._attend(attention, axes, q, k, v), axes)
         pairs = zip(node.inputs, operands, strict=True)
         inputs = [self._operand(demand, new) if demand else new.get(x, x) for x, demand in pairs]
-        return _applied(node, inputs, axes.packed_shape(node.outputs[0].shape, COUNT))
+        return on_rows(node, inputs, axes.packed_shape(node.outputs[0].shape, COUNT))
 
     def _attend(
         self, attention: SelfAttention, axes: TokenAxes, q: Value, k: Value, v: Value
     ) -> Value:
         (first, *middle, last), batches = attention.chain, attention.batch_parts(axes) or {}
-        made = {first.outputs[0]: _applied(first, [q, k])}
+        made = {first.outputs[0]: on_rows(first, [q, k])}
         for node in middle:
             (result,) = node.outputs
             where = result.shape, batches[result]
@@ -149,11 +149,5 @@ class _Packing:
                 ragged = ops.RaggedSoftMax(mode=vars(node.op)["mode"])
                 made[result] = ragged(*inputs, lengths, dtype=result.dtype, name=node.name)
             else:
-                made[result] = _applied(node, inputs, (*result.shape[:-2], LONGEST, LONGEST))
-        return _applied(last, [made[last.inputs[0]], v])
-
-
-def _applied(node: Node, inputs: Sequence[Value], shape: Shape = ()) -> Value:
-    """The node's op on other operands. One that states its result's shape is given `shape`."""
-    op = node.op.replace(shape=shape) if "shape" in node.op.attributes else node.op
-    return op.node(inputs, [node.outputs[0].dtype], node.name, node.id).outputs[0]
+                made[result] = on_rows(node, inputs, (*result.shape[:-2], LONGEST, LONGEST))
+        return on_rows(last, [made[last.inputs[0]], v])

@@ -6,8 +6,9 @@ ragged     a b          c d          [sequences, longest]: each sequence's token
 """
 
 from opweld import ops
+from opweld.analysis.row_wise import SubAxis
 from opweld.ir.graph import Value
-from opweld.padding.axes import SubAxis, TokenAxes
+from opweld.padding.axes import TokenAxes
 from opweld.passes.simplify_views import viewed
 from opweld.tensor.dims import Computed, Dim, Shape, minimum, product
 from opweld.tensor.dtypes import s64

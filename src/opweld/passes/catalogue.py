@@ -23,7 +23,6 @@ PASSES = (
     simplify_views,
     cse,  # before any pattern is matched, since patterns compare values by identity
     sink_broadcasts,
-    hoist_slices,
     recompose_ops,
     canonicalize_rope,
     fold_nan_guards,
@@ -35,8 +34,11 @@ PASSES = (
     eliminate_qdq,
     hoist_pointwise,
     simplify_views,  # again, for the views that hoisting has made adjacent
-    duplicate_dequantize,  # last, or `cse` would undo it
+    duplicate_dequantize,  # after `cse`, which would undo it
+    hoist_slices,
 )
+# From here on they run after padding is skipped, which needs attention to have all its queries.
+LATE = PASSES[PASSES.index(hoist_slices) :]
 
 # The passes that cannot be turned off, each with the reason.
 REQUIRED = {"expand": "the ops that it replaces have no kernels"}
