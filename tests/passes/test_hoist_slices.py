@@ -22,9 +22,7 @@ def test_only_the_query_that_is_read_attends():
         return last(ops.RMSNorm()(weights @ v + q))
 
     found = kinds(hoist_slices, layer, X)
-    assert (
-        found == "Slice MatMul MatMul MatMul Transpose MatMul Add SoftMax MatMul Add RMSNorm"
-    )
+    assert found == "Slice MatMul MatMul MatMul Transpose MatMul Add SoftMax MatMul Add RMSNorm"
 
 
 def test_it_stays_where_the_rest_is_needed_or_rows_mix():

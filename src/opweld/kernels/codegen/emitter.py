@@ -54,8 +54,11 @@ class Emitter(Scope):
         """Positions that differ by fixed amounts from lane to lane are compared in 32 bits."""
         margin = e.margin_of(expr)
         if margin is not None and (offsets := self.lane_offsets(margin)):
-            first: Val = larger(smaller(word(self.position(margin)), FAR), -FAR).to(s32)
-            return const_vector([-offset for offset in offsets], s32) <= first
+            # Margins that differ by a constant, as those of a window's taps do, share `first`.
+            start = word(self.position(margin))
+            shift = start.shift if max(map(abs, offsets)) + abs(start.shift) < FAR else 0
+            first: Val = larger(smaller(start - shift, FAR), -FAR).to(s32)
+            return const_vector([-offset - shift for offset in offsets], s32) <= first
         return emit_primitive(expr, [self[arg] for arg in expr.args])
 
     def _scratch(self, expr: e.ScratchSlot) -> Pointer:

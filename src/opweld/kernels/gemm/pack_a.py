@@ -4,13 +4,13 @@ It is copied when it needs a border of padding, another number type, or consecut
 """
 
 from opweld.formula.expr import Expr, constant
-from opweld.formula.field import At, Field, stored
+from opweld.formula.field import At, Field, full, stored
 from opweld.kernels.context import PlanContext
 from opweld.kernels.gemm.spec import ContractionSpec
 from opweld.kernels.loopnest.kernel import plan_fields
 from opweld.kernels.microkernel.brgemm import Dot
+from opweld.tensor.dims import at_most, maximum
 from opweld.tensor.dtypes import DType, s8, s32, u8
-from opweld.tensor.estimates import estimate
 from opweld.tensor.layout import Layout
 from opweld.tensor.memory import TensorView
 
@@ -24,19 +24,30 @@ def pack_a(
     spec: ContractionSpec, a: TensorView, dot: Dot, context: PlanContext, fill: Expr | None = None
 ) -> TensorView:
     """A as `dot` reads it, with `fill` or 0 in its borders. `spec.a_at` still indexes it."""
-    ranges = tuple(spec.borders.get(axis, (0, size)) for axis, size in enumerate(a.shape))
+    reads = (spec.borders.get(axis, (0, size)) for axis, size in enumerate(a.shape))
+    ranges = tuple(
+        (start, maximum(stop, n)) for (start, stop), n in zip(reads, a.shape, strict=True)
+    )
+    is_shifted = (a.dtype, dot.a_type) in _SIGN_SHIFTS
     layout = Layout.dense([stop - start for start, stop in ranges], dot.a_type, spec.a_order)
     inner, overhangs = spec.a_order[-1], spec.summed[-1].extent % dot.depth != 0
-    if not (spec.borders or overhangs or (a.dtype, dot.a_type) in _SIGN_SHIFTS):
+    if not (spec.borders or overhangs or is_shifted):
         if a.dtype is not dot.a_type or (dot.depth > 1 and a.layout.strides[inner] != 1):
             return context.reordered(a, layout)
         return context.contiguous_along(a, spec.a_order) if spec.prefers_contiguous_a else a
     blank = fill if fill is not None and spec.borders else 0
     slack = WORD_BYTES if dot.depth > 1 else 0
 
+    def transposed_copy() -> TensorView:
+        """A reorder transposes faster than a loop nest gathers."""
+        copy = TensorView.temporary(layout, slack)
+        inside = copy.viewed(layout.sliced([-start for start, _ in ranges], a.shape))
+        blanks = plan_fields([(copy, full(layout.shape, blank).astype(dot.a_type))], context.target)
+        context.define([blanks, *context.plan_copy(a, inside)])
+        return copy
+
     def padded_copy() -> TensorView:
-        is_wide = estimate(a.shape[inner]) >= context.target.lanes  # or gathering is as fast
-        source = _shifted(context.contiguous_along(a, spec.a_order) if is_wide else a, dot.a_type)
+        source = _shifted(context.contiguous_along(a, spec.a_order), dot.a_type)
 
         def element(at: At) -> Expr:
             inside = tuple(i + start for i, (start, _) in zip(at, ranges, strict=True))
@@ -46,7 +57,10 @@ def pack_a(
         context.define([plan_fields([(copy, Field(layout.shape, element))], context.target)])
         return copy
 
-    copy = context.shared((a, layout, ranges, blank, slack), padded_copy)
+    transposes = a.layout.strides[inner] not in (0, 1) and a.shape[inner] != 1
+    is_plain = not is_shifted and all(at_most(start, 0) for start, _ in ranges)
+    make = transposed_copy if transposes and is_plain else padded_copy
+    copy = context.shared((a, layout, ranges, blank, slack), make)
     return copy.viewed(layout.sliced([-start for start, _ in ranges], layout.shape))
 
 

@@ -26,6 +26,7 @@ from opweld.tensor.memory import Buffer, TensorView
 
 MOST_PARTS = 12  # beyond this many boxes, one generic loop nest is much quicker to compile
 FEW_ELEMENTS = 64  # a box this small goes one element at a time, in code that all such share
+SHORTEST_MASKED = 8  # elements in a block: fewer would leave most of a vector empty
 FEWEST_LOOPS = 3  # shallower nests get idle loops, and so share code
 TASK_BYTES = 64 * 1024  # of traffic: a few microseconds, which hides the cost of taking a task
 FEWEST_BLOCKS = 16  # blocks shrink, as far as a task, so that threads finish together
@@ -151,12 +152,24 @@ def _shared(dim: Dimension, walked: bool) -> Dimension:
 
 def plan_reorder(src: TensorView, dst: TensorView, target: Target) -> Kernel:
     """Write every element of `dst`, its padding included. Number types change as in a cast."""
+    if _pads_rows_of_any_length(src, dst):
+        return _plan_as_loop_nest(src, dst, target)
     with suppress(Declined):
         moves = ReorderPlanner(Conversion(src=src.dtype, dst=dst.dtype), target).moves(src, dst)
         parts = tuple(islice(moves, MOST_PARTS + 1))
         if 0 < len(parts) <= MOST_PARTS:
             return parts[0] if len(parts) == 1 else MoveBoxes(parts)
     return _plan_as_loop_nest(src, dst, target)
+
+
+def _pads_rows_of_any_length(src: TensorView, dst: TensorView) -> bool:
+    """A loop nest masks the end of such a row, where tiles would move one element at a time."""
+    axes = zip(dst.shape, src.layout.factors, dst.layout.factors, strict=True)
+    return any(
+        old[0].stride == new[-1].stride == 1 and at_most(SHORTEST_MASKED, new[-1].extent)
+        for size, old, new in axes
+        if not isinstance(size, int) and len(old) == 1 < len(new)
+    )
 
 
 def _plan_as_loop_nest(src: TensorView, dst: TensorView, target: Target) -> Kernel:
