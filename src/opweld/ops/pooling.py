@@ -9,7 +9,7 @@ import numpy as np
 
 from opweld.errors import require
 from opweld.formula import operators as f
-from opweld.formula.expr import Fold, as_expr
+from opweld.formula.expr import Fold, Load, as_expr
 from opweld.formula.field import Field
 from opweld.ir.attributes import Ints
 from opweld.ir.graph import TensorType
@@ -23,11 +23,23 @@ from opweld.ops.window import (
     window_arrays,
     window_field,
 )
-from opweld.tensor.dims import Dim, Shape, at_most, ceil_div, maximum, minimum, product
+from opweld.tensor.dims import (
+    Dim,
+    Index,
+    Shape,
+    at_most,
+    ceil_div,
+    maximum,
+    minimum,
+    product,
+    stride_of,
+)
 from opweld.tensor.dtypes import FLOATS, Array, DType, f32, s8, u8
+from opweld.tensor.estimates import estimate
 from opweld.tensor.shapes import show
 
 UNSET_DILATIONS = ((), (1,) * 12)  # oneDNN writes its default with an entry for every possible axis
+SHORT_ROW = 128  # elements: many of its vectors touch the padding
 TEMPORARY_COST = 4  # in taps: to store an element, and to load it again
 
 
@@ -90,12 +102,21 @@ def _folded(fold: Fold, src: Field, slides: list[Slide], fill: float) -> Field:
     axis = next((a for a, slide in enumerate(slides) if slide.taps != 1), 0)
     first, later = slides[axis], slides[axis + 1 :]
     taps, strides = product(s.taps for s in later), math.prod(s.stride for s in later)
-    if at_most((first.taps + TEMPORARY_COST) * strides + taps + 1, first.taps * taps):
+    # Where vectors run along the rows, each tap there takes a mask or a shuffle, and costs the
+    # most.
+    first_pass = first.taps if _has_short_rows(src) else (first.taps + TEMPORARY_COST) * strides
+    if at_most(first_pass + taps + 1, first.taps * taps):
         one = [s if a == axis else _unmoved(s.size) for a, s in enumerate(slides)]
         others = [_unmoved(s.count) if a == axis else s for a, s in enumerate(slides)]
         return _folded(fold, _folded(fold, src, one, fill).materialize(), others, fill)
     windows = window_field(src, slides, fill)
     return windows.fold(fold, range(src.rank, windows.rank)).reshape(windows.shape[: src.rank])
+
+
+def _has_short_rows(src: Field) -> bool:
+    at = tuple(map(Index, src.shape))
+    is_consecutive = isinstance(element := src[at], Load) and stride_of(element.offset, at[-1]) == 1
+    return is_consecutive and estimate(src.shape[-1]) <= SHORT_ROW
 
 
 def _unmoved(size: Dim) -> Slide:

@@ -21,7 +21,7 @@ from opweld.tensor.estimates import estimate
 
 MANY_ROWS = 840  # stands for an unknown M: every mr divides it
 B_LOAD_COST = 2.01  # against a load of A. The .01 breaks the tie between 6x2 and 4x3 for 6x2
-VECTORS_OF_ANY_N = 2  # at most, in a tile: a partial panel of unknown width is computed whole
+VECTORS_OF_ANY_N = 2  # at most, in a tile, so that a partial panel wastes under one vector
 L2_CYCLES = 2  # to load a vector of B, whose panels do not stay in L1 from one row tile to the next
 MAX_KC = 1024  # beyond it, a block of B that fits L2 has too few columns to reuse A
 LONG_K = 1 << 14  # steps: one chain of more additions in f32 can lose over 1e-4 of the sum

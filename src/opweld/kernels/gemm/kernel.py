@@ -15,6 +15,7 @@ GEMV. There is no split-K: a sum belongs to one task, so it has the same bits at
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import pairwise
 
 from opweld.formula.expr import Load, walk
 from opweld.jit.control import loop, when
@@ -110,12 +111,21 @@ class _MacroKernel:
         if not isinstance(whole, int) or whole:
             for rows in self._rows(row_tile, heights):
                 with loop(first, smaller(last, whole)) as panel:
-                    self._tile(TileAt(rows, row_tile, panel, k_block), nr)
+                    self._tile(TileAt(rows, row_tile, panel, k_block), nr, nr)
             heights = heights if isinstance(self.space.m, int) else heights[:1]
         if not isinstance(n, int) or n % nr:
             with when(last > whole):
                 for rows in self._rows(row_tile, heights):
-                    self._tile(TileAt(rows, row_tile, whole, k_block), n - whole * nr)
+                    self._partial_tile(TileAt(rows, row_tile, whole, k_block), n - whole * nr)
+
+    def _partial_tile(self, tile: TileAt, columns: Int) -> None:
+        """An unknown number of columns gets code for one vector, and for a whole panel."""
+        if isinstance(columns, int):
+            return self._tile(tile, columns, columns)
+        widths = dict.fromkeys([self.blocking.lanes, self.blocking.nr])
+        for fewer, width in pairwise([0, *widths]):
+            with when((columns > fewer) & (columns <= width)):
+                self._tile(tile, columns, width)
 
     def _rows(self, row_tile: Val, heights: list[int]) -> Iterator[list[Scope]]:
         """Branch to the code for this tile's height. The caller traces that once for each."""
@@ -140,10 +150,10 @@ class _MacroKernel:
         at = unflatten(number, [self.size(index.extent) for index in self.space.rows])
         return self.task.scope.bind(dict(zip(self.space.rows, at, strict=True)))
 
-    def _tile(self, tile: TileAt, columns: Int) -> None:
+    def _tile(self, tile: TileAt, columns: Int, most: int) -> None:
         """Panels are padded with zeros, so only the epilogue has to mind a partial one."""
         b, task, k_blocks = self.blocking, self.task, self.size(self.space.k_blocks)
-        lanes = self.format.tile_lanes(columns if isinstance(columns, int) else b.nr, b.lanes)
+        lanes = self.format.tile_lanes(most, b.lanes)
         sums = Tile(self.format.dot, len(tile.rows), lanes)
         with when(self.space.k_blocks == 1 or tile.k_block + 1 >= k_blocks):
             self._prefetch_epilogue(tile, sum(lanes))

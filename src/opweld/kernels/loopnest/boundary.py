@@ -8,10 +8,13 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from opweld.formula.expr import TRUE, Apply, Expr, margin_of, rewrite
+from opweld.jit.control import word
+from opweld.jit.values import Int, Val, larger, select, smaller
 from opweld.kernels.codegen.plan import Loop, Store
+from opweld.kernels.codegen.scope import Scope
 from opweld.kernels.codegen.shuffles import lane_offsets
 from opweld.kernels.loopnest.space import IterationSpace
-from opweld.tensor.dims import Dim, Index, at_most, indices_of, stride_of, substitute
+from opweld.tensor.dims import Dim, Index, at_most, indices_of, static, stride_of, substitute
 
 
 @dataclass(frozen=True)
@@ -21,6 +24,26 @@ class Interior:
     depth: int
     margins: tuple[Dim, ...]
     stores: tuple[Store, ...]
+
+    def is_a_range(self, loops: Sequence[Loop], depth: int) -> bool:
+        """Whether the loop at this depth is the last that decides, and is a vector loop along which
+        each margin moves steadily."""
+        plan = loops[depth]
+        steady = all(isinstance(stride_of(margin, plan.index), int) for margin in self.margins)
+        return depth + 1 == self.depth and plan.width > 1 and steady
+
+    def range(self, scope: Scope, plan: Loop, start: Int, stop: Int) -> tuple[Val, Val]:
+        """The whole steps of that loop, between `start` and `stop`, that lie in the interior."""
+        first, last, origin = word(start), word(stop), scope.bind({plan.index: 0})
+        for margin in self.margins:
+            stride, room = static(stride_of(margin, plan.index) or 0), word(origin.position(margin))
+            if stride > 0:
+                first = larger(first, (larger(-room, 0) + (stride - 1)) // stride)
+            else:
+                last = select(room < 0, 0, smaller(last, room // -stride + 1) if stride else last)
+        end = word(stop) // plan.width * plan.width
+        first = smaller((first + (plan.width - 1)) // plan.width * plan.width, end)
+        return first, larger(last // plan.width * plan.width, first)
 
 
 def find_interior(loops: Sequence[Loop], space: IterationSpace) -> Interior | None:

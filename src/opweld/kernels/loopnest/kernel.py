@@ -18,12 +18,12 @@ from dataclasses import dataclass
 
 from opweld.formula.expr import Load
 from opweld.formula.field import At, Field, stored
-from opweld.jit.control import when
+from opweld.jit.control import loop, when, word
 from opweld.jit.target import Target
-from opweld.jit.values import Int, Val, smaller
+from opweld.jit.values import Int, Val, select, smaller
 from opweld.kernels.codegen.emitter import Emitter
 from opweld.kernels.codegen.plan import Loop, ReductionLoops, Store
-from opweld.kernels.codegen.scope import Scope
+from opweld.kernels.codegen.scope import Scope, VectorSpan
 from opweld.kernels.loopnest.boundary import Interior, find_interior
 from opweld.kernels.loopnest.prefetch import next_row_loads
 from opweld.kernels.loopnest.row_cache import with_row_cache
@@ -33,6 +33,7 @@ from opweld.runtime.frame import Frame
 from opweld.runtime.kernel import Kernel
 from opweld.tensor import dims
 from opweld.tensor.dims import Dim, Index, ceil_div, product, unflatten
+from opweld.tensor.dtypes import s64
 from opweld.tensor.memory import Buffer, TensorView
 
 Bounds = Mapping[int, tuple[Int, Int]]  # a task's part of each loop that is cut, by depth
@@ -53,7 +54,7 @@ class LoopNest(Kernel):
     @property
     def _grid(self) -> list[Dim]:
         """The pieces of each loop that is cut. There are none if any loop is empty."""
-        extents = [loop.index.extent for loop in self.loops[: min(self.depths)]]
+        extents = [plan.index.extent for plan in self.loops[: min(self.depths)]]
         *outer, inner = list(map(ceil_div, extents, self.chunks)) or [1]
         return [*outer, inner * dims.minimum(product(extents[len(self.chunks) :]), 1)]
 
@@ -84,12 +85,12 @@ class LoopNest(Kernel):
         pieces = unflatten(task, [frame.value(size) for size in self._grid])
         at: dict[Index, Int] = {}
         bounds: dict[int, tuple[Int, Int]] = {}
-        for depth, (loop, chunk) in enumerate(zip(self.loops, self.chunks, strict=False)):
+        for depth, (plan, chunk) in enumerate(zip(self.loops, self.chunks, strict=False)):
             piece, size = pieces[depth], frame.value(chunk)
             if chunk == 1 and not bounds and depth + 1 < len(self.chunks):  # it needs no loop
-                at[loop.index] = piece
+                at[plan.index] = piece
             else:
-                extent = frame.value(loop.index.extent)
+                extent = frame.value(plan.index.extent)
                 bounds[depth] = piece * size, smaller((piece + 1) * size, extent)
         self._branch(scope.bind(at), len(at), bounds)
 
@@ -117,11 +118,26 @@ class LoopNest(Kernel):
             for load in self.prefetches:
                 scope.prefetch(load)
             return
+        if not chosen and self.interior and self.interior.is_a_range(self.loops, depth):
+            return self._split(scope, self.interior, depth, bounds)
         for inner in scope.steps(self.loops[depth], *bounds.get(depth, ())):
             if chosen:
                 self._descend(inner, depth + 1, chosen, bounds)
             else:
                 self._branch(inner, depth + 1, bounds)
+
+    def _split(self, scope: Scope, interior: Interior, depth: int, bounds: Bounds) -> None:
+        """Run the loop at this depth in three parts, so that no step has to choose."""
+        plan = self.loops[depth]
+        start, stop = bounds.get(depth, (0, scope.position(plan.index.extent)))
+        first, last = interior.range(scope, plan, start, stop)
+        with loop(first, last, plan.width) as i:
+            span = VectorSpan(plan.index, plan.width, None, plan.alignment)
+            self._descend(scope.bind({plan.index: i}, span), depth + 1, interior.stores, bounds)
+        with loop((first <= start).to(s64), 2) as side:  # both sides share their code
+            ends = select(side < 1, word(start), last), select(side < 1, first, word(stop))
+            for inner in scope.steps(plan, *ends):
+                self._descend(inner, depth + 1, self.stores, bounds)
 
 
 def store_at(view: TensorView, field: Field, at: At) -> Store:
