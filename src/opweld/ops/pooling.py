@@ -102,8 +102,7 @@ def _folded(fold: Fold, src: Field, slides: list[Slide], fill: float) -> Field:
     axis = next((a for a, slide in enumerate(slides) if slide.taps != 1), 0)
     first, later = slides[axis], slides[axis + 1 :]
     taps, strides = product(s.taps for s in later), math.prod(s.stride for s in later)
-    # Where vectors run along the rows, each tap there takes a mask or a shuffle, and costs the
-    # most.
+    # Where vectors run along short rows, each tap there takes a mask, which costs the most.
     first_pass = first.taps if _has_short_rows(src) else (first.taps + TEMPORARY_COST) * strides
     if at_most(first_pass + taps + 1, first.taps * taps):
         one = [s if a == axis else _unmoved(s.size) for a, s in enumerate(slides)]
