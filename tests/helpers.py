@@ -2,6 +2,7 @@
 
 import ctypes
 import mmap
+import sys
 
 import numpy as np
 
@@ -66,13 +67,24 @@ def fused(program):
     return [entry.title for entry in program.explanation.entries if entry.kernels]
 
 
+def forbid(address, nbytes):
+    """Make whole pages unreadable."""
+    start, size = ctypes.c_void_p(address), ctypes.c_size_t(nbytes)
+    if sys.platform == "win32":
+        assert ctypes.windll.kernel32.VirtualProtect(
+            start, size, 1, ctypes.byref(ctypes.c_uint32())
+        )
+    else:
+        assert ctypes.CDLL(None).mprotect(start, size, 0) == 0
+
+
 def fenced(array):
     """A row-major copy that ends right before an unreadable page, and starts soon after one."""
     page = mmap.PAGESIZE
     size = -(-array.nbytes // page) * page
     memory = np.frombuffer(mmap.mmap(-1, size + 2 * page), np.uint8)
     for start in (0, page + size):
-        assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(memory.ctypes.data + start), page, 0) == 0
+        forbid(memory.ctypes.data + start, page)
     copy = memory[page + size - array.nbytes : page + size].view(array.dtype).reshape(array.shape)
     copy[...] = array
     return copy

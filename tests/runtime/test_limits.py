@@ -1,10 +1,12 @@
 import os
+import sys
 
 import pytest
 
 import opweld
 from opweld import OpweldError, ops
 from opweld.runtime import limits
+from opweld.support import hardware
 from tests.helpers import build, normal
 
 
@@ -17,6 +19,8 @@ def system(tmp_path, monkeypatch):
     monkeypatch.setattr(limits, "CGROUPS", tmp_path)
     monkeypatch.setattr(limits, "MEMBERSHIP", tmp_path / "self")
     monkeypatch.setattr(limits, "_quota", limits._quota.__wrapped__)
+    monkeypatch.setattr(hardware, "DEVICES", tmp_path)
+    monkeypatch.setattr(limits, "performance_cores", hardware.performance_cores.__wrapped__)
 
     def write(files):
         for name, text in files.items():
@@ -27,8 +31,14 @@ def system(tmp_path, monkeypatch):
 
 
 V1 = {"self": "3:cpu,cpuacct:/pod\n", "cpu,cpuacct/pod/cpu.cfs_period_us": "100000"}
+SIBLINGS, ATOMS = "topology/thread_siblings_list", {"cpu_atom/cpus": "12-15"}
 
 
+def each_cpu(name, text):
+    return {f"system/cpu/cpu{number}/{name}": text(number) for number in range(16)}
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it writes Linux's files")
 @pytest.mark.parametrize(
     ("files", "threads"),
     [
@@ -38,16 +48,21 @@ V1 = {"self": "3:cpu,cpuacct:/pod\n", "cpu,cpuacct/pod/cpu.cfs_period_us": "1000
         ({"self": "0::/pod/app\n", "pod/app/cpu.max": "max 1000", "pod/cpu.max": "500 1000"}, 1),
         (V1 | {"cpu,cpuacct/pod/cpu.cfs_quota_us": "400000"}, 4),
         (V1 | {"cpu,cpuacct/pod/cpu.cfs_quota_us": "-1"}, 16),
+        (V1 | {"self": "3:cpuacct,cpu:/pod\n", "cpu,cpuacct/pod/cpu.cfs_quota_us": "400000"}, 4),
+        (each_cpu(SIBLINGS, lambda n: f"{n % 8},{n % 8 + 8}"), 8),
+        (each_cpu(SIBLINGS, lambda n: f"{n & ~1}-{n | 1}" if n < 12 else str(n)) | ATOMS, 6),
+        (each_cpu("cpu_capacity", lambda n: str([1024, 870, 870, 380][n % 4])), 12),
     ],
 )
-def test_the_default_follows_affinity_and_quota(system, files, threads):
+def test_the_default_follows_affinity_quota_and_cores(system, files, threads):
     system(files)
     assert limits.thread_count() == threads
 
 
 def test_the_environment_overrides_it_and_the_caller_overrides_that(monkeypatch):
+    usual = limits.thread_count()
     monkeypatch.setenv("OMP_NUM_THREADS", "auto")
-    assert limits.thread_count() == 16
+    assert limits.thread_count() == usual
     monkeypatch.setenv("OMP_NUM_THREADS", "5,2")
     assert limits.thread_count() == 5
     monkeypatch.setenv("OPWELD_NUM_THREADS", "7")

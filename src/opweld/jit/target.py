@@ -2,19 +2,19 @@
 
 from __future__ import annotations
 
+import ctypes
 import os
-import re
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache
-from pathlib import Path
 
 from llvmlite import binding
 
 from opweld.errors import require
 from opweld.jit.llvm_lock import in_llvm
+from opweld.support.hardware import cache_bytes, sysctl
 
 KIB = 1024
-CPU_INFO = Path("/proc/cpuinfo")
 
 _SSE = ("64bit", "cmov", "cx8", "fxsr", "mmx", "sse", "sse2", "sse3", "ssse3", "sse4.1", "sse4.2")
 _AVX2 = (*_SSE, "avx", "avx2", "bmi", "bmi2", "f16c", "fma")
@@ -23,8 +23,16 @@ _AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl")
 _DOTS = {
     "avx2": {"avxvnni": "u8s8"},
     "avx512": {"avx512vnni": "u8s8", "avx512bf16": "bf16"},
-    "neon": {"dotprod": "s8s8", "bf16": "bf16"},
+    "neon": {"dotprod": "s8s8", "i8mm": "s8s8 matrices", "bf16": "bf16"},
 }
+# Each base, and how the names of the features that need it begin.
+BASES = {
+    "avx": ("avx", "fma", "f16c", "vaes", "vpclmul", "sha512", "xop"),
+    "avx2": ("avx512", "avx10", "avxvnni", "avxifma", "avxneconvert"),
+    "avx512f": ("avx512", "avx10", "amx-avx512"),
+    "sve": ("sve", "f32mm", "f64mm"),
+}
+_HWCAPS = {"dotprod": (16, 20), "i8mm": (26, 13), "bf16": (26, 14)}  # AT_HWCAP or AT_HWCAP2; bit
 
 
 @dataclass(frozen=True)
@@ -37,7 +45,7 @@ class Target:
     fma: bool
     l1_bytes: int = 32 * KIB
     l2_bytes: int = 512 * KIB
-    dots: tuple[str, ...] = ()  # narrow products that one instruction sums: "u8s8", "s8s8", "bf16"
+    dots: tuple[str, ...] = ()  # narrow products that one instruction sums, as in `_DOTS`
 
     triple: str = "x86_64-unknown-linux-gnu"
     cpu: str = "x86-64"
@@ -119,7 +127,7 @@ def _detect(cap: str) -> Target:
             cpu, features = plan.cpu, plan.features
     else:
         plan = TARGETS["neon" if found.is_arm and cap != "baseline" else "baseline"]
-    l1, l2 = _cache_bytes(1) or plan.l1_bytes, _cache_bytes(2) or plan.l2_bytes
+    l1, l2 = cache_bytes(1) or plan.l1_bytes, cache_bytes(2) or plan.l2_bytes
     return replace(
         plan, l1_bytes=l1, l2_bytes=l2, triple=triple, cpu=cpu, features=features
     ).extended()
@@ -131,28 +139,31 @@ def _this_cpu() -> tuple[str, str, tuple[str, ...]]:
     except RuntimeError:  # LLVM cannot tell on some systems
         features = ()
     triple = binding.get_process_triple()
-    return triple, binding.get_host_cpu_name(), (*features, *_arm_dots(triple))
+    return triple, binding.get_host_cpu_name(), with_bases((*features, *_arm_dots(triple)))
+
+
+def with_bases(features: Sequence[str]) -> tuple[str, ...]:
+    """Those whose bases are there too. A virtual machine may list "sve2" without "sve", and LLVM
+    would take the one to imply the other."""
+    absent = (extensions for base, extensions in BASES.items() if base not in features)
+    excluded = tuple(prefix for extensions in absent for prefix in extensions)
+    return tuple(name for name in dict.fromkeys(features) if not name.startswith(excluded))
 
 
 def _arm_dots(triple: str) -> tuple[str, ...]:
     """LLVM does not report these. Every Mac with an Arm CPU has the first."""
     if triple.startswith("arm64-apple"):
-        return ("dotprod",)
-    try:
-        listed = re.search(r"^Features\s*:(.*)", CPU_INFO.read_text(), re.MULTILINE)
-    except OSError:
+        others = (
+            name for name in ("i8mm", "bf16") if sysctl(f"hw.optional.arm.FEAT_{name.upper()}")
+        )
+        return "dotprod", *others
+    if not triple.startswith("aarch64") or "linux" not in triple:
         return ()
-    flags = listed[1].split() if listed else []
-    return tuple(name for flag, name in (("asimddp", "dotprod"), ("bf16", "bf16")) if flag in flags)
+    return tuple(name for name, (word, bit) in _HWCAPS.items() if _auxiliary(word) >> bit & 1)
 
 
-def _cache_bytes(level: int) -> int | None:
-    """The size of a core's data cache, where the system tells."""
-    for entry in Path("/sys/devices/system/cpu/cpu0/cache").glob("index*"):
-        try:
-            at, kind, size = ((entry / n).read_text().strip() for n in ("level", "type", "size"))
-            if int(at) == level and kind != "Instruction":
-                return int(size.removesuffix("K")) * KIB
-        except (OSError, ValueError):
-            continue
-    return None
+def _auxiliary(word: int) -> int:
+    """From Linux's auxiliary vector, which an emulator fills for the CPU that it emulates."""
+    getauxval = ctypes.CDLL(None).getauxval
+    getauxval.restype, getauxval.argtypes = ctypes.c_ulong, [ctypes.c_ulong]
+    return int(getauxval(word))

@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from opweld.errors import require
+from opweld.support.hardware import allowed_cpus, performance_cores, physical_memory
 
 MOST_THREADS = 1024
 CGROUPS, MEMBERSHIP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
@@ -19,13 +20,15 @@ def thread_count(requested: object = None) -> int:
 
 
 def default_threads() -> tuple[int, str]:
-    """The environment's choice, or one for each CPU that can be kept busy, and what decided it."""
+    """The environment's choice, or one for each core that can be kept busy, and what decided it."""
     if text := os.environ.get(name := "OPWELD_NUM_THREADS"):
         return _checked(name, int(text) if text.isdecimal() else text), name
     shared = os.environ.get(name := "OMP_NUM_THREADS", "").split(",")[0].strip()
     if shared.isdecimal() and int(shared):  # any other value is not ours to refuse
         return min(int(shared), MOST_THREADS), name
-    return _cpu_limit()
+    count, reason = _cpu_limit()
+    cores = performance_cores(frozenset(allowed_cpus())) or count
+    return (cores, "the number of performance cores") if cores < count else (count, reason)
 
 
 def usable_cpus() -> int:
@@ -41,7 +44,7 @@ def _checked(name: str, requested: object) -> int:
 
 def _cpu_limit() -> tuple[int, str]:
     cpus = os.cpu_count() or 1
-    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else cpus
+    allowed = len(allowed_cpus())
     if _quota() < allowed:
         return _quota(), "the control group's CPU quota"
     return allowed, "the CPU affinity" if allowed < cpus else "the number of CPUs"
@@ -62,10 +65,7 @@ def _quota() -> int:
 @cache
 def memory_limit() -> float:
     """Bytes. Systems hand out more than they have, and end the process once it is touched."""
-    try:
-        limit: float = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    except (AttributeError, ValueError, OSError):
-        limit = math.inf
+    limit = physical_memory() or math.inf
     for folder in _cgroups("memory"):
         limit = min(
             [limit, *_numbers(folder, "memory.max"), *_numbers(folder, "memory.limit_in_bytes")]
@@ -82,7 +82,13 @@ def _cgroups(controller: str) -> Iterator[Path]:
     for _, controllers, path in lines:
         if not controllers or controller in controllers.split(","):
             own = Path(path.lstrip("/"))
-            yield from (CGROUPS / controllers / level for level in (own, *own.parents))
+            for mount in _mounts(controller) if controllers else [CGROUPS]:
+                yield from (mount / level for level in (own, *own.parents))
+
+
+def _mounts(controller: str) -> list[Path]:
+    """Of version 1. A mount is named after its controllers, but not in the kernel's order."""
+    return [mount for mount in CGROUPS.glob("*") if controller in mount.name.split(",")]
 
 
 def _numbers(folder: Path, *names: str) -> list[int]:

@@ -71,7 +71,7 @@ class Linker:
 
         most_tasks = code.fold(Opcode.MAX, [1, *(kernel.tasks for kernel in kernels)])
         threads = code.apply(Opcode.MIN, most_tasks, code.of(THREADS))
-        counters = code.of(8 * counter_words(len(kernels), code.named(threads)))
+        counters = code.of(8 * counter_words(code.named(threads)))
         scratch = room_for(kernel.scratch_bytes for kernel in kernels)
         end = code.apply(Opcode.ADD, counters, code.apply(Opcode.MUL, threads, scratch))
         offsets = []

@@ -1,10 +1,13 @@
 """The native scheduler: work stealing within a step, and a barrier between steps.
 
     each thread of a job:
-        for each step:
+        for each step that has a task for it:
+            barrier: wait until all tasks of the earlier steps are finished
             run tasks from its own share of the step         contiguous, for cache affinity
-            steal tasks from the other threads' shares
-            barrier: wait until all of the step's tasks are finished
+            steal from the shares of a few neighbours, and then of those that a common cursor names
+
+Tasks are numbered through the whole job, so each counter only grows, and one set serves all steps.
+The threads together touch O(T) counters in a step, and a run clears O(T) of them.
 
 The barrier counts finished tasks, not arriving threads, so a thread that is asleep or descheduled
 holds up no step. Only the end of the job waits for the workers that have joined it to leave.
@@ -19,7 +22,7 @@ from functools import lru_cache
 
 from opweld.jit import cache
 from opweld.jit.code import Code
-from opweld.jit.control import Var, loop, repeat, when
+from opweld.jit.control import Var, block, loop, repeat, when, word
 from opweld.jit.machine import Source
 from opweld.jit.memory import Pointer
 from opweld.jit.system import (
@@ -32,13 +35,14 @@ from opweld.jit.system import (
     ticks,
 )
 from opweld.jit.target import Target
-from opweld.jit.values import Int, Val, const, select, smaller
+from opweld.jit.values import Int, Val, const, larger, select, smaller
 from opweld.runtime.structures import (
     BUSY,
     FREE,
     PADDED_WORDS,
     Job,
     PoolState,
+    Progress,
     SchedulerCode,
     StepRow,
     Worker,
@@ -49,6 +53,10 @@ from opweld.tensor.dtypes import boolean, s64
 IDLE_SPINS = 20_000
 # Pauses between yields of the core, for a thread that is needed but not running.
 YIELD_SPINS = 256
+NEIGHBOURS = 3  # shares that a thread visits unasked, its own included
+THIEVES = (
+    2  # that the cursor then sends to each share, so that none is left to a thread that is away
+)
 
 
 @lru_cache
@@ -63,10 +71,11 @@ def run_job(job_address: Val) -> None:
     """Run a job, with the help of whatever workers are free."""
     job = _words(job_address)
     pool, threads, counters = _words(job[Job.POOL]), job[Job.THREADS], _words(job[Job.COUNTERS])
-    with loop(0, job[Job.STEP_COUNT] * (threads + 1) * PADDED_WORDS, PADDED_WORDS) as at:
+    with loop(0, threads * PADDED_WORDS + int(Progress.SHARES), PADDED_WORDS) as at:
         counters[at] = 0
     atomic("add", pool + PoolState.CALLERS, 1)
-    _run_steps(job, 0, lambda: _assign_workers(pool, job))
+    _assign_workers(pool, job, threads)  # they wake while the first steps run
+    _run_steps(job, 0, lambda wanted: _assign_workers(pool, job, wanted))
     with loop(1, threads) as number:
         _release_worker(pool, job, _words(job[Job.MEMBERS]) + number)
     atomic("add", pool + PoolState.CALLERS, -1)
@@ -77,7 +86,7 @@ def join_job(job_address: Val) -> None:
     job = _words(job_address)
     number = atomic("add", job + Job.JOINED, 1)
     with when(number < job[Job.THREADS]):
-        _run_steps(job, number, lambda: True)
+        _run_steps(job, number, lambda wanted: True)
 
 
 def worker_loop(worker_address: Val) -> None:
@@ -92,7 +101,7 @@ def worker_loop(worker_address: Val) -> None:
         assigned = atomic_load(worker + Worker.JOB)
         with when(assigned > BUSY), when(compare_and_swap(worker + Worker.JOB, assigned, BUSY)):
             job, thread = _words(assigned), worker[Worker.THREAD]
-            _run_steps(job, thread, has_a_core)
+            _run_steps(job, thread, lambda wanted: has_a_core())
             atomic("xchg", _words(job[Job.MEMBERS]) + thread, 0)  # from now on the job may be gone
             atomic("xchg", worker + Worker.JOB, FREE)
             idle.value = select(has_a_core(), const(0, s64), IDLE_SPINS)
@@ -106,10 +115,10 @@ def _spare_cores(pool: Pointer) -> Val:
     return pool[PoolState.CORES] - atomic_load(pool + PoolState.CALLERS)
 
 
-def _assign_workers(pool: Pointer, job: Pointer) -> bool:
-    """Assign idle workers to the job's unfilled thread numbers. The caller always goes on."""
+def _assign_workers(pool: Pointer, job: Pointer, wanted: Val) -> bool:
+    """Assign idle workers to the unfilled thread numbers below `wanted`. The caller goes on."""
     tried = Var(0)
-    with loop(1, job[Job.THREADS]) as number:
+    with loop(1, wanted) as number:
         member = _words(job[Job.MEMBERS]) + number
 
         def searching() -> Val:
@@ -146,49 +155,77 @@ def _sleep(pool: Pointer, worker: Pointer) -> None:
         call_address(pool[PoolState.ACQUIRE], worker[Worker.LOCK], 1)
 
 
-def _run_steps(job: Pointer, me: Int, goes_on: Callable[[], Val | bool]) -> None:
-    """Take part in each unfinished step, for as long as `goes_on()` holds before it."""
-    pool, threads, count = _words(job[Job.POOL]), job[Job.THREADS], job[Job.STEP_COUNT]
+def _run_steps(job: Pointer, me: Int, goes_on: Callable[[Val], Val | bool]) -> None:
+    """Take part in each unfinished step, for as long as `goes_on(its threads)` holds before it."""
+    pool, count, counters = _words(job[Job.POOL]), job[Job.STEP_COUNT], _words(job[Job.COUNTERS])
+
+    def barrier(tasks: Val) -> None:
+        _spin_while(pool, lambda: atomic_load(counters + Progress.PASSED) < tasks)
+
     with flushing_denormals(job[Job.FLUSH].differs(0)), when(count > 0):
-        number, staying = Var(0), Var(const(True, boolean))
+        number, earlier, staying = Var(0), Var(0), Var(const(True, boolean))
         with repeat(lambda: staying.value & (number.value < count)):
             step = _words(job[Job.STEPS]) + number.value * int(StepRow.WORDS)
-            tasks = _words(job[Job.VALUES])[step[StepRow.TASKS]]
-            taken = _words(job[Job.COUNTERS]) + number.value * (threads + 1) * PADDED_WORDS
-            finished = taken + threads * PADDED_WORDS
-            with when(atomic_load(finished) < tasks):
-                staying.value = goes_on()
+            tasks = larger(_words(job[Job.VALUES])[step[StepRow.TASKS]], 0)
+            threads, end = smaller(job[Job.THREADS], tasks), earlier.value + tasks
+            with when(word(me) < threads), when(atomic_load(counters + Progress.PASSED) < end):
+                barrier(earlier.value)
+                staying.value = goes_on(threads)
                 with when(staying.value):
                     _note_time(job, number.value, me, 0)
-                    atomic("add", finished, _run_tasks(job, step, me, tasks, taken))
+                    mine = _run_tasks(job, step, me, threads, (earlier.value, end))
+                    # Waiters read another word, which is written once, by the last to finish.
+                    with when(mine > 0):
+                        finished = atomic("add", counters + Progress.FINISHED, mine) + mine
+                        with when(finished.equals(end)):
+                            atomic("xchg", counters + Progress.PASSED, end)
                     _note_time(job, number.value, me, 1)
-                    _barrier(pool, finished, tasks)
+                    barrier(end)
                     _note_time(job, number.value, me, 2)
-            number.value += 1
+            number.value, earlier.value = number.value + 1, end
 
 
-def _run_tasks(job: Pointer, step: Pointer, me: Int, tasks: Val, taken: Pointer) -> Val:
+def _run_tasks(job: Pointer, step: Pointer, me: Int, threads: Val, tasks: tuple[Val, Val]) -> Val:
     """Run tasks of this thread's share, then steal from the others', and say how many it ran."""
-    threads, values, mine = job[Job.THREADS], job[Job.VALUES], Var(0)
-    scratch = job[Job.SCRATCH] + job[Job.SCRATCH_BYTES] * me
-    with loop(me, threads + me) as turn:
-        owner = select(turn < threads, turn, turn - threads)
-        first, last = ((tasks * k + threads - 1) // threads for k in (owner, owner + 1))
-        share = taken + owner * PADDED_WORDS
-        task = Var(first + atomic_load(share))
-        with when(task.value < last), repeat(lambda: task.value + 1 < last):
-            task.value = first + atomic("add", share, 1)
+    counters, (start, end) = _words(job[Job.COUNTERS]), tasks
+    mine, owner, visits = Var(0), Var(me), Var(0)
+    values, scratch = job[Job.VALUES], job[Job.SCRATCH] + job[Job.SCRATCH_BYTES] * me
+    with repeat(lambda: owner.value >= 0):
+        share = counters + Progress.SHARES + owner.value * PADDED_WORDS
+        bounds = (
+            ((end - start) * k + threads - 1) // threads for k in (owner.value, owner.value + 1)
+        )
+        first, last = (start + bound for bound in bounds)
+        task = Var(0)
+        with repeat(lambda: task.value < last):
+            task.value = _claim(share, first, last)
             with when(task.value < last):
                 with when(atomic_load(_words(job[Job.STOP])).equals(0)):
-                    call_address(
-                        step[StepRow.CODE], step[StepRow.SLOTS], values, task.value, scratch
-                    )
+                    own = task.value - start
+                    call_address(step[StepRow.CODE], step[StepRow.SLOTS], values, own, scratch)
                 mine.value += 1
+        visits.value += 1
+        owner.value = select(visits.value < smaller(threads, NEIGHBOURS), visits.value + me, -1)
+        with when((owner.value < 0) & (threads > NEIGHBOURS)):
+            # A step has no more threads than tasks, so no other step's turns have these numbers.
+            turns = THIEVES * start, THIEVES * (start + threads)
+            turn = _claim(counters + Progress.VICTIM, *turns)
+            owner.value = select(turn < turns[1], turn - turns[0], -1)
+        owner.value = select(owner.value < threads, owner.value, owner.value - threads)
     return mine.value
 
 
-def _barrier(pool: Pointer, finished: Pointer, tasks: Val) -> None:
-    _spin_while(pool, lambda: atomic_load(finished) < tasks)
+def _claim(counter: Pointer, first: Val, last: Val) -> Val:
+    """The next number from `first` on that no thread has had. From `last` on, none is claimed."""
+    with block():
+        number, is_settled = Var(0), Var(const(False, boolean))
+        with repeat(lambda: ~is_settled.value):
+            seen = atomic_load(counter)
+            number.value, is_settled.value = larger(seen, first), True
+            with when(number.value < last):
+                is_settled.value = compare_and_swap(counter, seen, number.value + 1)
+        claimed: Val = number.value
+        return claimed
 
 
 def _note_time(job: Pointer, step: Val, me: Int, event: int) -> None:

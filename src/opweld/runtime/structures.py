@@ -48,6 +48,14 @@ class StepRow(IntEnum):
     CODE, SLOTS, TASKS, WORDS = range(4)
 
 
-def counter_words(steps: int, threads: Dim) -> Dim:
-    """For each step, the tasks taken from each thread's share, then the tasks finished."""
-    return steps * (threads + 1) * PADDED_WORDS
+class Progress(IntEnum):
+    """A job's counters. Tasks are numbered through all its steps."""
+
+    FINISHED = 0  # tasks
+    PASSED = PADDED_WORDS  # the tasks of all steps that are finished
+    VICTIM = 2 * PADDED_WORDS  # the next turn to steal
+    SHARES = 3 * PADDED_WORDS  # for each thread, the next task of its share
+
+
+def counter_words(threads: Dim) -> Dim:
+    return int(Progress.SHARES) + threads * PADDED_WORDS

@@ -17,6 +17,7 @@ EXTENDED = {
     "avxvnni": TARGETS["avx2"].extended("avxvnni"),
     "avx512vnni": TARGETS["avx512"].extended("avx512vnni", "avx512bf16"),
     "dotprod": TARGETS["neon"].extended("dotprod", "bf16"),
+    "i8mm": TARGETS["neon"].extended("dotprod", "i8mm"),
 }
 ALL = TARGETS | EXTENDED
 ONE = np.ones(1, np.float32)
@@ -47,7 +48,7 @@ def run_on(target, function, *arrays, shapes=None):
 
 @pytest.mark.parametrize("a_type", [np.int8, np.uint8])
 @pytest.mark.parametrize("b_type", [np.int8, np.uint8])
-@pytest.mark.parametrize("target", ["baseline", "avx2", "avx512vnni", "dotprod"])
+@pytest.mark.parametrize("target", ["baseline", "avx2", "avx512vnni", "dotprod", "i8mm"])
 def test_integer_products_are_exact_for_every_sign(a_type, b_type, target):
     a, b = codes(a_type, 7, 2101), codes(b_type, 2101, 19, seed=1)
     program, got, _ = run_on(target, lambda a, b: integers(a) @ integers(b), a, b)
@@ -228,7 +229,7 @@ def test_a_convolution_of_floats_by_codes(size):
 
 
 @pytest.mark.parametrize("dtype", [ml_dtypes.bfloat16, np.float16])
-@pytest.mark.parametrize("target", ["baseline", "avx2", "avx512vnni", "dotprod"])
+@pytest.mark.parametrize("target", ["baseline", "avx2", "avx512vnni", "dotprod", "i8mm"])
 @pytest.mark.parametrize("depth", [33, 64])
 def test_half_floats_sum_in_f32(dtype, target, depth):
     a, b = normal(9, depth).astype(dtype), normal(depth, 21, seed=1).astype(dtype)

@@ -16,8 +16,8 @@ from opweld.tensor.memory import TensorView
 
 # What to add to a code so that it fits the type of the other sign. Its zero point moves with it.
 _SIGN_SHIFTS = {(s8, u8): 128, (u8, s8): -128}
-# A dot product reads A in words, so up to a word past the end of K. Those elements meet zeros in B.
-WORD_BYTES = 4
+# A dot product reads A a step at a time, so up to a step past the end of K, which meets zeros in B.
+STEP_BYTES = 8
 
 
 def pack_a(
@@ -36,7 +36,7 @@ def pack_a(
             return context.reordered(a, layout)
         return context.contiguous_along(a, spec.a_order) if spec.prefers_contiguous_a else a
     blank = fill if fill is not None and spec.borders else 0
-    slack = WORD_BYTES if dot.depth > 1 else 0
+    slack = STEP_BYTES if dot.depth > 1 else 0
 
     def transposed_copy() -> TensorView:
         """A reorder transposes faster than a loop nest gathers."""

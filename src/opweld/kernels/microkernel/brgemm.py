@@ -25,6 +25,8 @@ LATENCY = 4  # cycles of one multiply-add; two start in each cycle, as do two lo
 
 # Prefetches for a later tile, given the step that this one is at.
 Prefetcher = Callable[[Val], None]
+Sums = Sequence[Sequence[Var]]  # the vectors of each row of a tile
+Trips = Iterator[tuple[Int, int]]  # see `trips`
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,6 +46,20 @@ class Dot:
 
     def add_product(self, total: Val, a: Val, b: Val) -> Val:
         return fma(a, b, total)
+
+    def add_products(self, sums: Sums, a: "Strip", b: "Strip", trips: Trips) -> None:
+        """The loop of the micro-kernel."""
+        columns = [total.value.lanes for total in sums[0]]
+        for first, count in trips:
+            shift = first * a.step
+            rows = [row + shift for row in a.starts]
+            for k in range(count):
+                b_row = b.row(self, first, k, columns)
+                for row, totals in zip(rows, sums, strict=True):
+                    widest = self.splat(row + a.step * k, columns[0])
+                    splats = {n: part(widest, 0, n) for n in dict.fromkeys(columns)}
+                    for total, b_kj in zip(totals, b_row, strict=True):
+                        total.value = self.add_product(total.value, splats[total.value.lanes], b_kj)
 
 
 @dataclass(frozen=True)
@@ -97,24 +113,10 @@ class Tile:
         self, a: Strip, b: Strip, steps: Int, each_trip: Prefetcher | None = None
     ) -> None:
         """sums += a @ b"""
-        for first, count in trips(steps, b.unroll, each_trip):
-            self._add_steps(a, b, first, count)
-
-    def _add_steps(self, a: Strip, b: Strip, first: Int, count: int) -> None:
-        dot, shift = self.dot, first * a.step
-        rows = [row + shift for row in a.starts]
-        for k in range(count):
-            b_row = b.row(dot, first, k, self.columns)
-            for row, sums in zip(rows, self.sums, strict=True):
-                widest = dot.splat(row + a.step * k, self.columns[0])
-                splats = {n: part(widest, 0, n) for n in dict.fromkeys(self.columns)}
-                for total, b_kj in zip(sums, b_row, strict=True):
-                    total.value = dot.add_product(total.value, splats[total.value.lanes], b_kj)
+        self.dot.add_products(self.sums, a, b, trips(steps, b.unroll, each_trip))
 
 
-def trips(
-    steps: Int, unroll: int, each_trip: Prefetcher | None = None
-) -> Iterator[tuple[Int, int]]:
+def trips(steps: Int, unroll: int, each_trip: Prefetcher | None = None) -> Trips:
     """Emit a loop over K. The caller traces its body for each first step and count of steps."""
     whole = steps // unroll * unroll
     if not isinstance(whole, int) or whole:

@@ -1,16 +1,19 @@
-"""Dot-product instructions for narrow types: `pmaddwd`, VNNI, `vpmaddubsw`, `sdot`, bf16.
+"""Dot-product instructions for narrow types: `pmaddwd`, VNNI, `vpmaddubsw`, `sdot`, i8mm, bf16.
 
 Each has a real form, used where the CPU has it, and a portable one that gives the same sums, so
 that its tiling and packing can be tested anywhere. Integer sums are exact in 32 bits.
 """
 
+import operator
 from dataclasses import dataclass
 
+from opweld.jit.control import Var
+from opweld.jit.lanes import fold_lanes, joined, part
 from opweld.jit.memory import Pointer
 from opweld.jit.target import Target
 from opweld.jit.trace import call, current, mangle
 from opweld.jit.values import Val, const, fma, pinned, shuffle
-from opweld.kernels.microkernel.brgemm import Dot
+from opweld.kernels.microkernel.brgemm import Dot, Strip, Sums, Trips
 from opweld.tensor.dtypes import DType, bf16, f32, s8, s16, s32, u8, u32
 
 
@@ -82,6 +85,45 @@ class Int8Dot(PackedDot):
 
 
 @dataclass(frozen=True, kw_only=True)
+class Int8MatrixDot(PackedDot):
+    """Arm's i8mm: two rows of 8 codes times two columns, which is twice the work of `sdot`.
+
+    While it sums, each vector holds a square: half a vector of each of two rows of the tile.
+    """
+
+    def add_products(self, sums: Sums, a: Strip, b: Strip, trips: Trips) -> None:
+        # A last odd row is paired with itself.
+        pairs = [(top, min(top + 1, len(sums) - 1)) for top in range(0, len(sums), 2)]
+        squares = [
+            [Var(x) for both in zip(sums[i], sums[j], strict=True) for x in _regrouped(*both)]
+            for i, j in pairs
+        ]
+        for first, count in trips:
+            for k in range(count):
+                starts = [row + (first + k) * a.step for row in a.starts]
+                rows = [joined([starts[i].load_bits(self.depth) for i in pair]) for pair in pairs]
+                for n, totals in enumerate(zip(*squares, strict=True)):
+                    columns = (b.at(first, k) + 2 * self.depth * n).load_bits(2 * self.depth)
+                    for total, both in zip(totals, rows, strict=True):
+                        total.value = self.add_product(total.value, both, columns)
+        for (i, j), own in zip(pairs, squares, strict=True):
+            for n, (upper, lower) in enumerate(zip(sums[i], sums[j], strict=True)):
+                upper.value, lower.value = _regrouped(own[2 * n], own[2 * n + 1])
+
+    def add_product(self, total: Val, a: Val, b: Val) -> Val:
+        if current().target.has("i8mm"):
+            name = "llvm.aarch64.neon.smmla.v4i32.v16i8"
+            return Val(call(name, total.ir.type, total.ir, a.ir, b.ir), s32)
+        rows, columns = ([part(x, start, 8).to(s32) for start in (0, 8)] for x in (a, b))
+        return total + joined([fold_lanes(x * y, operator.add) for x in rows for y in columns])
+
+
+def _regrouped(x: Var, y: Var) -> list[Val]:
+    """Two rows of four sums as two squares, or the reverse."""
+    return [shuffle(x.value, y.value, lanes) for lanes in ((0, 1, 4, 5), (2, 3, 6, 7))]
+
+
+@dataclass(frozen=True, kw_only=True)
 class SaturatingInt8Dot(PackedDot):
     """u8 times s8 without VNNI. It is exact only on weights that `SaturatingInt8Format` packs."""
 
@@ -128,6 +170,8 @@ def int16_dot(b_type: DType) -> Int16Dot:
 
 def integer_dot(b_type: DType, target: Target) -> PackedDot:
     """The fastest one that is exact on any weights."""
+    if "s8s8 matrices" in target.dots:
+        return Int8MatrixDot(a_type=s8, b_type=s8, sum_type=s32, depth=8)
     if "u8s8" in target.dots or "s8s8" in target.dots:
         return Int8Dot(a_type=u8 if "u8s8" in target.dots else s8, b_type=s8, sum_type=s32, depth=4)
     return int16_dot(b_type)
