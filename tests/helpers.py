@@ -10,6 +10,9 @@ import opweld
 from opweld.compiler.pipeline import compile_graph
 from opweld.jit.target import TARGETS, host
 
+LIBRARY = ctypes.CDLL("kernel32" if sys.platform == "win32" else None)
+NOTHING, READ, WRITE = (1, 2, 4) if sys.platform == "win32" else (0, 1, 3)
+
 
 def normal(*shape, seed=0):
     return np.random.default_rng([seed, *shape]).standard_normal(shape, np.float32)
@@ -67,15 +70,13 @@ def fused(program):
     return [entry.title for entry in program.explanation.entries if entry.kernels]
 
 
-def forbid(address, nbytes):
-    """Make whole pages unreadable."""
+def protect(address, nbytes, access):
+    """Allow `NOTHING`, `READ` or `WRITE` in whole pages."""
     start, size = ctypes.c_void_p(address), ctypes.c_size_t(nbytes)
-    if sys.platform == "win32":
-        assert ctypes.windll.kernel32.VirtualProtect(
-            start, size, 1, ctypes.byref(ctypes.c_uint32())
-        )
-    else:
-        assert ctypes.CDLL(None).mprotect(start, size, 0) == 0
+    if sys.platform != "win32":
+        assert LIBRARY.mprotect(start, size, access) == 0
+    elif nbytes:
+        assert LIBRARY.VirtualProtect(start, size, access, ctypes.byref(ctypes.c_uint32()))
 
 
 def fenced(array):
@@ -84,7 +85,7 @@ def fenced(array):
     size = -(-array.nbytes // page) * page
     memory = np.frombuffer(mmap.mmap(-1, size + 2 * page), np.uint8)
     for start in (0, page + size):
-        forbid(memory.ctypes.data + start, page)
+        protect(memory.ctypes.data + start, page, NOTHING)
     copy = memory[page + size - array.nbytes : page + size].view(array.dtype).reshape(array.shape)
     copy[...] = array
     return copy

@@ -21,13 +21,11 @@ from opweld.runtime.kernel import VIOLATION_REPORT
 from opweld.runtime.link import Linker
 from opweld.tensor.dims import resolve
 from opweld.tensor.memory import Buffer
+from tests.helpers import NOTHING, READ, WRITE, protect
 
 GUARD_BYTES = 1 << 20  # so that a step of a whole row or panel still lands in it
-NOTHING, READ, WRITE = 0, mmap.PROT_READ, mmap.PROT_READ | mmap.PROT_WRITE
+PRIVATE = {"flags": mmap.MAP_PRIVATE} if hasattr(mmap, "MAP_PRIVATE") else {}
 Task = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 4)  # slots, values, task and scratch
-
-mprotect = ctypes.CDLL(None).mprotect
-mprotect.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
 
 
 class Fence:
@@ -35,8 +33,8 @@ class Fence:
 
     def __init__(self, count, at_end, fill):
         size = -(-count // mmap.PAGESIZE) * mmap.PAGESIZE
-        memory = np.frombuffer(mmap.mmap(-1, size + 2 * GUARD_BYTES, mmap.MAP_PRIVATE), np.uint8)
-        assert mprotect(address_of(memory), memory.size, NOTHING) == 0
+        memory = np.frombuffer(mmap.mmap(-1, size + 2 * GUARD_BYTES, **PRIVATE), np.uint8)
+        protect(address_of(memory), memory.size, NOTHING)
         self._pages = address_of(memory) + GUARD_BYTES, size
         self.allow(WRITE)
         start = GUARD_BYTES + (size - count) * at_end
@@ -44,7 +42,7 @@ class Fence:
         self.bytes[:] = fill
 
     def allow(self, access):
-        assert mprotect(*self._pages, access) == 0
+        protect(*self._pages, access)
 
 
 @dataclass

@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 from opweld.jit.target import Target
 from opweld.kernels.common import as_argument, if_at_most
-from opweld.kernels.microkernel.brgemm import UNROLL, cycles, tallest
+from opweld.kernels.microkernel.brgemm import LATENCY, UNROLL, cycles, tallest
 from opweld.tensor.dims import Dim, at_most, ceil_div, maximum, minimum, terms_of
 from opweld.tensor.estimates import estimate
 
@@ -35,6 +35,8 @@ TILES_PER_DEQUANTIZING = 24  # with this many sharing a block, dequantising cost
 TASK_PRODUCTS = 1 << 20  # multiply-adds in a task: some 20 microseconds
 FEWEST_PRODUCTS = 1 << 16  # a task with fewer is not worth handing to another thread
 TASKS_PER_THREAD = 4  # at least, so that work stealing can make up for a slow thread
+FEW_THREADS = 4  # more get twice the tasks each, since a step waits for the slowest of them all
+ROWS_AT_FULL_SPEED = 4  # with fewer, a product takes as long as loading its weight does
 SPARE_HEIGHTS = 2  # each saves at most a few rows of a product, and costs as much code again
 OVERLAP = 90  # one row in this many may be computed twice, if that spares a second tile height
 # Weights that are read once come from memory 1.5 times as fast in four streams as in one, since
@@ -129,6 +131,10 @@ class _Guess(NamedTuple):
     k: int
     is_m_known: bool
     is_n_known: bool
+    may_be_one_tile: bool
+
+    def is_b_large(self, weights: WeightTraits, target: Target) -> bool:
+        return self.batch * self.n * self.k * weights.step_bytes > target.l2_bytes / 2
 
 
 def plan_blocking(
@@ -149,8 +155,9 @@ def plan_blocking(
         k=_about(shape.taps * shape.run),
         is_m_known=isinstance(shape.m, int),
         is_n_known=isinstance(shape.n, int),
+        may_be_one_tile=not (isinstance(shape.m, int) or shape.has_many_rows),
     )
-    mr, nr = _register_tile(guess, weights, target, given)
+    mr, nr = _register_tile(guess, weights, target, threads, given)
     is_one_tile = guess.is_m_known and guess.m <= mr
     may_be_long = not at_most(shape.taps * shape.run, LONG_K)
     kc, segments = _k_blocks(shape, weights, is_one_tile and not may_be_long)
@@ -164,7 +171,7 @@ def plan_blocking(
     tiles, panels = _task_size(shape, mr, nr, kc * segments, weights, target, threads)
 
     # Each thread reads its own part of one operand, and all of the other. So share out a large B.
-    is_b_large = guess.batch * guess.n * guess.k * weights.step_bytes > target.l2_bytes / 2
+    is_b_large = guess.is_b_large(weights, target)
     tasks_share_b = is_b_large and (guess.n > guess.m / 4 or not guess.is_m_known)
     is_b_read_once = is_one_tile or not guess.is_m_known
     wants_streams = given.streams > 1 if given else tasks_share_b and is_b_read_once
@@ -190,9 +197,10 @@ def plan_blocking(
 
 
 def _register_tile(
-    guess: _Guess, weights: WeightTraits, target: Target, given: Packing | None
+    guess: _Guess, weights: WeightTraits, target: Target, threads: int, given: Packing | None
 ) -> tuple[int, int]:
-    """The mr and nr that cover the result in the fewest cycles."""
+    """The mr and nr that cover the result in the fewest cycles, with all threads at work."""
+    is_b_large = guess.is_b_large(weights, target)
     rows = guess.m if guess.is_m_known else MANY_ROWS
 
     def height(vectors: int) -> int:
@@ -201,9 +209,13 @@ def _register_tile(
     def cost(vectors: int) -> tuple[float, float]:
         whole, rest = divmod(-(-guess.n // target.lanes), vectors)
         tiles = -(-rows // height(vectors))
-        fetch = L2_CYCLES if tiles > 1 else 0
+        fetch = L2_CYCLES if tiles > 1 else LATENCY if is_b_large else 0
         full, last = (max(cycles(rows / tiles, n), fetch * n) for n in (vectors, rest))
         time = whole * full + (last if rest else 0)
+        if is_b_large and (tiles == 1 or guess.may_be_one_tile):  # then a task is a whole panel
+            panels = guess.batch * (whole + bool(rest))
+            idling = round(-panels % threads / panels, 1)
+            time *= 1 + (idling if tiles == 1 else idling / 2 * (threads > FEW_THREADS))
         # Among equals, the fewest loads for each product. Those of B come from further away.
         loads = (height(vectors) + B_LOAD_COST * vectors) / (height(vectors) * vectors)
         return round(tiles * time / rows, 1), loads
@@ -256,8 +268,9 @@ def _task_size(
         return maximum(tiles, if_at_most(k, most_steps, 1, TILES_PER_K_BLOCK)), panels
 
     # What the threads allow: `most` register tiles in a task leave each thread a few tasks.
-    tasks = threads * TASKS_PER_THREAD if threads > 1 else 1
-    most = maximum(batch * m * n * k // tasks, weights.least_products) // (tile_size * k)
+    tasks = threads * TASKS_PER_THREAD * (2 if threads > FEW_THREADS else 1) if threads > 1 else 1
+    least = weights.least_products * minimum(m, ROWS_AT_FULL_SPEED) // ROWS_AT_FULL_SPEED
+    most = maximum(batch * m * n * k // tasks, least) // (tile_size * k)
     tiles, panels = for_cache(weights.step_bytes)
     panels = _clamp(most, panels)
     tiles = _clamp(most // panels, tiles)

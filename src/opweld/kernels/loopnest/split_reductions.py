@@ -26,7 +26,7 @@ from opweld.kernels.loopnest.schedule import (
     stride_estimate,
 )
 from opweld.kernels.loopnest.space import IterationSpace
-from opweld.tensor.dims import Call, Dim, Index, at_most, atoms_of, maximum, product
+from opweld.tensor.dims import Dim, Index, at_most, maximum, product
 from opweld.tensor.estimates import estimate
 from opweld.tensor.layout import Layout
 from opweld.tensor.memory import TensorView
@@ -37,6 +37,10 @@ FEW_TASKS = 4
 DEEP = 256  # terms: a sum down fewer rows than this stays in the cache while it moves across them
 # A sum down columns reads this many rows side by side; prefetchers follow about as many streams.
 ROWS_PER_PIECE = 8
+
+
+class _Part(Index):
+    """An index that a split has made, and that is not split again."""
 
 
 def plan_loop_nests(
@@ -64,7 +68,7 @@ def plan_loop_nests(
         # Those that are split alike share a kernel, since they are apt to read the same terms.
         _, first, size = long[0]
         alike = [(r, index) for r, index, n in long if (index.extent, n) == (first.extent, size)]
-        number = Index(first.extent // size)
+        number = _Part(first.extent // size)
         pieces, rests = zip(*(_split(r, index, number, size) for r, index in alike), strict=True)
         for (reduction, _), piece, rest in zip(alike, materialize(*pieces), rests, strict=True):
             total = Reduce(reduction.dtype, (piece,), reduction.fold, (number,))
@@ -84,7 +88,7 @@ def plan_loop_nests(
 
 def _misplaced(order: Sequence[Index], space: IterationSpace, target: Target) -> Iterator[Reduce]:
     """The reductions that would be repeated, or would keep the loops after them from threads."""
-    reductions, volume = space.reductions, product(index.extent for index in order)
+    reductions = space.reductions
     for reduction in reductions:
         own = reduction.indices
         around = [outer for outer in reductions if not own.isdisjoint(outer.over)]
@@ -93,7 +97,7 @@ def _misplaced(order: Sequence[Index], space: IterationSpace, target: Target) ->
                 yield reduction
         elif own != set(order[: len(own)]):
             yield reduction
-        elif len(own) < len(order) and _is_large(volume, _parallelism(reduction, target)):
+        elif len(own) < len(order) and _is_large(order, _parallelism(reduction, target)):
             if _parallelism(reduction, target) < FEW_TASKS:
                 yield reduction
 
@@ -112,12 +116,11 @@ def _long_reductions(
             fewest = 1 if inner else ROWS_PER_PIECE
             size = maximum(TASK_WORK // maximum(each * row.extent, 1), fewest)
             gains = _is_deep(reduction)
-        work = product(index.extent for index in (*order, *reduction.over))
-        several = at_most(2 * size, outer.extent) or _is_unbounded(outer.extent)
+        several = at_most(2 * size, outer.extent) or _is_unbounded([outer])
         if (
             gains
             and several
-            and _is_large(work, parallelism)
+            and _is_large((*order, *reduction.over), parallelism)
             and outer in reduction.operand.indices
         ):
             yield reduction, outer, size
@@ -129,7 +132,7 @@ def _is_deep(reduction: Reduce) -> bool:
     main, terms = main_load(indices, reduction.args), product(i.extent for i in reduction.over)
     reach = sum(stride_estimate(main, index) * estimate(index.extent) for index in indices)
     apart = reach >= estimate(product(index.extent for index in indices))
-    return apart and (estimate(terms) >= DEEP or _is_unbounded(terms))
+    return apart and (estimate(terms) >= DEEP or _is_unbounded(reduction.over))
 
 
 def _row(reduction: Reduce) -> Index | None:
@@ -145,14 +148,15 @@ def _parallelism(reduction: Reduce, target: Target) -> float:
     return results / (target.lanes * VECTORS_PER_SUM if _row(reduction) else 1)
 
 
-def _is_large(work: Dim, parallelism: float) -> bool:
+def _is_large(indices: Sequence[Index], parallelism: float) -> bool:
     """Unknown work that would be one task counts as large."""
-    return estimate(work) >= LARGE_WORK or (parallelism <= 1 and _is_unbounded(work))
+    work = estimate(product(index.extent for index in indices))
+    return work >= LARGE_WORK or (parallelism <= 1 and _is_unbounded(indices))
 
 
-def _is_unbounded(size: Dim) -> bool:
-    """Whether the size is symbolic, and is not the result of an earlier split."""
-    return not isinstance(size, int) and not any(isinstance(a, Call) for a in atoms_of(size))
+def _is_unbounded(indices: Sequence[Index]) -> bool:
+    is_known = all(isinstance(index.extent, int) for index in indices)
+    return not is_known and not any(isinstance(index, _Part) for index in indices)
 
 
 def _split(reduction: Reduce, index: Index, number: Index, size: Dim) -> tuple[Expr, Expr | None]:
@@ -160,7 +164,7 @@ def _split(reduction: Reduce, index: Index, number: Index, size: Dim) -> tuple[E
     others = tuple(i for i in reduction.over if i != index)
 
     def part(start: Dim, extent: Dim) -> Expr:
-        own = () if extent == 1 else (Index(extent),)
+        own = () if extent == 1 else (_Part(extent),)
         (term,) = substitute(reduction.args, {index: start + sum(own)})
         over = (*others, *own)
         return Reduce(reduction.dtype, (term,), reduction.fold, over) if over else term
