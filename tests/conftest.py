@@ -24,6 +24,6 @@ settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
 def pytest_configure(config):
     """Tests share one kernel cache, which is not the user's."""
     if "OPWELD_CACHE_DIR" not in os.environ:
-        folder = tempfile.TemporaryDirectory(prefix="opweld-tests-")
+        folder = tempfile.TemporaryDirectory(prefix="opweld-tests-", ignore_cleanup_errors=True)
         os.environ["OPWELD_CACHE_DIR"] = folder.name
         config.add_cleanup(folder.cleanup)

@@ -12,6 +12,7 @@ from opweld.jit.machine import LLVM_VERSION
 from opweld.jit.target import host
 from opweld.runtime.limits import default_threads, memory_limit
 from opweld.support import disk_cache
+from opweld.tensor.owners import MAPPING_LOCKS
 from opweld.version import VERSION
 
 PACKAGES = ("llvmlite", "numpy", "ml_dtypes", "onnx", "torch")
@@ -59,7 +60,8 @@ def clear_cache() -> Report:
     disk_cache.trim(0)
     if stuck := sum(map(os.path.lexists, sizes)):
         files = f"{counted(stuck, 'file')} in {disk_cache.folder()}"
-        raise InvalidError(f"cannot delete {files}; check the folder's permissions")
+        in_use = "end the programs that use them, or " if MAPPING_LOCKS else ""
+        raise InvalidError(f"cannot delete {files}; {in_use}check the folder's permissions")
     report, count, nbytes = show_cache(), len(sizes), sum(sizes.values())
     removed = f"{counted(count, 'file')}, {_size(nbytes)}"
     report.add("removed", removed, removed_files=count, removed_bytes=nbytes)

@@ -62,21 +62,21 @@ class Archive(MappedFile):
     header: dict[str, Any]
 
     @classmethod
-    def open(cls, file: BinaryIO, all_is_needed: bool) -> "Archive":
-        """Unless all of it is needed, no page stays resident for having been checked."""
+    def open(cls, file: BinaryIO, is_cached: bool) -> "Archive":
+        """All of a cache entry is needed. Of other files no page stays for having been checked."""
         start = file.read(_START.size)
         require(MAGIC.startswith(start[: len(MAGIC)]), "it is not a program that opweld has saved")
         require(os.fstat(file.fileno()).st_size > _START.size + _END.size, _DAMAGED)
         if (version := _START.unpack(start)[1]) != FORMAT:
             found = f"its format is {version}, and this opweld reads {FORMAT}"
             raise UnsupportedError(f"{found}; upgrade opweld or, if it is damaged, copy it again")
-        archive = cls(file)
-        if all_is_needed and hasattr(mmap, "MADV_HUGEPAGE"):
+        archive = cls(file, may_lock=is_cached)
+        if is_cached and hasattr(mmap, "MADV_HUGEPAGE"):
             with suppress(OSError):  # a kernel may lack them
                 archive.madvise(mmap.MADV_HUGEPAGE)
         header_offset, checksum = _END.unpack(archive[-_END.size :])
         require(
-            archive._checksum(len(archive) - len(checksum), all_is_needed) == checksum, _DAMAGED
+            archive._checksum(len(archive) - len(checksum), is_cached) == checksum, _DAMAGED
         )
         archive.header = json.loads(archive[header_offset : -_END.size])
         return archive

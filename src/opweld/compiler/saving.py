@@ -86,7 +86,7 @@ def read_saved(path: str | os.PathLike[str], threads: int | None) -> SavedProgra
     with blaming(os.fspath(path)):
         try:
             with open(checked_path(path), "rb") as file:
-                archive = Archive.open(file, all_is_needed=False)
+                archive = Archive.open(file, is_cached=False)
         except OSError as error:
             raise InvalidError(f"cannot read it: {error.strerror}") from None
         header, model = archive.header, archive.header.get("model")

@@ -82,7 +82,7 @@ class ProgramStore:
             return None
         try:
             with file:
-                archive = Archive.open(file, all_is_needed=True)
+                archive = Archive.open(file, is_cached=True)
             if archive.header.get("name") != name:
                 return None
             found: Runnable | Underspecified = from_sections(

@@ -139,7 +139,8 @@ def draft_of(name: str, nbytes: int, is_secret: bool = False) -> Iterator[Binary
             yield file
         os.replace(draft, home / name)
     except OSError as error:
-        _warn(f"cannot be filled: {error.strerror}")
+        if not os.path.isfile(home / name):  # on Windows a quicker writer's entry may be in use
+            _warn(f"cannot be filled: {error.strerror}")
         raise
     finally:
         with suppress(OSError):

@@ -1,12 +1,16 @@
 """Who owns an array's memory, and so whether a program may go on reading it where it lies."""
 
 import mmap
+import shutil
+import sys
 from collections.abc import Iterator
 from typing import Any, BinaryIO, Self
 
 import numpy as np
 
 from opweld.tensor.dtypes import Array
+
+MAPPING_LOCKS = sys.platform == "win32"
 
 
 class Watched:
@@ -16,8 +20,17 @@ class Watched:
 class MappedFile(mmap.mmap):
     """A model's file. Its pages can be given back, and return by themselves when they are read."""
 
-    def __new__(cls, file: BinaryIO) -> Self:
-        return super().__new__(cls, file.fileno(), 0, access=mmap.ACCESS_READ)
+    def __new__(cls, file: BinaryIO, may_lock: bool = False) -> Self:
+        """Windows lets nobody replace or delete a mapped file, so there a user's file is copied."""
+        if may_lock or not MAPPING_LOCKS:
+            return super().__new__(cls, file.fileno(), 0, access=mmap.ACCESS_READ)
+        from tempfile import TemporaryFile  # only now: it is slow to import
+
+        with TemporaryFile(prefix="opweld-") as copy:  # it lasts as long as the mapping
+            file.seek(0)
+            shutil.copyfileobj(file, copy)
+            copy.flush()
+            return super().__new__(cls, copy.fileno(), 0, access=mmap.ACCESS_READ)
 
     def release(self) -> None:
         if hasattr(mmap, "MADV_DONTNEED"):
