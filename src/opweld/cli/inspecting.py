@@ -23,13 +23,14 @@ def explain(request: Request, html: str | None, seconds: float) -> Report:
     job = ModelJob(request)
     program, _ = job.compile()
     if html is None:
-        if request.files or request.shapes:  # some inputs get a program of their own
-            program.run(job.inputs(program.inputs))
-        return Report([program.explain()], _described(program.explanation))
+        if not (request.files or request.shapes):
+            return Report([program.explain()], _described(program.explanation))
+        explanation = program.explanation_for(job.inputs(program.inputs))
+        return Report([str(explanation)], _described(explanation))
 
     inputs = job.inputs(program.inputs)
     measured = program.profile(inputs, seconds)
-    explanation, model = program.explanation, request.model
+    explanation, model = program.explanation.at(measured.sizes), request.model
     title = str(Path(*model.parts[-2:])) if model else "The built-in ResNet-50"
     path = html or f"{model.stem if model else 'resnet50'}.html"
     with writing(path) as file:
@@ -51,6 +52,7 @@ def profile(request: Request, trace: Path | None, seconds: float) -> Report:
         "seconds": measured.seconds,
         "peaks": asdict(measured.peaks),
         "steps": [asdict(step) for step in measured.steps],
+        "sizes": dict(measured.size_names),
     }
     report = Report([str(measured)], data)
     if trace:
@@ -80,6 +82,7 @@ def _described(explanation: Explanation) -> dict[str, Any]:
         "rewrites": [asdict(rewrite) for rewrite in explanation.rewrites],
         "partitions": [asdict(entry) for entry in explanation.entries],
         "outputs": {name: asdict(port) for name, port in explanation.outputs.items()},
+        "sizes": dict(explanation.sizes),
     }
 
 

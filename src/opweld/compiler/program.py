@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 from opweld.errors import InvalidError, UnsupportedError
 from opweld.ir.graph import Key, TensorType
+from opweld.runtime.timeline import recording, steady_sizes
 from opweld.support.imports import importing
 from opweld.tensor.dtypes import Array
 
@@ -81,8 +82,13 @@ class Program:
         with importing():
             from opweld.compiler.report.profile import profile  # only now: it plans kernels
         run()  # so that the explanation is of the program that these inputs get
-        titles = [entry.title for entry in self.explanation.entries for _ in entry.kernels]
-        return profile(run, self.steps, titles, seconds)
+        return profile(run, self.steps, self.explanation, seconds)
+
+    def explanation_for(self, inputs: Mapping[Any, object]) -> Explanation:
+        """Run once, and explain the program that ran, with the sizes of that run as numbers."""
+        with recording() as timelines:
+            self.run(inputs)
+        return self.explanation.at(steady_sizes(timelines))
 
     def explain(self) -> str:
         """Each partition with its pattern, kernels and layouts, and each refusal with why."""

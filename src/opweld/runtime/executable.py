@@ -29,7 +29,7 @@ class Step(NamedTuple):
     """What profiles and error messages say about a launch."""
 
     kind: str
-    description: str
+    description: str  # a `SizedText` if it has unknown sizes
     operations: Dim
     buffers: tuple[tuple[str, Dim], ...]  # the role and the bytes of each
     scratch_bytes: Dim

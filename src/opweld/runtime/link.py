@@ -17,6 +17,7 @@ from opweld.support.deferred import Deferred
 from opweld.tensor.dims import Argument, Dim
 from opweld.tensor.dtypes import Array
 from opweld.tensor.memory import Buffer
+from opweld.tensor.size_text import sized_text
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -92,7 +93,7 @@ class Linker:
 def _step(kernel: Kernel) -> Step:
     return Step(
         kind=type(kernel).__name__,
-        description=kernel.describe(),
+        description=sized_text(kernel.describe),
         operations=kernel.operations,
         buffers=tuple((buffer.role, buffer.nbytes) for buffer in kernel.buffers),
         scratch_bytes=kernel.scratch_bytes,

@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextvars import ContextVar
 from functools import lru_cache
 from typing import Any, Literal, TypeAlias, TypeVar, cast
 
@@ -18,12 +19,14 @@ from opweld.support.cached import cached_property
 from opweld.support.digests import digest
 
 LONGEST_KEY = 200  # a longer one becomes a digest, since each nesting can multiply its length
-DEEPEST_SHOWN = 6  # nested calls in a message, for the same reason
+DEEPEST_SHOWN = 4  # nested calls in a message, for the same reason
 PROOF_DEPTH = 4  # calls that one proof may replace by their bounds; each can double its cases
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 _serials = itertools.count()
+# What `str` and f-strings make of a `Sym` while `size_text.sized_text` captures a text.
+spelling: ContextVar[Callable[[Sym], str]] = ContextVar("spelling", default=repr)
 
 
 def _remembered(function: F) -> F:
@@ -77,11 +80,10 @@ class Sym:
         return other - other // self * self
 
     def __repr__(self) -> str:
-        words = (
-            "*".join(map(repr, atoms if factor == 1 and atoms else (factor, *atoms)))
-            for atoms, factor in self.terms.items()
-        )
-        return " + ".join(words).replace("+ -", "- ").replace(" 1*", " ")
+        return formula_text(self)
+
+    def __str__(self) -> str:
+        return spelling.get()(self)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _sum, (list(self.terms.items()),)
@@ -196,11 +198,22 @@ class Call(Atom):
         self.nonnegative = nonnegative
 
     def __repr__(self) -> str:
-        if self.depth > DEEPEST_SHOWN:
-            return f"{self.function}(...)"
-        if self.function == "floor":
-            return f"(({self.left}) // ({self.right}))"
-        return f"{self.function}({self.left}, {self.right})"
+        return f"{self.function}(...)" if self.depth > DEEPEST_SHOWN else self.text(repr)
+
+    @cached_property
+    def is_ceiling(self) -> bool:
+        """Whether it is a floor that is shorter as a quotient rounded up."""
+        terms = len(terms_of(self.left - self.right + 1))
+        return self.function == "floor" and terms < len(terms_of(self.left))
+
+    def text(self, spell: Callable[[Atom], str]) -> str:
+        """`spell` gives the text of the atoms in it."""
+        left, right = self.left, self.right
+        if self.function != "floor":
+            return f"{self.function}({formula_text(left, spell)}, {formula_text(right, spell)})"
+        if self.is_ceiling:
+            return f"ceil({_operand(left - right + 1, spell)}/{_operand(right, spell)})"
+        return f"{_operand(left, spell)} // {_operand(right, spell)}"
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Call, (self.function, self.left, self.right, self.nonnegative)
@@ -383,6 +396,30 @@ def unflatten(flat: Any, extents: Sequence[Any]) -> tuple[Any, ...]:
         coordinates.append(flat - outer * extent)
         flat = outer
     return (flat, *reversed(coordinates)) if extents else ()
+
+
+def formula_text(dim: Dim, spell: Callable[[Atom], str] = repr) -> str:
+    """As one would write it, with the positive terms first. `spell` gives the text of an atom."""
+    if isinstance(dim, int | Atom):
+        return str(dim) if isinstance(dim, int) else spell(dim)
+    text = ""
+    for atoms, factor in sorted(dim.terms.items(), key=lambda term: term[1] < 0):
+        if len(atoms) == 1 and isinstance(call := atoms[0], Call) and call.function == "floor":
+            if call.right == -factor and dim == call.left + factor * call:
+                return f"{_operand(call.left, spell)} % {-factor}"
+        words = [str(abs(factor))] * (abs(factor) != 1 or not atoms)
+        words += [_operand(atom, spell) for atom in atoms]
+        text += f" {'-' if factor < 0 else '+'} {'*'.join(words)}"
+    return text[3:] if text[1] == "+" else f"-{text[3:]}"
+
+
+def _operand(dim: Dim, spell: Callable[[Atom], str]) -> str:
+    """In brackets, unless it is a number, a name or the call of a function."""
+    text = formula_text(dim, spell)
+    value = dim.value if isinstance(dim, Argument) else dim
+    if isinstance(value, Call) and value.function == "floor" and not value.is_ceiling:
+        return f"({text})" if " " in text else text
+    return text if isinstance(value, int | Atom) else f"({text})"
 
 
 def _key(dim: Dim) -> str:

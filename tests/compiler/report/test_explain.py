@@ -4,6 +4,7 @@ import weakref
 import opweld
 from opweld import fusion, ops
 from tests.compiler.report.pages import parsed, rows
+from tests.frontends.onnx.writing import model
 from tests.helpers import build, compile_for, normal
 
 WEIGHTS = normal(16, 16)
@@ -59,3 +60,41 @@ def test_an_explanation_keeps_no_weights_alive():
     del graph, weights
     gc.collect()
     assert alive() is None and "MatMul" in explanation._repr_html_()
+
+
+def test_sizes_are_short_formulas_or_the_numbers_of_a_run():
+    pool = ops.MaxPool(kernel=[1], strides=[2], pads_begin=[0], pads_end=[0], data_format="NCX")
+    graph, feed = build(lambda x: pool(pool(x)), normal(2, 3, 21), shapes=[("n", 3, "unk__7")])
+    program = compile_for(graph)
+    assert program.explanation.outputs["y0"].layout == "f32[n, 3, ceil(x0[2]/4)] abc"
+    known = program.explanation_for(feed)
+    assert known.outputs["y0"].layout == "f32[2, 3, 6] abc"
+    assert "x0[2]" in program.explain() and "x0[2]" not in str(known)
+    assert "unk__" not in program.explain() + program.explanation._repr_html_()
+
+
+def test_a_long_size_has_one_name_in_all_segments():
+    a, b, c = (letter * 20 for letter in "abc")
+    source = model(f"""(float[{a}] x, float[{b}] z, float[{c}] w) => (y, v) {{
+        all = Concat <axis = 0> (x, z, w)
+        y = NonZero (all)
+        v = Cast <to = 1> (y)
+    }}""")
+    program = opweld.compile(source)
+    assert program.explanation.sizes["d1"] == f"{a} + {b} + {c}"
+    assert program.explain().count(f"size d1 = {a} + {b} + {c}") == 1
+    assert "f32[d1]" in program.explain() and "size d1" in program._repr_html_()
+    known = program.explanation_for({"x": [1, 0], "z": [2], "w": [0, 3]})
+    assert not known.sizes and known.outputs["v"].layout == "f32[1, 3]"
+
+
+def test_a_reorder_shows_strides_only_for_one_box_of_known_size():
+    def kernels(shape):
+        graph, _ = build(lambda x: x.transpose(1, 0), normal(32, 48), shapes=[shape])
+        return [
+            kernel for entry in compile_for(graph).explanation.entries for kernel in entry.kernels
+        ]
+
+    (known,), (free,) = kernels((32, 48)), kernels(("n", 48))
+    assert "[48:1:32:0]" in known
+    assert free.startswith("reorder f32 to f32 48*n elements in 2 boxes, tile: ")

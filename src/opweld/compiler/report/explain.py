@@ -10,6 +10,7 @@ from opweld.compiler.report.explanation import (
     Source,
     counted,
     summary,
+    text_of,
 )
 from opweld.ir.graph import Value
 from opweld.ir.op import Pointwise, View
@@ -17,6 +18,7 @@ from opweld.jit.target import Target
 from opweld.lowering.lower import Lowered, Stage
 from opweld.ops.quantization import DequantizeOp
 from opweld.runtime.kernel import Kernel
+from opweld.tensor.size_text import sized_text
 
 
 def explain(
@@ -39,17 +41,18 @@ def explain(
             sources.update((value, number) for node in stage.nodes for value in node.outputs)
 
     copiers = {key: n for n, stage in enumerate(lowered.stages) for key in stage.copied}
-    inputs = {str(key): PortEntry(repr(view.layout)) for key, view in lowered.inputs.items()}
+    inputs = {str(key): PortEntry(text_of(view.layout)) for key, view in lowered.inputs.items()}
     outputs = {}
     for key, view in lowered.outputs.items():
         source = copiers.get(key, sources.get(graph.outputs[key]))
-        outputs[str(key)] = PortEntry(repr(view.layout), () if source is None else (source,))
+        outputs[str(key)] = PortEntry(text_of(view.layout), () if source is None else (source,))
 
     machine = f"{target.isa} ({target.cpu}), {counted(threads, 'thread')}"
     heading = f"{summary(entries)}, for {machine}"
+    shapes = {str(key): value.shape for key, value in graph.inputs.items()}
     return Explanation(
-        heading, tuple(entries), inputs, outputs, tuple(rewrites), machine, tuple(notes)
-    )
+        heading, tuple(entries), inputs, outputs, tuple(rewrites), machine, tuple(notes), shapes
+    ).at({})
 
 
 def _entry(
@@ -64,9 +67,9 @@ def _entry(
         names=tuple(node.name for node in stage.nodes),
         name=next((node.name for node in anchors_first if node.name), ""),
         pattern=stage.pattern,
-        kernels=tuple(k.describe() for k in stage.kernels if id(k) not in run_once),
+        kernels=tuple(sized_text(k.describe) for k in stage.kernels if id(k) not in run_once),
         prepared=tuple(k.describe() for k in stage.kernels if id(k) in run_once),
-        layouts=tuple(map(repr, stage.layouts)),
+        layouts=tuple(map(text_of, stage.layouts)),
         refusal=stage.refusal,
         near_misses=stage.near_misses,
         reads=tuple(dict.fromkeys(sources[value] for value in read if value in sources)),

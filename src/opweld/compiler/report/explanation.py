@@ -1,6 +1,6 @@
 """What the compiler did, and what it declined to do, as plain data. `explain.py` builds it.
 
-An explanation holds only text and numbers, so it keeps no weights alive, and it can be shown
+An explanation holds only text and sizes, so it keeps no weights alive, and it can be shown
 without importing any op, pass or planner.
 """
 
@@ -8,9 +8,11 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import groupby
-from typing import Any
 
 from opweld.display.flow import Row, notebook_flow, terminal
+from opweld.ir.graph import Key, TensorType
+from opweld.tensor.dims import Shape, SymbolValues
+from opweld.tensor.size_text import SizeSpeller, sized_text
 
 Source = int | str  # where a tensor comes from: the number of an entry, or the name of an input
 
@@ -77,6 +79,24 @@ class Explanation:
     rewrites: tuple[AppliedRewrite, ...] = ()  # in the order in which they ran
     machine: str = ""  # the CPU and the threads, as the heading ends
     notes: tuple[str, ...] = ()  # what became of an option
+    input_shapes: Mapping[str, Shape] = field(default_factory=dict)
+    sizes: Mapping[str, str] = field(default_factory=dict)  # the formula of each short name
+
+    def at(self, values: SymbolValues) -> "Explanation":
+        """With numbers for the sizes that these values decide, and short names for the others."""
+        speller = SizeSpeller(self.input_shapes, values)
+
+        def ports(side: Mapping[str, PortEntry]) -> dict[str, PortEntry]:
+            return {name: replace(p, layout=speller.text(p.layout)) for name, p in side.items()}
+
+        inputs = ports(self.inputs)
+        entries = tuple(
+            replace(e, kernels=speller.texts(e.kernels), layouts=speller.texts(e.layouts))
+            for e in self.entries
+        )
+        outputs = ports(self.outputs)
+        sizes = speller.definitions
+        return replace(self, inputs=inputs, entries=entries, outputs=outputs, sizes=sizes)
 
     def fusions(self) -> list[tuple[str, int]]:
         """Each group of ops that runs as generated code, with how often it occurs."""
@@ -89,16 +109,17 @@ class Explanation:
             lines.append(f"{number:4}  {entry.title}{pattern}  {entry.name}".rstrip())
             for heading, texts in _details(entry):
                 lines += [f"        {heading + ':':5} {text}" for text in texts]
-        return "\n".join([*lines, *self._rewrite_lines()])
+        return "\n".join([*lines, *self._footnotes()])
 
     def __repr__(self) -> str:
         return f"<opweld explanation: {self.heading}>"
 
     def _repr_html_(self) -> str:
-        return notebook_flow(self.heading, self.rows(), self._rewrite_lines())
+        return notebook_flow(self.heading, self.rows(), self._footnotes())
 
-    def _rewrite_lines(self) -> list[str]:
-        return [*(f"rewrite {rewrite}" for rewrite in self.rewrites), *self.notes]
+    def _footnotes(self) -> list[str]:
+        sizes = (f"size {name} = {formula}" for name, formula in self.sizes.items())
+        return [*sizes, *(f"rewrite {rewrite}" for rewrite in self.rewrites), *self.notes]
 
     def rows(self) -> list[Row]:
         """The graph, ready to draw. The key of an entry's row is its number."""
@@ -111,8 +132,8 @@ class Explanation:
 
 def joined(
     parts: Sequence[Explanation | tuple[str, str]],
-    inputs: Mapping[Any, object],
-    outputs: Mapping[Any, object],
+    inputs: Mapping[Key, TensorType],
+    outputs: Mapping[Key, TensorType],
 ) -> Explanation:
     """That of a program of segments. Each other part is the kind and the origin of a statement."""
     entries: list[Entry] = []
@@ -127,7 +148,7 @@ def joined(
             entries.append(replace(entry, reads=(*inner, *outer)))
     segments = [part for part in parts if isinstance(part, Explanation)]
     machine = segments[0].machine if segments else "any CPU"
-    ports = ({str(k): PortEntry(repr(t)) for k, t in side.items()} for side in (inputs, outputs))
+    ports = ({str(k): PortEntry(text_of(t)) for k, t in side.items()} for side in (inputs, outputs))
     return Explanation(
         f"{summary(entries)} and {counted(len(segments), 'segment')}, for {machine}",
         tuple(entries),
@@ -136,7 +157,13 @@ def joined(
         tuple(rewrite for segment in segments for rewrite in segment.rewrites),
         machine,
         tuple(dict.fromkeys(note for segment in segments for note in segment.notes)),
-    )
+        {str(key): kind.shape for key, kind in inputs.items()},
+    ).at({})
+
+
+def text_of(tensor: object) -> str:
+    """That of a layout or a type, with sizes that `Explanation.at` can spell again."""
+    return sized_text(tensor.__repr__)
 
 
 def summary(entries: Sequence[Entry]) -> str:

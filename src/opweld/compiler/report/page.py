@@ -22,19 +22,24 @@ ORDERS = {"run": "In running order", "time": "Slowest first"}
 
 def page(title: str, notes: Iterable[str], explanation: Explanation, profile: Profile) -> str:
     """`profile` is of the program that `explanation` explains."""
+    explanation = explanation.at(profile.sizes)
     work = work_of_entries(explanation, profile)
     rows = [_timed(row, work.get(row.key), profile) for row in explanation.rows()]
     flow = Flow(rows, linked=True)
     lines = [explanation.heading, *notes, *profile.summary()]
+    ops = tag("summary", "Ops, slowest first"), tag("div.scrolls", profile.op_table())
     kernels = tag("summary", "Kernels, slowest first"), tag("div.scrolls", profile.table())
+    rewrites = [(rewrite.name, rewrite.effect) for rewrite in explanation.rewrites]
     return document(
         f"{title} - opweld",
         tag("header", tag("h1", title), *(tag("p", line) for line in lines)),
         tag("h2", "Time"),
         _strip(flow),
         tag("div.families.scrolls", _families(flow, profile.seconds)),
+        tag("details.kernels", *ops),
         tag("details.kernels", *kernels),
-        *_rewrites(explanation),
+        *_listing("Rewrites", ["rewrite", "effect"], rewrites),
+        *_listing("Sizes", ["name", "formula"], list(explanation.sizes.items())),
         tag("h2", "Partitions"),
         _controls(),
         flow.draw(),
@@ -93,11 +98,8 @@ def _families(flow: Flow, seconds: float) -> Element:
     return table(["pattern", "partitions", "ms", "share"], lines)
 
 
-def _rewrites(explanation: Explanation) -> list[Element]:
-    if not explanation.rewrites:
-        return []
-    lines = ([rewrite.name, rewrite.effect] for rewrite in explanation.rewrites)
-    return [tag("h2", "Rewrites"), tag("div.families.scrolls", table(["rewrite", "effect"], lines))]
+def _listing(title: str, headings: list[str], lines: list[tuple[str, str]]) -> list[Element]:
+    return [tag("h2", title), tag("div.families.scrolls", table(headings, lines))] if lines else []
 
 
 def _controls() -> Element:

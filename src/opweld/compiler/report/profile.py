@@ -4,26 +4,28 @@ import json
 import os
 import time
 from collections import defaultdict
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
 from numbers import Real
 from xml.etree.ElementTree import Element
 
 import numpy as np
 
-from opweld.compiler.report.explanation import counted
+from opweld.compiler.report.explanation import Explanation, counted
 from opweld.compiler.report.roofline import Peaks, measure_peaks
 from opweld.display.markup import Content, bar, fragment, table, tag
 from opweld.errors import require
 from opweld.runtime.executable import Step
-from opweld.runtime.timeline import Timeline, recording
+from opweld.runtime.timeline import Timeline, recording, steady_sizes
 from opweld.support.cached import cached_property
 from opweld.support.files import writing
-from opweld.tensor.dims import resolve
+from opweld.tensor.dims import SymbolValues, resolve
 from opweld.tensor.dtypes import Array
+from opweld.tensor.size_text import SizeSpeller
 
 FEWEST_RUNS, MOST_RUNS = 3, 200  # for a median: one that ignores an outlier, and a settled one
 FIGURES = ("ms", "count", "wait", "GFLOP/s", "(peak)", "GB/s", "(peak)")
+LONGEST_LAYERS = 40  # characters of names in a row, beyond which the other layers are counted
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,7 @@ class StepProfile:
     waiting: float  # of those seconds, what the average thread spent waiting for the others
     operations: int
     nbytes: int  # of the tensors that it reads and writes
+    layer: str = ""  # the model's name for the op that its partition is built around
 
 
 @dataclass(frozen=True)
@@ -43,6 +46,19 @@ class Group:
     """Some kernels taken together."""
 
     steps: tuple[StepProfile, ...]
+
+    @property
+    def layers(self) -> list[str]:
+        return list(dict.fromkeys(step.layer for step in self.steps if step.layer))
+
+    @property
+    def label(self) -> str:
+        """The first few layers, and how many more there are."""
+        layers, shown = self.layers, 1
+        while shown < len(layers) and len(", ".join(layers[: shown + 1])) <= LONGEST_LAYERS:
+            shown += 1
+        more = f" and {len(layers) - shown} more" if shown < len(layers) else ""
+        return ", ".join(layers[:shown]) + more
 
     @property
     def seconds(self) -> float:
@@ -71,6 +87,8 @@ class Profile:
     peaks: Peaks
     times: Array  # of one run, as in `Timeline`
     order: tuple[int, ...]  # the step of each of its rows, since a loop repeats some
+    sizes: SymbolValues = field(default_factory=dict)  # those that had one value all through a run
+    size_names: Mapping[str, str] = field(default_factory=dict)  # the formula of each short name
 
     @cached_property
     def seconds(self) -> float:
@@ -78,9 +96,16 @@ class Profile:
 
     def groups(self) -> list[Group]:
         """Kernels that do the same work, together. The slowest come first."""
-        alike = defaultdict[tuple[str, str], list[StepProfile]](list)
+        return self._grouped(lambda step: (step.ops, step.kernel))
+
+    def by_op(self) -> list[Group]:
+        """The kernels of the same fused ops together, at any sizes. The slowest come first."""
+        return self._grouped(lambda step: step.ops)
+
+    def _grouped(self, key: Callable[[StepProfile], Hashable]) -> list[Group]:
+        alike = defaultdict[Hashable, list[StepProfile]](list)
         for step in self.steps:
-            alike[step.ops, step.kernel].append(step)
+            alike[key(step)].append(step)
         return sorted((Group(tuple(steps)) for steps in alike.values()), key=lambda g: -g.seconds)
 
     def share(self, group: Group) -> float:
@@ -97,25 +122,45 @@ class Profile:
 
     def __str__(self) -> str:
         columns = "{:>6} {:>8} {:>5} {:>5} {:>8} {:>6} {:>7} {:>6}  {}".format
-        lines = [*self.summary(), columns("share", *FIGURES, "").rstrip()]
+
+        def line(group: Group, work: str) -> str:
+            return columns(f"{self.share(group):.0%}", *self._figures(group), work)
+
+        lines = [*self.summary(), "", columns("share", *FIGURES, "by op")]
+        lines += [line(group, group.steps[0].ops) for group in self.by_op()]
+        lines += ["", columns("share", *FIGURES, "by layer")]
         for group in self.groups():
             work = f"{group.steps[0].ops}: {group.steps[0].kernel}"
-            lines.append(columns(f"{self.share(group):.0%}", *self._figures(group), work))
-        return "\n".join(lines)
+            lines.append(line(group, f"{group.label}  {work}".lstrip()))
+        return "\n".join([*lines, *self._footnotes()])
+
+    def _footnotes(self) -> list[str]:
+        return [f"size {name} = {formula}" for name, formula in self.size_names.items()]
 
     def __repr__(self) -> str:
         return f"<opweld profile: {self.summary()[0]}>"
 
     def _repr_html_(self) -> str:
-        return fragment("; ".join(self.summary()), self.table())
+        tables = tag("div", self.op_table(), self.table())
+        return fragment("; ".join(self.summary()), tables, self._footnotes())
+
+    def op_table(self) -> Element:
+        return self._table("ops", self.by_op(), lambda group: group.steps[0].ops)
 
     def table(self) -> Element:
-        groups, rows = self.groups(), list[list[Content]]()
-        for group in groups:
-            work = tag("div", group.steps[0].ops, tag("div.ow-kernel", group.steps[0].kernel))
-            share = bar(self.share(group), longest=self.share(groups[0]))
-            rows.append([work, share, *self._figures(group)])
-        return table(["ops and kernel", "share", *FIGURES], rows)
+        def work(group: Group) -> Element:
+            first = group.steps[0]
+            layers = tag("span.ow-layers", group.label, title="\n".join(group.layers) or None)
+            return tag("div", first.ops, layers, tag("div.ow-kernel", first.kernel))
+
+        return self._table("ops, layers and kernel", self.groups(), work)
+
+    def _table(
+        self, heading: str, groups: Sequence[Group], work: Callable[[Group], Content]
+    ) -> Element:
+        longest = max(map(self.share, groups), default=0)
+        rows = ([work(g), bar(self.share(g), longest), *self._figures(g)] for g in groups)
+        return table([heading, "share", *FIGURES], rows)
 
     def _figures(self, group: Group) -> list[str]:
         """The columns of `FIGURES`."""
@@ -134,7 +179,7 @@ class Profile:
                 "tid": thread,
                 "ts": start * 1e6,
                 "dur": (end - start) * 1e6,
-                "args": {"kernel": step.kernel},
+                "args": {"kernel": step.kernel, "layer": step.layer},
             }
             for step, threads in zip(ran, self.times.tolist(), strict=True)
             for thread, (began, idle, ended) in enumerate(threads)
@@ -146,9 +191,9 @@ class Profile:
 
 
 def profile(
-    run: Callable[[], object], steps: Sequence[Step], titles: Sequence[str], seconds: float
+    run: Callable[[], object], steps: Sequence[Step], explanation: Explanation, seconds: float
 ) -> Profile:
-    """`steps` are all that `run` may run, however often, and `titles` names the ops of each."""
+    """`steps` are all that `run` may run, however often, in the order of the `explanation`."""
     require(isinstance(seconds, Real), f"seconds is {seconds!r}; it must be a number")
     deadline, numbers = time.perf_counter() + seconds, {id(s): n for n, s in enumerate(steps)}
     durations, timelines = list[Array](), list[Timeline]()
@@ -165,10 +210,17 @@ def profile(
             order.append(number := numbers[id(step)])
             work[number][0] += resolve(step.operations, line.sizes.__getitem__)
             work[number][1] += sum(resolve(n, line.sizes.__getitem__) for _, n in step.buffers)
-    rows = zip(titles, steps, np.median(durations, axis=0).T.tolist(), work, strict=True)
-    found = (StepProfile(title, s.description, *times, *counts) for title, s, times, counts in rows)
+    sizes = steady_sizes(recorded)
+    speller = SizeSpeller(explanation.input_shapes, sizes)
+    entries = [entry for entry in explanation.entries for _ in entry.kernels]
+    rows = zip(entries, steps, np.median(durations, axis=0).T.tolist(), work, strict=True)
+    found = tuple(
+        StepProfile(entry.title, speller.text(step.description), took, waited, n, size, entry.name)
+        for entry, step, (took, waited), (n, size) in rows
+    )
     times = _end_to_end(timelines)
-    return Profile(tuple(found), measure_peaks(times.shape[1]), times, tuple(order))
+    peaks = measure_peaks(times.shape[1])
+    return Profile(found, peaks, times, tuple(order), sizes, speller.definitions)
 
 
 def _end_to_end(timelines: Sequence[Timeline]) -> Array:

@@ -31,7 +31,7 @@ from opweld.kernels.reorder.shuffles import rearranged
 from opweld.kernels.reorder.tiling import ReorderTile, TileSpan
 from opweld.runtime.frame import Frame
 from opweld.runtime.kernel import Kernel
-from opweld.tensor.dims import Dim, unflatten
+from opweld.tensor.dims import Argument, Dim, product, unflatten
 from opweld.tensor.dtypes import f32, u8
 from opweld.tensor.memory import Buffer
 
@@ -73,10 +73,19 @@ class MoveBox(Kernel):
         return (self.dst,)
 
     def describe(self) -> str:
-        what = f"reorder {self.conversion.src} to" if self.src else "zero"
-        dims = "".join(repr(dim) for dim in self.box.dims if repr(dim.extent) != "1")
+        """Strides are shown only where all are numbers, since their formulas fill lines."""
+        dims = [dim for dim in self.box.dims if _value(dim.extent) != 1]
+        if all(isinstance(_value(size), int) for dim in dims for size in dim):
+            loops = "".join(map(repr, dims))
+        else:
+            loops = " x ".join(str(dim.extent) for dim in reversed(dims))
         streamed = ", streamed" if self.nontemporal else ""
-        return f"{what} {self.conversion.dst} {dims or 'one element'}, tile: {self.tile}{streamed}"
+        return f"{self.action} {loops or 'one element'}, tile: {self.tile}{streamed}"
+
+    @property
+    def action(self) -> str:
+        what = f"reorder {self.conversion.src} to" if self.src else "zero"
+        return f"{what} {self.conversion.dst}"
 
     def emit(self, frame: Frame, task: Val) -> None:
         first = task * frame.value(self.blocks_per_task)
@@ -105,6 +114,10 @@ class MoveBox(Kernel):
                 strides = map(frame.value, (dim.src, dim.dst, dim.scale))
                 at = Offsets(*(x + index * stride for x, stride in zip(at, strides, strict=True)))
             yield at
+
+
+def _value(size: Dim) -> Dim:
+    return size.value if isinstance(size, Argument) else size
 
 
 class _Cell(NamedTuple):
@@ -220,7 +233,20 @@ class MoveBoxes(Kernel):
         return self.parts[0].writes
 
     def describe(self) -> str:
-        return "; ".join(part.describe() for part in self.parts)
+        """The boxes that move elements are summed up, and so are those that write zeros."""
+        texts = []
+        for action in dict.fromkeys(part.action for part in self.parts):
+            parts = [part for part in self.parts if part.action == action]
+            if len(parts) == 1 and parts[0].src:
+                texts.append(parts[0].describe())
+                continue
+            volumes = (product(_value(dim.extent) for dim in part.box.dims) for part in parts)
+            text = f"{action} {sum(volumes)} elements"
+            if parts[0].src:
+                tiles = ", ".join(dict.fromkeys(str(part.tile) for part in parts))
+                text += f" in {len(parts)} boxes, tile: {tiles}"
+            texts.append(text + ", streamed" * any(part.nontemporal for part in parts))
+        return "; ".join(texts)
 
     def emit(self, frame: Frame, task: Val) -> None:
         for part in self.parts:
