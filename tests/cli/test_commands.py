@@ -8,6 +8,7 @@ import pytest
 from onnx import TensorProto, helper
 
 from opweld import fusion, ops
+from opweld.compiler.factory import ProgramFactory
 from opweld.jit.target import TARGETS
 from opweld.partition import registry
 from tests.cli.models import WEIGHTS, save_model
@@ -183,3 +184,22 @@ def test_compile_keeps_its_options_and_its_instruction_set(opweld):
     assert "Dequantize + MatMul" in printed
     assert ("for baseline" in printed) == TARGETS["baseline"].runs_here
     assert "name one with -o" in opweld("compile model.onnx --isa avx2").err
+
+
+def test_reports_have_the_numbers_of_the_given_shapes(opweld):
+    assert "f32[batch, 64]" in opweld("explain model.onnx").out
+    for command in ("explain", "explain --json", "profile --seconds 0"):
+        out = opweld(f"{command} model.onnx --shape x=7x64").out
+        assert "(7 x 64)" in out and "batch" not in out and "[dense]" in out
+    opweld("explain model.onnx --shape x=7x64 --seconds 0 --html")
+    page = Path("model.html").read_text()
+    assert "f32[7, 64]" in page and "batch" not in page and "Ops, slowest first" in page
+
+
+@pytest.mark.parametrize("command", ["run", "bench", "explain", "profile", "verify", "compile"])
+def test_a_mistyped_input_or_a_missing_file_costs_no_compile(opweld, monkeypatch, command):
+    monkeypatch.setattr(ProgramFactory, "program", None)
+    for option in ("--shape xx=1x64", "--input xx=x.npy"):
+        ended = opweld(f"{command} model.onnx {option}")
+        assert ended.status == 1 and "there is no input 'xx' (did you mean 'x'?)" in ended.err
+    assert "cannot read 'gone.npy'" in opweld(f"{command} model.onnx --input x=gone.npy").err

@@ -5,7 +5,7 @@ import os
 import tokenize
 import zipfile
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -32,13 +32,24 @@ _DAMAGE = (
 Extents = tuple[int, ...]
 
 
-def gather_inputs(
-    types: Mapping[Key, TensorType], files: Sequence[str], shapes: Mapping[str, Extents], seed: int
-) -> dict[Key, Array]:
+def read_arrays(files: Sequence[str]) -> dict[str, Array]:
     """`files` are `name=file.npy` or `file.npz`. Of two arrays for an input, the later counts."""
-    named = {str(key): tensor for key, tensor in types.items()}
-    arrays = {name: array for text in files for name, array in _read(text).items()}
-    check_names([*shapes, *arrays], dict[Key, object](named.items()), "input")
+    return {name: array for text in files for name, array in _read(text).items()}
+
+
+def check_input_names(names: Iterable[str], keys: Iterable[Key]) -> None:
+    check_names(names, dict.fromkeys(map(str, keys)), "input")
+
+
+def gather_inputs(
+    types: Mapping[Key, TensorType],
+    given: Mapping[str, Array],
+    shapes: Mapping[str, Extents],
+    seed: int,
+) -> dict[Key, Array]:
+    """The inputs that are not `given` are random."""
+    named, arrays = {str(key): tensor for key, tensor in types.items()}, dict(given)
+    check_input_names([*shapes, *arrays], types)
     for name in shapes.keys() & arrays.keys():
         found = f"its file has the shape {list(arrays[name].shape)}"
         require(shapes[name] == arrays[name].shape, f"input {name!r}: {found}; leave out --shape")

@@ -7,12 +7,12 @@ from contextlib import contextmanager
 from rich.console import Console
 from rich.progress import Progress
 
-from opweld.api import compile
-from opweld.cli.arrays import gather_inputs
+from opweld.cli.arrays import check_input_names, gather_inputs, read_arrays
 from opweld.cli.demo import resnet50
 from opweld.cli.options import Request
 from opweld.compiler import options
 from opweld.compiler.program import Program
+from opweld.frontends.sources import request_for
 from opweld.ir.graph import Key, TensorType
 from opweld.partition.registry import select
 from opweld.tensor.dtypes import Array
@@ -22,27 +22,32 @@ class ModelJob:
     def __init__(self, request: Request) -> None:
         self.request, self.fusions = request, select(without=request.without or ())
         self.source: object = request.model or resnet50()
+        self._arrays = read_arrays(request.files or ())
+        self._shapes = {given.name: given.shape for given in request.shapes or ()}
 
     def compile(self) -> tuple[Program, float]:
-        """The program, and the seconds that it took to read and compile the model."""
+        """The program, and the seconds that it took to read and compile the model.
+
+        The names of the inputs are checked in between, so that a mistake costs no compile.
+        """
+        chosen = options.Options.of(
+            self.fusions,
+            threads=self.request.threads,
+            weights=self.request.weights,
+            activations=self.request.activations,
+            fpmath_mode=self.request.fpmath_mode,
+            skip_padding=self.request.skip_padding,
+            seed=self.request.seed,
+        )
         with _progress_bar() as progress:
             start = time.perf_counter()
-            program = compile(
-                self.source,
-                threads=self.request.threads,
-                fusions=self.fusions,
-                weights=self.request.weights,
-                activations=self.request.activations,
-                fpmath_mode=self.request.fpmath_mode,
-                skip_padding=self.request.skip_padding,
-                progress=progress,
-                seed=self.request.seed,
-            )
-            return program, time.perf_counter() - start
+            model, loaded = request_for(self.source, {}, chosen)
+            free = (key for key in model.source.inputs if key not in model.constants)
+            check_input_names([*self._shapes, *self._arrays], free)
+            return model.compile(progress, loaded=loaded), time.perf_counter() - start
 
     def inputs(self, types: Mapping[Key, TensorType]) -> dict[Key, Array]:
-        shapes = {given.name: given.shape for given in self.request.shapes or ()}
-        return gather_inputs(types, self.request.files or (), shapes, self.request.seed or 0)
+        return gather_inputs(types, self._arrays, self._shapes, self.request.seed or 0)
 
 
 @contextmanager

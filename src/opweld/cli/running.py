@@ -123,8 +123,6 @@ def _rounding(request: Request, program: Program) -> str:
         return f"fpmath_mode {request.fpmath_mode}"
     return "integer products" if "CoarseMatMul" in program.explain() else ""
 
-    """Any `rounding` is meant to change the results, so any finite error passes."""
-
 
 def _add_check(
     report: Report,

@@ -17,7 +17,7 @@ from opweld.control.blocks import Block, Environment, HostOp
 from opweld.control.statements import BindShapes
 from opweld.errors import require
 from opweld.ir.graph import Key
-from opweld.ir.signature import Signature, shape_of
+from opweld.ir.signature import ShapeError, Signature, shape_of
 from opweld.runtime.executable import Step
 from opweld.support.cached import cached_property
 from opweld.support.imports import importing
@@ -62,6 +62,12 @@ class BlockProgram(Program):
         self.segments = [op.program for op in ops if isinstance(op, RunProgram)]
 
     @cached_property
+    def _whole(self) -> Signature:
+        """With every segment's assumptions, so that an error can name the caller's inputs."""
+        rules = [rule for part in self.segments for rule in part.interface.signature.assumptions]
+        return Signature.of(self.inputs, rules)
+
+    @cached_property
     def _explanation(self) -> Explanation:
         with importing():
             from opweld.compiler.report.explanation import joined
@@ -92,7 +98,12 @@ class BlockProgram(Program):
         arrays = self._signature.arrays(inputs)
         sizes = self._signature.symbols(map(shape_of, arrays))
         environment = Environment(sizes=sizes, random_stream=random_stream)
-        results = self.block.run(environment, list(map(_read_only, arrays)))
+        try:
+            results = self.block.run(environment, list(map(_read_only, arrays)))
+        except ShapeError as error:
+            if error.rule is None:
+                raise
+            raise self._whole.refusal(error.rule, {**sizes, **error.sizes}) from None
         given = set[int]()
         found = {key: _owned(x, given) for key, x in zip(self.outputs, results, strict=True)}
         return copied_into(out, found) if out else found

@@ -12,11 +12,10 @@ from opweld.control.blocks import Block
 from opweld.errors import InvalidError, OpweldError, UnsupportedError, require
 from opweld.ir.containers import ANY_RANK, Container
 from opweld.ir.graph import IRGraph, Key, TensorType
-from opweld.ir.signature import ShapeError, as_array, check_names
+from opweld.ir.signature import ShapeError, as_array, check_names, misshapen
 from opweld.tensor.dims import Computed, Dim, Shape, Symbol, atoms_of, resolve
 from opweld.tensor.dtypes import Array
 from opweld.tensor.owners import frozen
-from opweld.tensor.shapes import show
 
 T = TypeVar("T")
 
@@ -101,7 +100,7 @@ class Specialization:
         self, failure: OpweldError, arrays: Mapping[Key, Array], declared: Mapping[Key, TensorType]
     ) -> Specialization:
         """As little more as may overcome the failure. `arrays` are the run's tensors."""
-        more = replace(self, reason=str(failure))
+        more = replace(self, reason=failure.args[0])
         shapes: dict[Key, Shape] = {key: array.shape for key, array in arrays.items()}
         if isinstance(failure, Underspecified) and set(failure.inputs) - self.values.keys():
             return replace(more, values=self.values | _contents(failure.inputs, arrays))
@@ -181,5 +180,5 @@ def is_dynamic(types: Mapping[Key, TensorType]) -> bool:
 def check_declared(key: Key, array: Array, declared: TensorType) -> None:
     pairs = zip(shape := ranked(key, declared, array), array.shape, strict=False)
     fits = array.ndim == len(shape) and all(n == m or not isinstance(n, int) for n, m in pairs)
-    shapes = f"has shape {show(array.shape)}, but the model takes {show(declared.shape)}"
-    require(fits, f"input {key!r} {shapes}")
+    if not fits:
+        raise InvalidError(misshapen(key, array.shape, declared.shape))

@@ -11,6 +11,7 @@ from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from copy import copy
 from typing import TYPE_CHECKING, Any, TypeAlias
 
+from opweld.compiler.array_spec import check_output_names
 from opweld.compiler.block_program import BlockProgram, RandomStream, Runnable
 from opweld.compiler.program import Program, no_state
 from opweld.compiler.program_cache import ProgramCache
@@ -26,12 +27,13 @@ from opweld.compiler.specialization import (
 from opweld.errors import InvalidError, OpweldError, UnsupportedError
 from opweld.ir.containers import Container
 from opweld.ir.graph import Key
-from opweld.ir.signature import ShapeError, Signature
+from opweld.ir.nearest_sizes import symbols_of
+from opweld.ir.signature import ShapeError, Signature, having_shapes
 from opweld.runtime.executable import Step
 from opweld.support.imports import importing
 from opweld.support.locks import new_lock
+from opweld.tensor.dims import Shape
 from opweld.tensor.dtypes import Array
-from opweld.tensor.shapes import show
 
 if TYPE_CHECKING:
     from opweld.compiler.report.explanation import Explanation
@@ -143,28 +145,35 @@ class Specializing(Program):
         arrays = {key: x for key, x in given.items() if not isinstance(declared[key], Container)}
         for key, array in arrays.items():
             check_declared(key, array, declared[key])
+        if out:
+            check_output_names(out, self.outputs)
         known = Specialization(
             shapes={key: ranked(key, kind, arrays[key]) for key, kind in replaced.items()},
             reason=f"it replaces the initializers {list(replaced)}" if replaced else "",
         )
 
         def attempt(known: Specialization) -> dict[Any, Array]:
-            self._last_used = program = self._program(known)
-            return _run(program, {key: given[key] for key in program.inputs}, out, stream)
+            try:
+                self._last_used = program = self._program(known, failure)
+            except InvalidError as error:
+                advice = failure.advice if isinstance(failure, ShapeError) else ""
+                raise InvalidError(f"{_lead(arrays, failure)}{error}{advice}") from None
+            try:
+                return _run(program, {key: given[key] for key in program.inputs}, out, stream)
+            except ShapeError:
+                raise
+            except InvalidError as error:  # the data may be at fault, so no shape is suggested
+                raise InvalidError(f"{_lead(arrays, failure)}{error}") from None
 
-        try:
-            return most_general(attempt, arrays, declared, failure, known)
-        except InvalidError as error:
-            shapes = ", ".join(f"{key!r} {show(array.shape)}" for key, array in arrays.items())
-            lead = f"{failure}; " if isinstance(failure, ShapeError) else f"for inputs {shapes}: "
-            raise InvalidError(f"{lead}{error}") from None
+        return most_general(attempt, arrays, declared, failure, known)
 
-    def _program(self, known: Specialization) -> Runnable:
+    def _program(self, known: Specialization, failure: OpweldError | None) -> Runnable:
         """Only callers that need the very program that is being compiled wait for it."""
         if (variant := self._programs.get(key := known.key)) is None:
             if self._is_frozen:
                 frozen = "this run needs another program, but `freeze` has forbidden compiling"
-                raise UnsupportedError(f"{frozen}; run such inputs before it: {known.reason}")
+                why = known.reason + (failure.advice if isinstance(failure, ShapeError) else "")
+                raise UnsupportedError(f"{frozen}; run such inputs before it: {why}")
             try:
                 with self._compiling.setdefault(key, new_lock()):
                     variant = self._programs.get(key) or self._programs.put(key, self._made(known))
@@ -188,6 +197,16 @@ class Specializing(Program):
         held = {at: x.nbytes for part in cached.segments for at, x in part.weights.items()}
         workspaces = sum(part.executor.workspace_bytes for part in cached.segments)
         return workspaces + sum(nbytes for at, nbytes in held.items() if at not in shared)
+
+
+def _lead(arrays: Mapping[Key, Array], failure: OpweldError | None) -> str:
+    """The start of a further program's error. `failure` is that of the first program."""
+    shapes: dict[Key, Shape] = {key: array.shape for key, array in arrays.items()}
+    if isinstance(failure, ShapeError):
+        if not (failure.rule and failure.signature):
+            return f"{failure}; "
+        shapes = failure.signature.shapes(symbols_of(failure.rule), failure.sizes) or shapes
+    return f"{having_shapes(shapes)}, where the model fails: " if shapes else ""
 
 
 def _run(

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
@@ -192,8 +192,9 @@ class IRGraph:
     ) -> None:
         self.inputs, self.outputs, self.layouts = dict(inputs), dict(outputs), dict(layouts or {})
         self.nodes = _nodes_between(self.inputs.values(), self.outputs.values())
-        own = (assumption for node in self.nodes for assumption in node.assumptions)
-        self.assumptions = tuple(dict.fromkeys([*assumptions, *own]))
+        own = {rule: node for node in reversed(self.nodes) for rule in node.assumptions}
+        rules = [*assumptions, *(rule for node in self.nodes for rule in node.assumptions)]
+        self.assumptions = tuple(_named(rule, own.get(rule)) for rule in dict.fromkeys(rules))
 
     @cached_property
     def readers(self) -> dict[Value, list[Node]]:
@@ -230,6 +231,11 @@ class IRGraph:
         fed = {key: new[value] for key, value in self.inputs.items() if new[value].constant is None}
         results = {key: new[value] for key, value in self.outputs.items()}
         return IRGraph(fed, results, self.layouts, self.assumptions)
+
+
+def _named(rule: Assumption, node: Node | None) -> Assumption:
+    """An importer names a node only after the node has made its assumptions."""
+    return replace(rule, origin=repr(node)) if node and rule.origin == node.op.kind else rule
 
 
 class _Renaming(dict[Value, Value]):

@@ -1,6 +1,6 @@
 """Check a caller's inputs against a graph, and learn its symbolic sizes from them."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -8,23 +8,51 @@ import numpy as np
 from opweld.errors import InvalidError, require
 from opweld.ir.containers import Container, is_optional, is_sequence
 from opweld.ir.graph import IRGraph, Key, TensorType, Value
+from opweld.ir.nearest_sizes import nearest_sizes, symbols_of
 from opweld.ir.text import as_text, string
 from opweld.support.imports import importing
-from opweld.tensor.dims import Atom, Computed, Dim, Shape, Symbol, SymbolValues, atoms_of, resolve
+from opweld.tensor.dims import (
+    Atom,
+    Computed,
+    Shape,
+    Symbol,
+    SymbolValues,
+    atoms_of,
+    resolve,
+    substitute,
+)
 from opweld.tensor.dtypes import Array, DType
 from opweld.tensor.shapes import Assumption, show
+from opweld.tensor.size_text import is_meaningful
 
 MOST_LISTED = 12  # names in a message
+MOST_SHAPES = 3  # of inputs in a message: a decoder has dozens
 
 
 class ShapeError(InvalidError):
-    """The sizes do not suit this graph, though they might suit the model that it came from."""
+    """The sizes do not suit this graph, though they might suit the model that it came from.
+
+    Most such errors only lead to another program, so the `advice` is worked out when it is read.
+    """
 
     def __init__(
-        self, message: str, rule: Assumption | None = None, sizes: SymbolValues | None = None
+        self,
+        message: str,
+        rule: Assumption | None = None,
+        sizes: SymbolValues | None = None,
+        signature: "Signature | None" = None,
     ) -> None:
         super().__init__(message)
-        self.rule, self.sizes = rule, sizes or {}
+        self.rule, self.sizes, self.signature = rule, sizes or {}, signature
+
+    @property
+    def advice(self) -> str:
+        """A clause to end a message with, or nothing."""
+        return self.signature.advice(self.rule, self.sizes) if self.signature and self.rule else ""
+
+    def __str__(self) -> str:
+        message, advice = super().__str__(), self.advice
+        return message.removesuffix(advice) + advice  # `blaming` copies it into the message
 
 
 class Signature:
@@ -43,8 +71,11 @@ class Signature:
                         self._sources.setdefault(dim, (at, axis))
 
     @classmethod
-    def of(cls, inputs: Mapping[Key, TensorType]) -> "Signature":
-        return cls(IRGraph({key: Value(tensor) for key, tensor in inputs.items()}, {}))
+    def of(
+        cls, inputs: Mapping[Key, TensorType], assumptions: Sequence[Assumption] = ()
+    ) -> "Signature":
+        values = {key: Value(tensor) for key, tensor in inputs.items()}
+        return cls(IRGraph(values, {}, assumptions=assumptions))
 
     def accept(
         self, inputs: Mapping[Key, object], sizes: SymbolValues | None = None
@@ -86,29 +117,83 @@ class Signature:
         """Raise the error for the first assumption that does not hold."""
         for rule in self.assumptions:
             if not rule.holds(sizes):
-                known = " and ".join(self._explained([rule.left, rule.right], sizes))
-                raise ShapeError(f"{rule.origin} needs {rule}, but {known}", rule, dict(sizes))
+                raise self.refusal(rule, sizes)
+
+    def refusal(self, rule: Assumption, sizes: SymbolValues) -> ShapeError:
+        """The error for a broken rule: the inputs that it is about, and the numbers in it."""
+        left, right = (resolve(side, sizes.__getitem__) for side in (rule.left, rule.right))
+        if rule.exact:
+            need = f"equal sizes, but gets {left} and {right}"
+        elif isinstance(rule.left, int):
+            need = f"a size of at least {left}, but gets {right}"
+        else:
+            need = f"a size of at most {right}, but gets {left}"
+        symbols = symbols_of(rule)
+        facts = [f"{s} is {sizes[s]}" for s in symbols if s not in self._given]
+        if shapes := self.shapes(symbols, sizes):
+            facts.insert(0, having_shapes(shapes))
+        lead = f"{' and '.join(facts)}, where " if facts else ""
+        return ShapeError(f"{lead}{rule.origin} needs {need}", rule, dict(sizes), self)
+
+    def advice(self, rule: Assumption, sizes: SymbolValues) -> str:
+        """The nearest shapes that meet the assumptions, if the inputs alone break this one."""
+        if not all(symbol in self._given for symbol in symbols_of(rule)):
+            return ""
+        known = {symbol: sizes[symbol] for symbol in self._given if symbol in sizes}
+        choices = []
+        for found in nearest_sizes(self.assumptions, known, known):
+            changed = [symbol for symbol in found if found[symbol] != sizes[symbol]]
+            choices.append(self.shapes(changed, found))
+        if not choices or not all(choices):
+            return ""
+        culprits = self.shapes(symbols_of(rule), sizes).keys()
+        texts = [
+            show(*each.values())
+            if len(each) == 1 and each.keys() == culprits
+            else " with ".join(f"{key!r} {show(shape)}" for key, shape in each.items())
+            for each in choices
+        ]
+        subject = "shape that works is" if len(texts) == 1 else "shapes that work are"
+        return f"; the nearest {subject} {' and '.join(texts)}"
+
+    @property
+    def _given(self) -> list[Atom]:
+        """The symbols that the caller's inputs fix."""
+        return [symbol for symbol in self._sources if not isinstance(symbol, Computed)]
+
+    def shapes(self, symbols: Iterable[Atom], sizes: SymbolValues) -> dict[Key, Shape]:
+        """Those of the inputs that give these symbols."""
+        inputs, given = list(self.inputs.items()), self._given
+        sources = sorted({self._sources[symbol][0] for symbol in symbols if symbol in given})
+        chosen = (inputs[at] for at in sources)
+        return {key: tuple(substitute(n, sizes) for n in kind.shape) for key, kind in chosen}
 
     def _mismatch(self, shapes: list[tuple[int, ...]], sizes: SymbolValues) -> InvalidError:
         pairs = zip(self.inputs.items(), shapes, strict=True)
         given = [(key, t, shape) for (key, t), shape in pairs if not isinstance(t, Container)]
         for key, tensor, shape in given:
             if len(shape) != tensor.rank:
-                return InvalidError(_misshapen(key, shape, tensor))
-        return next(
-            ShapeError("; ".join([_misshapen(key, shape, tensor), *self._explained([dim], sizes)]))
+                return InvalidError(misshapen(key, shape, tensor.shape))
+        key, tensor, shape, dim = next(
+            (key, tensor, shape, dim)
             for key, tensor, shape in given
             for dim, size in zip(tensor.shape, shape, strict=True)
             if resolve(dim, sizes.__getitem__) != size
         )
+        if isinstance(dim, int):
+            return ShapeError(misshapen(key, shape, tensor.shape))
+        wanted = tuple(resolve(size, sizes.__getitem__) for size in tensor.shape)
+        others = self.shapes(atoms_of(dim), sizes)
+        others.pop(key, None)
+        because = f" when {having_shapes(others)}" if others else ""
+        return ShapeError(misshapen(key, shape, wanted) + because)
 
-    def _explained(self, dims: Iterable[Dim], sizes: SymbolValues) -> Iterator[str]:
-        keys = list(self.inputs)
-        for atom in dict.fromkeys(atom for dim in dims for atom in atoms_of(dim)):
-            if atom in self._sources and not isinstance(atom, Computed):
-                yield f"input {keys[self._sources[atom][0]]!r} makes {atom} {sizes[atom]}"
-            elif isinstance(atom, Symbol):
-                yield f"{atom} is {sizes[atom]}"
+
+def having_shapes(shapes: Mapping[Key, Shape]) -> str:
+    """As in "input 'x' has shape [2, 3]"."""
+    clauses = [f"input {key!r} has shape {show(shape)}" for key, shape in shapes.items()]
+    more = f" (of {len(clauses)} inputs)" if len(clauses) > MOST_SHAPES else ""
+    return " and ".join(clauses[:MOST_SHAPES]) + more
 
 
 def shape_of(given: Any) -> tuple[int, ...]:
@@ -178,8 +263,9 @@ def _numpy(value: Any) -> Array:
     return np.from_dlpack(value) if foreign else np.asarray(value)
 
 
-def _misshapen(key: Key, shape: tuple[int, ...], tensor: TensorType) -> str:
-    return f"input {key!r} has shape {show(shape)}, but the model takes {show(tensor.shape)}"
+def misshapen(key: Key, shape: Shape, wanted: Shape) -> str:
+    sizes = ["?" if isinstance(n, Symbol) and not is_meaningful(n) else n for n in wanted]
+    return f"{having_shapes({key: shape})}, but the model takes {show(sizes)}"
 
 
 def _listed(keys: Iterable[Key]) -> str:
