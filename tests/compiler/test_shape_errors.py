@@ -99,6 +99,23 @@ def test_a_run_that_gets_a_second_program_logs_numbers_and_seeks_no_advice(caplo
     assert caplog.messages == [f"compiling a program for this run, since {why}"]
 
 
+def test_a_wrong_guess_is_not_called_a_mismatch(caplog):
+    source = model(
+        """(float[n] x) => (y) {
+        n = Size (x)
+        c = Equal (n, one)
+        y = If (c) <
+            then_branch = yes () => (z) { z = Unsqueeze (x, axes) },
+            else_branch = no () => (z) { z = Exp (x) }>
+    }""",
+        one=1,
+        axes=[0],
+    )
+    program = opweld.compile(source)
+    assert [program.run({"x": normal(n)})["y"].ndim for n in (1, 5)] == [2, 1]
+    assert "where If 'y' needs another case than the one that was compiled" in caplog.text
+
+
 def test_bad_data_in_a_second_program_gets_no_advice_on_shapes():
     text = """(float[n] x, int64[1] i) => (y) {
         n = Shape (x) \n p = Slice (table, zero, n) \n y = Gather (p, i) }"""

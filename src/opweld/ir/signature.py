@@ -122,7 +122,9 @@ class Signature:
     def refusal(self, rule: Assumption, sizes: SymbolValues) -> ShapeError:
         """The error for a broken rule: the inputs that it is about, and the numbers in it."""
         left, right = (resolve(side, sizes.__getitem__) for side in (rule.left, rule.right))
-        if rule.exact:
+        if rule.exact and rule.pin:  # the numbers of a guess are often truths, not sizes
+            need = "another case than the one that was compiled"
+        elif rule.exact:
             need = f"equal sizes, but gets {left} and {right}"
         elif isinstance(rule.left, int):
             need = f"a size of at least {left}, but gets {right}"
