@@ -75,9 +75,7 @@ class Archive(MappedFile):
             with suppress(OSError):  # a kernel may lack them
                 archive.madvise(mmap.MADV_HUGEPAGE)
         header_offset, checksum = _END.unpack(archive[-_END.size :])
-        require(
-            archive._checksum(len(archive) - len(checksum), is_cached) == checksum, _DAMAGED
-        )
+        require(archive._checksum(len(archive) - len(checksum), is_cached) == checksum, _DAMAGED)
         archive.header = json.loads(archive[header_offset : -_END.size])
         return archive
 

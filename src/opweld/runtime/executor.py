@@ -19,6 +19,7 @@ from opweld.runtime.thread_pool import thread_pool
 from opweld.runtime.timeline import Timeline, recorder
 from opweld.tensor.dims import SymbolValues, resolve
 from opweld.tensor.dtypes import Array
+from opweld.tensor.size_text import SizeSpeller
 
 # Another library's threads: each calls a C function with one argument, and all have returned after.
 ParallelRegion = Callable[[int, int], None]
@@ -82,8 +83,9 @@ class Executor:
         ]
         verb = "write" if violation[Violation.IS_STORE] else "read"
         first, count = violation[Violation.OFFSET], violation[Violation.BYTES]
+        described = SizeSpeller({}, sizes).text(step.description)
         return InternalError(
-            f"the kernel {step.kind} '{step.description}' was about to {verb} bytes {first} to "
+            f"the kernel {step.kind} '{described}' was about to {verb} bytes {first} to "
             f"{first + count - 1} of its {name} of {resolve(nbytes, sizes.__getitem__)} bytes; "
             "this is a bug, please report it"
         )
