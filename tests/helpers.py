@@ -5,6 +5,7 @@ import mmap
 import sys
 
 import numpy as np
+import pytest
 
 import opweld
 from opweld.compiler.pipeline import compile_graph
@@ -12,6 +13,8 @@ from opweld.jit.target import TARGETS, host
 
 LIBRARY = ctypes.CDLL("kernel32" if sys.platform == "win32" else None)
 NOTHING, READ, WRITE = (1, 2, 4) if sys.platform == "win32" else (0, 1, 3)
+
+posix_only = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX files or processes")
 
 
 def normal(*shape, seed=0):

@@ -19,7 +19,7 @@ from opweld.frontends.onnx_source import OnnxSource
 from opweld.support import disk_cache
 from opweld.tensor.owners import file_of
 from tests.frontends.onnx.writing import model
-from tests.helpers import assert_close, normal
+from tests.helpers import assert_close, normal, posix_only
 
 W, X = normal(64, 80), normal(3, 64)
 DENSE = "(float[n, 64] x) => (y) { p = MatMul (x, w)  y = Relu (p) }"
@@ -135,6 +135,7 @@ def test_a_program_with_a_users_fusion_is_never_cached(tmp_path, compiles):
 
 @pytest.mark.parametrize("suffix", ["program", "model"])
 @pytest.mark.parametrize("share", [0, 0.02, 0.5, 0.999])
+@posix_only
 def test_a_damaged_entry_costs_at_most_a_compile(tmp_path, folder, compiles, suffix, share):
     path = written(tmp_path)
     assert opweld.compile(path) and compiles() == 1

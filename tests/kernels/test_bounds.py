@@ -5,7 +5,6 @@ A stray access ends the test run with a segmentation fault, and pytest names the
 
 import faulthandler
 import os
-import resource
 import signal
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -52,7 +51,7 @@ from opweld.kernels.sequential.trees import TreeWalk
 from opweld.runtime.kernel import Kernel
 from opweld.runtime.schedule import Schedule
 from opweld.tensor.memory import TensorView
-from tests.helpers import assert_close, build, normal
+from tests.helpers import assert_close, build, normal, posix_only
 from tests.kernels.attention.test_attention import attention, causal
 from tests.kernels.gemm import test_grouped_int8 as grouped
 from tests.kernels.gemm.test_formats import ALL, codes, integers
@@ -692,7 +691,10 @@ def test_every_kind_of_kernel_has_a_case():
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 @pytest.mark.parametrize(("end", "offset"), [(0, 1), (1, -1)])
+@posix_only
 def test_the_guards_catch_a_read_one_byte_outside(end, offset):
+    import resource
+
     inside = TensorView.temporary(Layout([8], "u8"))
     astray = inside.viewed(Layout([8], "u8", strides=[1], offset=offset))
     kernel = plan_reorder(astray, TensorView.temporary(inside.layout), host())

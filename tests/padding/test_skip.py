@@ -23,9 +23,16 @@ def masks():
 class Encoder:
     """Two layers, in the spellings that exporters use."""
 
-    def __init__(self, masking="add", free=True, merged=False, embedded=False):
+    def __init__(
+        self,
+        masking="add",
+        shape=("batch", "length"),
+        merged=False,
+        embedded=False,
+        after=lambda p: p,
+    ):
+        self.after = after  # what is done to the weights of attention
         self.rng, self.graph, self.merged = np.random.default_rng(0), opweld.Graph(), merged
-        shape = ("batch", "length") if free else masks().shape
         self.mask = self.graph.input("mask", shape, s64)
         (batch, length), self.masking = self.mask.shape, masking
         if embedded:
@@ -56,7 +63,7 @@ class Encoder:
         )
         scores = ops.MatMul(transpose_b=True)(q, k).reshape(batch, HEADS, length, length)
         logits = self.masked(scores / 2).reshape(*heads, length, length)
-        mixed = (ops.SoftMax(axis=-1)(logits) @ v).reshape(batch, HEADS, length, WIDTH)
+        mixed = (self.after(ops.SoftMax(axis=-1)(logits)) @ v).reshape(batch, HEADS, length, WIDTH)
         return mixed.transpose(0, 2, 1, 3).reshape(x.shape)
 
     def masked(self, scores):
@@ -65,6 +72,8 @@ class Encoder:
         seen, gaps = ops.Cast()(keys, dtype=boolean), gaps - self.position
         if self.masking == "relative":
             scores += ops.Gather()(self.table, gaps + LENGTH).transpose(2, 0, 1)
+        if self.masking == "two masks":
+            scores -= ops.Cast()(ops.Less()(gaps, 0), dtype=f32) * -LEAST
         if self.masking == "causal":
             seen = ops.And()(seen, ops.GreaterEqual()(gaps, 0))
         if self.masking in ("select", "causal"):
@@ -116,9 +125,9 @@ def test_real_tokens_keep_their_values_and_the_others_are_zeros(masking):
         model.check(program, mask)
 
 
-@pytest.mark.parametrize("free", [False, True])
-def test_axes_that_a_reshape_has_merged(free):
-    model = Encoder("relative", free, merged=True)
+@pytest.mark.parametrize("shape", [masks().shape, ("batch", "length")])
+def test_axes_that_a_reshape_has_merged(shape):
+    model = Encoder("relative", shape, merged=True)
     program = model.compiled("states", "mean", skip_padding=True)
     assert APPLIED in program.explain()
     model.check(program, masks())
@@ -131,6 +140,37 @@ def test_padding_that_reaches_no_output_is_skipped_unasked(ending):
     program = model.compiled(ending)
     assert APPLIED in program.explain()
     model.check(program, masks())
+
+
+@pytest.mark.parametrize(
+    "after, applies",
+    [
+        (lambda p: p * 0.9, True),
+        (lambda p: p + 0.01, False),
+        (lambda p: ops.Maximum()(p, 0.01), False),
+    ],
+)
+def test_hidden_keys_must_keep_a_weight_of_zero(after, applies):
+    model = Encoder(after=after)
+    program = model.compiled("mean")
+    assert (APPLIED in program.explain()) == applies
+    model.check(program, masks())
+
+
+@pytest.mark.filterwarnings("ignore:overflow")
+def test_an_earlier_mask_counts_too():
+    """With left padding, the picked token then sees no key."""
+    model = Encoder("two masks")
+    model.check(model.compiled("second"), masks())
+
+
+def test_cross_attention_between_equal_lengths_is_left_alone():
+    graph = opweld.Graph()
+    x, memory = (graph.input(name, (2, 6, 8)) for name in ("x", "memory"))
+    scores = ops.MatMul(transpose_b=True)(x, memory)
+    logits = ops.Select()(graph.input("seen", (2, 1, 6), boolean), scores, LEAST)
+    graph.output("y", ops.SoftMax(axis=-1)(logits) @ memory)
+    assert "are different tokens" in opweld.compile(graph, skip_padding=True).explain()
 
 
 def test_a_mask_of_ten_thousand_hides_nothing_unasked():
@@ -170,6 +210,16 @@ def test_it_says_when_there_is_no_mask():
     assert "no self-attention with a mask" in opweld.compile(graph, skip_padding=True).explain()
     with pytest.raises(opweld.OpweldError, match="skip_padding is 'yes'"):
         opweld.compile(graph, skip_padding="yes")
+
+
+@pytest.mark.parametrize("shape", [(0, 5), (2, 0)])
+def test_a_fixed_size_of_zero(shape):
+    model = Encoder(shape=shape)
+    model.graph.output("states", model.states)
+    got = model.compiled(skip_padding=True).run(
+        dict.fromkeys(["mask", "ids"], np.zeros(shape, int))
+    )
+    assert got["states"].shape == (*shape, HIDDEN)
 
 
 def test_it_is_right_without_the_attention_kernel():

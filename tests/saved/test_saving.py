@@ -10,7 +10,7 @@ import pytest
 import opweld
 from opweld import OpweldError, fusion, ops
 from opweld.compiler import pipeline, request, saving
-from opweld.jit.target import TARGETS, host
+from opweld.jit.target import TARGETS, host, named
 from tests.frontends.onnx.writing import model
 from tests.helpers import assert_close, build, normal
 
@@ -25,7 +25,7 @@ def path(tmp_path):
 
 
 def forbid_compiling(monkeypatch):
-    monkeypatch.setattr(pipeline, "_compile", None)
+    monkeypatch.setattr(pipeline.Pipeline, "compiled", None)
 
 
 @pytest.mark.parametrize(
@@ -90,7 +90,7 @@ def test_it_can_be_built_for_any_instruction_set(path, caplog, isa):
     opweld.compile(model(SHIFTED, w=W)).save(path, isa=isa)
     loaded = opweld.load(path)
     assert_close(loaded.run(FEED)["y"], X @ W + FEED["z"])
-    is_here = TARGETS[isa].runs_here
+    is_here = named(isa).runs_here
     assert (
         (f"for {isa} ({TARGETS[isa].cpu})" in loaded.explain()) == is_here != bool(caplog.records)
     )

@@ -5,6 +5,7 @@ import pytest
 
 from opweld import OpweldError
 from opweld.support.files import writing
+from tests.helpers import posix_only
 
 
 @pytest.mark.parametrize(
@@ -19,6 +20,7 @@ def test_a_write_that_stops_leaves_the_old_file_and_nothing_else(tmp_path, error
     assert path.read_text() == "old" and list(tmp_path.iterdir()) == [path]
 
 
+@posix_only
 def test_links_and_permissions_stay(tmp_path):
     (path := tmp_path / "file").touch(0o600)
     (link := tmp_path / "link").symlink_to(path)
@@ -28,6 +30,7 @@ def test_links_and_permissions_stay(tmp_path):
     assert stat.S_IMODE(path.stat().st_mode) == 0o600
 
 
+@posix_only
 def test_a_pipe_is_written_to_and_not_replaced(tmp_path):
     os.mkfifo(pipe := tmp_path / "pipe")
     with open(os.open(pipe, os.O_RDONLY | os.O_NONBLOCK), "rb") as reader:

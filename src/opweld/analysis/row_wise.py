@@ -1,20 +1,23 @@
 """Whether an op treats each position along an axis alone, and where that axis is in its operands.
 
 It does if its formula reads each operand only at the result's own position, and does not ask which
-position that is. So no op is listed by name, but for those that have no formula.
+position that is, and if it takes any number of positions. So no op is listed by name, but for
+those that have no formula.
 """
 
 from collections.abc import Sequence
 from functools import lru_cache
 from typing import NamedTuple, Self
 
+from opweld.errors import OpweldError
 from opweld.formula.expr import Expr, Placeholder, walk
 from opweld.formula.field import At, Field
 from opweld.ir.graph import Node, TensorType, Value
 from opweld.ir.op import Op
 from opweld.ops.matmul import MatMul
 from opweld.ops.movement import Concat, StaticReshape
-from opweld.tensor.dims import Dim, Index, Shape, indices_of, product
+from opweld.tensor.dims import Dim, Index, Shape, Symbol, atoms_of, indices_of, product
+from opweld.tensor.shapes import assuming
 
 
 class SubAxis(NamedTuple):
@@ -25,7 +28,9 @@ class SubAxis(NamedTuple):
     inner: Dim = 1
 
     def reshaped(self, old: Shape, new: Shape) -> Self | None:
-        """None if the reshape cuts it."""
+        """None if the reshape cuts it, or the tensor is empty."""
+        if 0 in new:
+            return None
         stride = self.inner * product(old[self.axis + 1 :])
         for axis, size in enumerate(new):
             step = product(new[axis + 1 :])
@@ -52,10 +57,13 @@ def operand_parts(node: Node, part: SubAxis) -> Sequence[SubAxis | None] | None:
 
 
 def on_rows(node: Node, inputs: Sequence[Value], shape: Shape = ()) -> Value:
-    """The node's op on operands with other rows. One that states its result's shape gets
-    `shape`."""
-    op = node.op.replace(shape=shape) if "shape" in node.op.attributes else node.op
+    """The node's op on operands with other rows. `shape` is that of the new result."""
+    op = _giving(node.op, shape)
     return op.node(inputs, [node.outputs[0].dtype], node.name, node.id).outputs[0]
+
+
+def _giving(op: Op, shape: Shape) -> Op:
+    return op.replace(shape=shape) if "shape" in op.attributes else op
 
 
 @lru_cache(maxsize=1024)  # layers repeat
@@ -82,7 +90,23 @@ def _source_axes(
         ):
             return None
         sources.append(next(iter(moving), None))
-    return sources
+    return sources if _takes_any_size(op, [*inputs, output], [*sources, axis]) else None
+
+
+def _takes_any_size(op: Op, tensors: Sequence[TensorType], axes: Sequence[int | None]) -> bool:
+    """Whether no attribute or other operand states the size of these axes. The result is last."""
+    size = Symbol("any number of rows")
+    *inputs, output = (
+        TensorType(x.dtype, tuple(size if a == axis else n for a, n in enumerate(x.shape)))
+        for x, axis in zip(tensors, axes, strict=True)
+    )
+    try:
+        with assuming(op, passes_on=False) as rules:
+            found = _giving(op, output.shape).infer(inputs, [output.dtype])
+    except OpweldError:
+        return False
+    sides = (side for rule in rules for side in (rule.left, rule.right))
+    return found == [output] and not any(size in atoms_of(side) for side in sides)
 
 
 def _reads(

@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from itertools import chain, repeat
 
 import numpy.ma  # noqa: F401 - NumPy would import it on first use, which a fork could interrupt
 
@@ -27,7 +28,7 @@ from opweld.jit.target import Target, host
 from opweld.lowering.in_place import InPlace, find_in_place
 from opweld.lowering.lower import Lowered, lower
 from opweld.padding.region import NotSkipped
-from opweld.padding.skip import skip_padding
+from opweld.padding.skip import applied_note, skip_padding
 from opweld.partition.registry import Fusion, chosen
 from opweld.passes.hoist_slices import with_last_rows
 from opweld.runtime.executor import Executor
@@ -70,9 +71,13 @@ class Pipeline:
 
     def program(self, code: IRGraph | Block) -> Runnable:
         """Padding is skipped on request, or wherever that changes no output."""
-        is_asked, refusal = self.options.skip_padding, "skip_padding does not apply, since {}"
+        is_asked = self.options.skip_padding
+
+        def refusal(reason: object) -> list[str]:
+            return [f"skip_padding does not apply, since {reason}"] if is_asked else []
+
         if isinstance(code, Block):
-            notes = [refusal.format("it has control flow or computed sizes")] * is_asked
+            notes = refusal("it has control flow or computed sizes")
             each = replace(self, options=self.options._replace(state=(), last_rows=()))
             return _with_programs(code, lambda graph: each.compiled(*each.rewritten(graph), notes))
         graph, rewrites = self.rewritten(code)
@@ -81,9 +86,10 @@ class Pipeline:
                 raise NotSkipped("the program keeps a state")
             block = skip_padding(graph, is_asked)
         except NotSkipped as reason:
-            return self.compiled(graph, rewrites, [refusal.format(reason)] * is_asked)
-        notes, first = ["skip_padding: only the tokens that matter are computed"], iter([rewrites])
-        return _with_programs(block, lambda graph: self.compiled(graph, next(first, []), notes))
+            return self.compiled(graph, rewrites, refusal(reason))
+        earlier = chain([rewrites], repeat([]))  # only the first segment lists them
+        notes = [applied_note(is_asked)]
+        return _with_programs(block, lambda graph: self.compiled(graph, next(earlier), notes))
 
     def rewritten(self, graph: IRGraph) -> tuple[IRGraph, list[AppliedRewrite]]:
         graph = with_last_rows(graph, self.options.last_rows) if self.options.last_rows else graph

@@ -10,10 +10,11 @@ from opweld.analysis.constants import is_constant
 from opweld.analysis.row_wise import SubAxis, operand_parts
 from opweld.ir.graph import IRGraph, Node, Value
 from opweld.ir.op import Op
-from opweld.ops.binary import Add, Divide, Maximum, Multiply, Select
+from opweld.ops.binary import Add, Divide, Maximum, Multiply, Select, Subtract
 from opweld.ops.cast import Cast
 from opweld.ops.matmul import MatMul
 from opweld.ops.movement import Expand, StaticReshape
+from opweld.ops.quantization import Dequantize, Quantize
 from opweld.ops.softmax import SoftMax
 from opweld.padding.axes import TokenAxes
 from opweld.passes.support.pointwise import is_movable, moved
@@ -78,7 +79,7 @@ def masked_attentions(graph: IRGraph) -> dict[Node, SelfAttention]:
     for node in graph.nodes:
         if _is_plain_product(node) and not vars(node.op)["transpose_a"]:
             weighting = _path(node.inputs[0], SoftMax)
-            if weighting and _is_square(softmax := weighting[0]):
+            if weighting and _is_square(softmax := weighting[0]) and _keeps_zeros(weighting):
                 scoring = _path(softmax.inputs[0], MatMul)
                 level = _level(scoring, apply) if scoring else None
                 if level and not is_constant(level) and _is_plain_product(scoring[0]):
@@ -94,7 +95,31 @@ def _is_plain_product(node: Node) -> bool:
 def _is_square(softmax: Node) -> bool:
     *outer, rows, columns = softmax.inputs[0].shape
     is_plain = len(softmax.inputs) == len(softmax.outputs) == 1
-    return is_plain and vars(softmax.op)["axis"] in (-1, len(outer) + 1) and rows == columns != 1
+    return (
+        is_plain
+        and vars(softmax.op)["axis"] in (-1, len(outer) + 1)
+        and rows == columns not in (0, 1)
+    )
+
+
+def _keeps_zeros(weighting: list[Node]) -> bool:
+    """Whether a weight that the softmax makes 0 is still 0 when the values are summed."""
+    zero: tuple[int, ...] = ()  # the codes that stand for it, while the weights are quantised
+    for before, node in pairwise(weighting):
+        (weights,), op = before.outputs, node.op
+        codes = tuple(op.zps) if isinstance(op, Quantize | Dequantize) and any(op.zps) else ()
+        if isinstance(op, Quantize) and not zero:
+            zero = codes
+        elif isinstance(op, Dequantize) and zero == codes:
+            zero = ()
+        elif isinstance(op, Select) and not zero:
+            if not all(x is weights or x.scalar == 0 for x in node.inputs[1:]):
+                return False
+        elif not isinstance(op, StaticReshape):
+            is_divided = isinstance(op, Divide) and node.inputs[1] is not weights
+            if zero or not (is_divided or isinstance(op, Cast | Multiply)):
+                return False
+    return not zero
 
 
 def _path(value: Value, kind: type[Op], most: int = LONGEST_CHAIN) -> list[Node]:
@@ -111,13 +136,15 @@ def _path(value: Value, kind: type[Op], most: int = LONGEST_CHAIN) -> list[Node]
 
 
 def _level(scoring: list[Node], apply: Callable[..., Value]) -> Value | None:
-    """None if nothing is added to the scores, or if an op then does more than scale them."""
+    """None if nothing is added to the scores, or if an op may hide keys in some other way."""
     level: Value | None = None
     for before, node in pairwise(scoring):
         (scores,), op = before.outputs, node.op
         others = [x if x.dtype is f32 else apply(Cast(), x) for x in node.inputs if x is not scores]
         if isinstance(op, Add) and others:
             level = apply(Add(), level, *others) if level else others[0]
+        elif isinstance(op, Subtract) and others and node.inputs[0] is scores:
+            level = apply(op, level or 0.0, *others)
         elif isinstance(op, Select) and len(others) == 2:
             sides = (level or 0.0 if x is scores else others[1] for x in node.inputs[1:])
             level = apply(Select(), node.inputs[0], *sides)
@@ -127,7 +154,9 @@ def _level(scoring: list[Node], apply: Callable[..., Value]) -> Value | None:
         elif level and _scales_or_bounds(node, scores):
             level = apply(op, level, *others)
         elif not (isinstance(op, Cast) and node.outputs[0].dtype.bits >= 16):
-            level = None
+            is_scaling = isinstance(op, Multiply | Divide)
+            if level or not (is_scaling or all(x.type.size == 1 for x in others)):
+                return None
     return level
 
 

@@ -4,8 +4,9 @@ An operand that no rule covers is gathered from its padded form, which is always
 would leave an attention to run padded, nothing is gained, and the padding is not skipped.
 """
 
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections import defaultdict, deque
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
+from itertools import zip_longest
 from typing import TypeAlias
 
 from opweld.analysis.constants import is_constant
@@ -68,6 +69,24 @@ class TokenRegion:
         fitting = possible_axes(value.shape, self.length)
         return [axes for axes in fitting if self._comes_from_attention((value, axes))][:1]
 
+    def _sources(self, demand: Demand) -> Iterator[Value]:
+        """The value and all that it is computed from row by row, the nearest first."""
+        pending, seen = deque([demand]), {demand}
+        while pending:
+            yield (demand := pending.popleft())[0]
+            pending += (new := [x for x in self.operands(demand) or () if x and x not in seen])
+            seen.update(new)
+
+    def _are_same_tokens(self, queries: Demand, keys: Demand, fed: Container[Value]) -> bool:
+        """Two sequences may be of one length. Those of self-attention have a source in common."""
+        met = set[Value](), set[Value]()
+        for pair in zip_longest(self._sources(queries), self._sources(keys)):
+            for own, other, value in zip(met, reversed(met), pair, strict=True):
+                own.add(value)
+                if value in other and value in fed:
+                    return True
+        return False
+
     def _comes_from_attention(self, demand: Demand) -> bool:
         pending, seen = [demand], {demand}
         while pending:
@@ -122,7 +141,12 @@ class TokenRegion:
             yield from ((attention, axes) for axes in self.demands.get(node.outputs[0], ()))
 
     def _check(self, is_asked: bool) -> None:
-        for attention, _ in self.packed_attentions():
+        fed = _descendants(self.graph, self.graph.inputs.values())
+        for attention, axes in self.packed_attentions():
+            if (qkv := attention.operands(axes)) and not self._are_same_tokens(qkv[0], qkv[1], fed):
+                raise NotSkipped(
+                    f"the queries and keys of {attention.softmax} are different tokens"
+                )
             made = {node.outputs[0] for node in attention.chain}
             sides = {x for node in attention.chain[1:-1] for x in node.inputs} - made
             if sides & self.late:

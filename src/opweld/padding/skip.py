@@ -37,10 +37,19 @@ HIDDEN_PROVABLY, HIDDEN_IF_ASKED = -1e30, -9e3
 CLEAR_MARGIN = 10  # a key is seen if its level is that many times nearer to 0
 
 
+def applied_note(is_asked: bool) -> str:
+    """What `explain()` says. A weaker mask hides nothing, so then every token matters."""
+    level = HIDDEN_IF_ASKED if is_asked else HIDDEN_PROVABLY
+    hiding = f"a mask hides a key with {level:g} or less"
+    return f"skip_padding: only the tokens that matter are computed; {hiding}"
+
+
 def skip_padding(graph: IRGraph, is_asked: bool) -> Block:
     """Unless it `is_asked`, no output may change."""
     if graph.layouts:
         raise NotSkipped("its inputs or outputs have layouts of their own")
+    if any(0 in value.shape for value in graph.inputs.values()):
+        raise NotSkipped("an input is empty")
     try:
         if not (attentions := masked_attentions(graph)):
             raise NotSkipped("it has no self-attention with a mask that comes from an input")

@@ -7,7 +7,7 @@ import pytest
 import opweld
 from opweld.errors import InvalidError, UnsupportedError
 from tests.frontends.onnx.writing import agree, model
-from tests.helpers import assert_close, normal
+from tests.helpers import assert_close, normal, posix_only
 
 WEIGHTS, X = normal(40, 24), normal(3, 40)
 LINEAR = "(float[n, 40] x) => (float[n, 24] y) { y = MatMul (x, w) }"
@@ -39,6 +39,7 @@ def test_external_data(tmp_path):
     assert_close(opweld.compile(saved(tmp_path)).run({"x": X})["y"], X @ WEIGHTS)
 
 
+@posix_only
 def test_a_hub_cache_links_both_files_into_one_store(tmp_path):
     saved(tmp_path / "blobs")
     (tmp_path / "snapshot").mkdir()
@@ -71,6 +72,7 @@ def test_weights_that_are_written_twice_are_held_once():
     assert len(opweld.compile(source).general.executor.executable.constants) == 2
 
 
+@posix_only
 def test_data_outside_the_folder_is_refused(tmp_path):
     saved(tmp_path)
     for location in ("../w.data", tmp_path / "w.data", "link"):

@@ -12,7 +12,7 @@ from opweld.errors import InternalError, InvalidError, UnsupportedError
 from opweld.frontends.onnx.context import CONVERTERS
 from opweld.frontends.sources import load
 from tests.frontends.onnx.writing import agree, model, one_node
-from tests.helpers import normal
+from tests.helpers import normal, posix_only
 
 INPUTS = "(float[1, 2, 4, 4] x, float[2] v, float[n] free, float[m] other)"
 
@@ -192,6 +192,7 @@ def test_a_name_that_is_not_text():
     ("location", "message"),
     [("pipe", "not a regular file"), ("loop", "cannot read"), ("a\0b", "cannot be the name")],
 )
+@posix_only
 def test_external_data_that_is_no_file(tmp_path, location, message):
     os.mkfifo(tmp_path / "pipe")
     (tmp_path / "loop").symlink_to("loop")

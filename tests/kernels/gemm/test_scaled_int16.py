@@ -63,6 +63,11 @@ def test_awkward_rows_columns_and_channels():
     np.testing.assert_array_equal(got[4], expected[4])  # infinities, and NaN for a weight of 0
 
 
+def test_the_largest_numbers_do_not_wrap():
+    x, weights = np.full((2, 256), 2e38, np.float32), np.full((256, 128), 1e-10, np.float32)
+    assert_close(*relaxed(lambda x: x @ weights, x), 1e-3)
+
+
 def test_a_pixel_spoils_only_the_windows_that_hold_it():
     op = ops.Convolution(strides=(2, 2), pads_begin=(1, 1), pads_end=(1, 1), dilations=(1, 1))
     x, weights = normal(1, 12, 12, 32), normal(3, 3, 32, 16)

@@ -197,9 +197,8 @@ class _WinogradTiling:
         self.u = _by_point(self.dot.a_type, self.point, channel, self.column)
         # The rows of the products, and a tile's place among them.
         self.block, self.rows = block, (Index(block),) if block else self.tiles
-        number = (image * self.tiles[1].extent + self.tiles[1]) * self.tiles[2].extent + self.tiles[
-            2
-        ]
+        _, down, across = self.tiles
+        number = (image * down.extent + down) * across.extent + across
         self.place: Sequence[Dim] = (number % block,) if block else self.tiles
         self.v = _by_point(self.dot.a_type, self.point, *self.rows, channel)
         self.sums = _by_point(sum_type, self.point, *self.rows, self.column)

@@ -39,6 +39,7 @@ SPEED_OVER_F32 = 1.6
 MOST_NORM = 46_300  # the root of 2**31, less what computing a norm in f32 may miss
 MOST_CHANNELS = 1 << 13  # the error grows with their root, and here it is twice that of tf32
 FEWEST_CHANNELS = 32
+LARGEST_DIVISOR = 2.0**126  # the reciprocal of more is denormal, and so counts as 0
 SCALE_CODES = 2  # the room that an f32 takes
 FEWEST_USES = 128  # of each element of A: with fewer, scaling it costs more than is saved
 
@@ -179,9 +180,10 @@ def _kept(field: Field, dtype: DType, order: Sequence[int], context: PlanContext
 def _steps(x: Field, axis: int, norm: float) -> Field:
     """What one code stands for, so that the codes along this axis fit 16 bits and that norm."""
     peak = abs(x).max([axis])
-    share = x * _divided(1.0, peak)  # the squares of `x` itself could overflow or vanish
-    part = f.maximum(f.sqrt((share * share).sum([axis])) / norm, 1 / (s16.limits[1] - 1))
-    return f.where(peak < math.inf, peak * part, peak)
+    unit = f.minimum(peak, LARGEST_DIVISOR)
+    share = x * _divided(1.0, unit)  # the squares of `x` itself could overflow or vanish
+    by_norm = unit * (f.sqrt((share * share).sum([axis])) / norm)
+    return f.where(peak < math.inf, f.maximum(by_norm, peak / (s16.limits[1] - 1)), peak)
 
 
 def _divided(x: Field | float, by: Field) -> Field:
