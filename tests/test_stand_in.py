@@ -22,6 +22,7 @@ from tests.frontends.onnx.writing import model
 from tests.helpers import assert_close, normal
 
 W, X = normal(4, 6), normal(3, 4)
+real.set_default_logger_severity(4)  # under Wine it crashes when it logs
 DENSE = """(float[n, 4] x, float[6] b) => (float[n, 6] y, z) {
     p = MatMul (x, w)  y = Add (p, b)  z = Neg (x) }"""
 REFUSED = (
