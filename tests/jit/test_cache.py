@@ -1,3 +1,4 @@
+import ctypes
 import errno
 import gc
 import itertools
@@ -13,12 +14,16 @@ import opweld
 from opweld.compiler.pipeline import lower
 from opweld.ir.graph import KINDS
 from opweld.jit import cache
+from opweld.jit.elf import link
+from opweld.jit.machine import Source
+from opweld.jit.memory import Pointer
 from opweld.jit.target import host
 from opweld.onednn import LogicalTensor
 from opweld.runtime.schedule import Schedule
 from opweld.support import disk_cache
+from opweld.tensor.dtypes import s64
 from opweld.tensor.memory import Buffer
-from tests.helpers import build, normal
+from tests.helpers import LIBRARY, build, normal
 
 factors = itertools.count(1001)
 
@@ -38,6 +43,25 @@ def compile_once(tmp_path, monkeypatch):
         return set(cache.statistics - before) - {"shared"}
 
     return once
+
+
+@pytest.mark.skipif(not hasattr(LIBRARY, "mallinfo2"), reason="needs glibc")
+def test_dropped_code_leaves_nothing_in_llvm():
+    class Heap(ctypes.Structure):
+        _fields_ = [("words", ctypes.c_size_t * 10)]  # the eighth counts the bytes in use
+
+    def bytes_after(numbers):
+        for number in numbers:
+            link(
+                Source(
+                    lambda at, n=number: Pointer.at(at, s64).store(at + n), 1, host()
+                ).object_code()
+            )
+        gc.collect()
+        return ctypes.CFUNCTYPE(Heap)(("mallinfo2", LIBRARY))().words[7]
+
+    before = bytes_after(range(20))
+    assert bytes_after(range(20, 220)) - before < 200 * 1000
 
 
 def test_dropped_code_comes_back_from_the_folder(compile_once):

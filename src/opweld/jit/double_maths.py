@@ -8,6 +8,7 @@ import math
 import operator
 import sys
 
+from opweld.jit import maths
 from opweld.jit.control import Var, block, repeat
 from opweld.jit.lanes import fold_lanes
 from opweld.jit.maths import clamp, polynomial
@@ -53,22 +54,12 @@ def expm1(x: Val) -> Val:
 
 def log(x: Val) -> Val:
     """Within 2 ulp."""
-    tiny = x < _LEAST_NORMAL
-    bits = select(tiny, x * 2.0**52, x).bitcast(s64)
-    n = (bits - 0x3FE6A09E667F3BCD) >> 52  # leaves a mantissa between sqrt(1/2) and sqrt(2)
-    f = (bits - (n << 52)).bitcast(f64) - 1.0
-    s = f / (f + 2.0)
-    small = fma(s, s * s * polynomial(s * s, _LOG) - f, f)
-    power = select(tiny, n - 52, n).to(f64)
-    result = fma(power, _LN2_HIGH, fma(power, _LN2_LOW, small))
-    result = select(x.equals(0), -math.inf, select(x < math.inf, result, x))
-    return select(x < 0, math.nan, result)
+    return maths.log_by_series(x, _LOG, _LN2_HIGH, _LN2_LOW)
 
 
 def log1p(x: Val) -> Val:
-    """`log(1 + x)`, within 4 ulp. The quotient undoes the rounding of the sum."""
-    y = x + 1.0
-    return select(y.equals(1) | x.equals(math.inf), x, log(y) * (x / (y - 1.0)))
+    """Within 4 ulp."""
+    return maths.log1p(x, log)
 
 
 def tanh(x: Val) -> Val:

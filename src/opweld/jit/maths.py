@@ -6,11 +6,13 @@ minimax fits of the relative error on the stated ranges.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+
+import numpy as np
 
 from opweld.jit.trace import current
 from opweld.jit.values import Val, fma, intrinsic, larger, select, smaller
-from opweld.tensor.dtypes import f32, s32
+from opweld.tensor.dtypes import f32, s32, s64
 
 _LN2_HIGH = 0.693359375  # few bits, so that its product with an exponent is exact
 _LN2_LOW = math.log(2) - _LN2_HIGH
@@ -70,22 +72,29 @@ def expm1(x: Val) -> Val:
 
 def log(x: Val) -> Val:
     """Within 2 ulp."""
-    tiny = x < 2.0**-126
-    bits = select(tiny, x * 2.0**23, x).bitcast(s32)
-    n = (bits - 0x3F3504F3) >> 23  # leaves a mantissa between sqrt(1/2) and sqrt(2)
-    f = (bits - (n << 23)).bitcast(f32) - 1.0
-    s = f / (f + 2.0)
-    small = fma(s, s * s * polynomial(s * s, _LOG) - f, f)
-    power = select(tiny, n - 23, n).to(f32)
-    result = fma(power, _LN2_HIGH, fma(power, _LN2_LOW, small))
-    result = select(x.equals(0), -math.inf, select(x < math.inf, result, x))
-    return select(x < 0, math.nan, result)
+    return log_by_series(x, _LOG, _LN2_HIGH, _LN2_LOW)
 
 
-def log1p(x: Val) -> Val:
+def log1p(x: Val, log: Callable[[Val], Val] = log) -> Val:
     """`log(1 + x)`, within 4 ulp. The quotient undoes the rounding of the sum."""
     y = x + 1.0
     return select(y.equals(1) | x.equals(math.inf), x, log(y) * (x / (y - 1.0)))
+
+
+def log_by_series(x: Val, series: Sequence[float], ln2_high: float, ln2_low: float) -> Val:
+    """In f32 or f64, given that type's constants."""
+    facts, integer = np.finfo(x.dtype.numpy), s32 if x.dtype is f32 else s64
+    digits, root = int(facts.nmant), int(np.sqrt(0.5, dtype=facts.dtype).view(integer.numpy))
+    tiny = x < float(facts.smallest_normal)
+    bits = select(tiny, x * 2.0**digits, x).bitcast(integer)
+    n = (bits - root) >> digits  # leaves a mantissa between sqrt(1/2) and sqrt(2)
+    f = (bits - (n << digits)).bitcast(x.dtype) - 1.0
+    s = f / (f + 2.0)
+    small = fma(s, s * s * polynomial(s * s, series) - f, f)
+    power = select(tiny, n - digits, n).to(x.dtype)
+    result = fma(power, ln2_high, fma(power, ln2_low, small))
+    result = select(x.equals(0), -math.inf, select(x < math.inf, result, x))
+    return select(x < 0, math.nan, result)
 
 
 def erf(x: Val) -> Val:

@@ -10,6 +10,7 @@ from opweld import OpweldError, ops
 from opweld.compiler.options import Options
 from opweld.compiler.pipeline import compile_graph
 from opweld.jit.target import TARGETS, host
+from opweld.onednn import LogicalTensor
 from tests.helpers import assert_close, build, fenced, normal
 from tests.kernels.gemm.test_formats import ALL
 
@@ -90,6 +91,20 @@ def test_a_graph_has_a_mode_of_its_own():
     graph.output("y", graph.input("x", (9, 64)) @ normal(64, 128))
     assert ("s16" in opweld.compile(graph).explain()) == (host().isa in ("avx2", "avx512"))
     assert "s16" not in opweld.compile(graph, fpmath_mode="strict").explain()
+
+
+@pytest.mark.skipif(host().isa not in ("avx2", "avx512"), reason="others stay in f32")
+@pytest.mark.parametrize("mode", ["strict", "tf32"])
+def test_a_partition_follows_its_graph(mode):
+    x, weights, graph = normal(9, 64), normal(64, 128), opweld.Graph(fpmath_mode=mode)
+    operands = [
+        LogicalTensor(0, "f32", x.shape),
+        LogicalTensor(1, "f32", weights.shape, property="constant"),
+    ]
+    graph.add_op("MatMul", operands, [LogicalTensor(2, "f32", (9, 128))])
+    (partition,) = graph.partitions()
+    error = np.abs(partition.compile().execute([x, weights])[2] - x @ weights).max()
+    assert (1e-4 < error < 2e-2) if mode == "tf32" else error < 1e-4
 
 
 @pytest.mark.parametrize(("mode", "kind"), [("bf16", "bf16"), ("any", "bf16"), ("f16", "f32")])
