@@ -1,4 +1,4 @@
-"""Race `fpmath_mode="tf32"` against strict f32 and ONNX Runtime: `python -m benchmarks.fpmath`."""
+"""Race the values of `fpmath_mode` against ONNX Runtime: `python -m benchmarks.fpmath`."""
 
 from benchmarks.applications import APPLICATIONS
 from benchmarks.engines import relative_error, runners, take_turns
@@ -7,8 +7,8 @@ from benchmarks.tables import parse_spec, tabulate
 
 NAMES = ("resnet50", "mobilenetv2", "minilm", "bert", "vit", "distilgpt2")
 HEADING = """\
-| Model | tf32, ms | Strict | ONNX Runtime | Speed-up | Error |
-|---|--:|--:|--:|--:|--:|"""
+| Model | tf32, ms | bf16 | Strict | ONNX Runtime | Speed-up of tf32 | Its error | That of bf16 |
+|---|--:|--:|--:|--:|--:|--:|--:|"""
 LEGEND = "\nSpeed-up and error are against ONNX Runtime."
 
 
@@ -16,14 +16,11 @@ def race(spec, threads, turns):
     name, arguments = parse_spec(spec)
     model = (MODELS | APPLICATIONS)[name]
     with runners(model.path(), model.inputs(*arguments), threads) as start:
-        sides = start("opweld", fpmath_mode="tf32"), start("opweld"), start("onnxruntime")
-        take_turns(sides, turns)
-    ratio, error = (
-        sides[2].latency / sides[0].latency,
-        relative_error(sides[0].output, sides[2].output),
-    )
-    times = [f"{side.latency * 1e3:.1f}" for side in sides]
-    return ratio, [spec, *times, f"{ratio:.2f}x", f"{error:.0e}"]
+        modes = [start("opweld", fpmath_mode=mode) for mode in ("tf32", "bf16", "strict")]
+        take_turns(sides := [*modes, peer := start("onnxruntime")], turns)
+    times, ratio = [f"{side.latency * 1e3:.1f}" for side in sides], peer.latency / modes[0].latency
+    errors = [f"{relative_error(side.output, peer.output):.0e}" for side in modes[:2]]
+    return ratio, [spec, *times, f"{ratio:.2f}x", *errors]
 
 
 if __name__ == "__main__":
