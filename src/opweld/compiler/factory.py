@@ -20,6 +20,7 @@ from opweld.ir.graph import IRGraph, Key
 from opweld.runtime.limits import thread_count
 from opweld.support import disk_cache
 from opweld.support.cached import cached_property
+from opweld.support.digests import digest
 from opweld.support.garbage import collecting_seldom
 from opweld.support.imports import importing
 from opweld.support.locks import new_lock
@@ -50,11 +51,12 @@ class ProgramFactory:
         self._importing = new_lock()  # a template is imported by one thread at a time
 
     def program(self, known: Specialization) -> Runnable | Underspecified:
-        if (found := self._store.get(known) if self._store else None) is None:
+        is_general = not known.reason
+        if (found := self._store.get(known.key, is_general) if self._store else None) is None:
             with collecting_seldom():
                 found = self._compiled(known)
             if self._store:
-                self._store.put(known, found)
+                self._store.put(known.key, found, is_general)
         if isinstance(found, Runnable):
             self._programs.add(found)
         return found
@@ -64,9 +66,11 @@ class ProgramFactory:
         """A user's fusion is any Python code, so nothing shows whether it has changed."""
         if self._options.fusions is not None or self._target or not disk_cache.most_bytes():
             return None
-        if self._template.identity is None:
+        if (template := self._template).identity is None:
             return None
-        return ProgramStore(self._template, self._constants, self._options.of_code, self._threads)
+        given = [(key, x.shape, digest(x.tobytes())) for key, x in self._constants.items()]
+        identity = template.identity, self._options.of_code, given
+        return ProgramStore(identity, self._threads, template.is_secret, template.commit)
 
     @cached_property
     def _pool(self) -> WeightPool:

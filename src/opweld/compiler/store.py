@@ -6,23 +6,20 @@ which all processes share.
 """
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Hashable
 from contextlib import suppress
 from threading import Thread
 from weakref import WeakSet
 
 from opweld.compiler.archive import Archive, write_archive
 from opweld.compiler.block_program import Runnable
-from opweld.compiler.options import Options
 from opweld.compiler.pickling import PICKLE, as_sections, from_sections
-from opweld.compiler.specialization import Specialization, Template, Underspecified
+from opweld.compiler.specialization import Underspecified
 from opweld.errors import OpweldError
-from opweld.ir.graph import Key
 from opweld.jit.identity import machine_identity
 from opweld.support import disk_cache
 from opweld.support.digests import build_digest, digest
 from opweld.support.log import log
-from opweld.tensor.dtypes import Array
 
 _writers: dict[str, Thread] = {}  # by the name of their entries
 
@@ -33,39 +30,45 @@ def wait_for_writers() -> None:
 
 
 class ProgramStore:
-    """The entries of one model with one set of options."""
+    """The entries of one model with one set of options, which `identity` stands for.
+
+    It and the entries' keys are known by their `repr`. Later entries do not repeat the weights of
+    one that `is_base`. `commit` is called before each writing, which it may stop with an error.
+    """
 
     def __init__(
-        self, template: Template, constants: Mapping[Key, Array], options: Options, threads: int
+        self,
+        identity: object,
+        threads: int,
+        is_secret: bool,
+        commit: Callable[[], None] = lambda: None,
     ) -> None:
-        given = [(key, x.shape, digest(x.tobytes())) for key, x in constants.items()]
-        self._identity = build_digest(), machine_identity(), template.identity, options, given
-        self._template, self._threads = template, threads
+        self._identity = build_digest(), machine_identity(), identity
+        self._threads, self._is_secret, self._commit = threads, is_secret, commit
         self._mapped = WeakSet[Archive]()
-        self._general: Archive | None = None  # later entries do not repeat its weights
+        self._bases: dict[str, Archive] = {}
         self._last_writer: Thread | None = None
 
-    def get(self, known: Specialization) -> Runnable | Underspecified | None:
-        if writer := _writers.get(name := self._name(known)):
+    def get(self, key: Hashable, is_base: bool) -> Runnable | Underspecified | None:
+        if writer := _writers.get(name := self._name(key)):
             writer.join()
-        if (found := self._read(name, known)) is None and not os.access(
-            disk_cache.folder(), os.W_OK
-        ):
+        found = self._read(name, is_base)
+        if found is None and not os.access(disk_cache.folder(), os.W_OK):
             # An image is seldom built with the number of CPUs that it is run with.
             others = disk_cache.folder().glob(f"{name.split('-')[0]}-*.program")
             with suppress(OSError, StopIteration):
-                found = self._read(next(others).name, known)
+                found = self._read(next(others).name, is_base)
         return found
 
-    def put(self, known: Specialization, program: Runnable | Underspecified) -> None:
+    def put(self, key: Hashable, program: Runnable | Underspecified, is_base: bool) -> None:
         """The interpreter waits for the writing before it exits."""
-        name, earlier = self._name(known), self._last_writer
+        name, earlier = self._name(key), self._last_writer
 
         def write() -> None:
             if earlier:
                 earlier.join()
             try:
-                self._write(name, known, program)
+                self._write(name, program, is_base)
             except (OSError, OpweldError) as error:
                 log.info("a program is not cached: %s", error)
             finally:
@@ -74,10 +77,10 @@ class ProgramStore:
         _start(writer := Thread(target=write, name="opweld-cache", daemon=False), name)
         self._last_writer = writer if writer.ident else earlier
 
-    def _name(self, known: Specialization) -> str:
-        return f"{digest(repr((self._identity, known.key)))}-{self._threads}.program"
+    def _name(self, key: Hashable) -> str:
+        return f"{digest(repr((self._identity, key)))}-{self._threads}.program"
 
-    def _read(self, name: str, known: Specialization) -> Runnable | Underspecified | None:
+    def _read(self, name: str, is_base: bool) -> Runnable | Underspecified | None:
         if (file := disk_cache.opened(name)) is None:
             return None
         try:
@@ -92,24 +95,22 @@ class ProgramStore:
             log.info("the cached program %s is not used: %s", name, error)
             return None
         self._mapped.add(archive)
-        if not known.reason:
-            self._general = archive
+        if is_base:
+            self._bases[name] = archive
         return found
 
-    def _write(self, name: str, known: Specialization, program: Runnable | Underspecified) -> None:
-        self._template.commit()
-        if (twin := self._read(name, known)) is None:  # or another process has been quicker
-            sections, general = as_sections(program), self._general
+    def _write(self, name: str, program: Runnable | Underspecified, is_base: bool) -> None:
+        self._commit()
+        if (twin := self._read(name, is_base)) is None:  # or another process has been quicker
+            bases = [base for other, base in self._bases.copy().items() if other != name]
             own = {
                 k: x
-                for k, x in sections.items()
-                if k == PICKLE or not (general and general.holds(k))
+                for k, x in as_sections(program).items()
+                if k == PICKLE or not any(base.holds(k) for base in bases)
             }
-            with disk_cache.draft_of(
-                name, sum(map(len, own.values())), self._template.is_secret
-            ) as file:
+            with disk_cache.draft_of(name, sum(map(len, own.values())), self._is_secret) as file:
                 write_archive(file, {"name": name}, own)
-            twin = self._read(name, known)
+            twin = self._read(name, is_base)
             disk_cache.trim(disk_cache.most_bytes())
         if isinstance(program, Runnable) and isinstance(twin, Runnable):
             for segment, mapped in zip(program.segments, twin.segments, strict=True):

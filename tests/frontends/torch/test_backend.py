@@ -12,8 +12,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import opweld.torch
-from opweld.compiler import pipeline
-from opweld.frontends.torch import segment
+from opweld.frontends.torch import programs, segment
 from opweld.frontends.torch.weights import STEADY_CALLS
 from opweld.jit.target import host
 from opweld.runtime.scheduler import scheduler_code
@@ -23,14 +22,14 @@ from tests.frontends.torch.common import assert_same, check, compiled
 
 @pytest.fixture
 def compilations(monkeypatch):
-    """For each program that is compiled, whether it packs weights."""
+    """For each program that is compiled or loaded, whether it packs weights."""
     seen = []
 
-    def compile_graph(graph, constants, threads):
-        seen.append(bool(constants))
-        return pipeline.compile_graph(graph, constants, threads)
+    def program_for(graph, weights, *rest):
+        seen.append(bool(weights))
+        return programs.program_for(graph, weights, *rest)
 
-    monkeypatch.setattr(segment, "compile_graph", compile_graph)
+    monkeypatch.setattr(segment, "program_for", program_for)
     return seen
 
 

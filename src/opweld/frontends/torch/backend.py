@@ -13,15 +13,17 @@ from torch._guards import TracingContext
 
 from opweld.errors import require
 from opweld.frontends.torch.decompositions import decompositions, own_composites
-from opweld.frontends.torch.importer import name_of, symbols_in
+from opweld.frontends.torch.importer import LoweringFailed, name_of, symbols_in
 from opweld.frontends.torch.segment import Segment
 from opweld.frontends.torch.split import Split
 from opweld.frontends.torch.strides import keep_eager_strides
+from opweld.support.garbage import collecting_seldom
 
 _graphs = WeakValueDictionary[int, "Compiled"]()  # those that torch still holds
 _numbers = itertools.count()
 
 
+@collecting_seldom()
 def backend(
     module: fx.GraphModule,
     example_inputs: Sequence[Any],
@@ -76,10 +78,16 @@ class Compiled:
             self.segments.append(segment)
             return lambda *args: segment.run(*args)  # FX can only call plain functions
 
-        split, number = Split(module), next(_numbers)
-        self.title, self.segments = f"{kind} graph {number}", list[Segment]()
+        failures: dict[fx.Node, str] = {}
+        while True:
+            split, self.segments = Split(module, failures), list[Segment]()
+            try:
+                self._joined = split.joined(compile_segment)
+                break
+            except LoweringFailed as failure:
+                failures[failure.node] = str(failure)
+        self.title = f"{kind} graph {(number := next(_numbers))}"
         self._refusals = [(name_of(node), why) for node, why in split.wildcards.items()]
-        self._joined = split.joined(compile_segment)
         self._boxed_call = True  # so torch passes the arguments as one list
         _graphs[number] = self
 
@@ -97,6 +105,7 @@ class Compiled:
         return "\n".join(lines)
 
 
+@collecting_seldom()
 def _compile(kind: str, packs: bool, module: fx.GraphModule, inputs: Sequence[Any]) -> Compiled:
     context, weights = TracingContext.try_get(), set[fx.Node]()
     if packs and context and (facts := context.fw_metadata):

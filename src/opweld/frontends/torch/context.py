@@ -2,7 +2,8 @@
 
 It gets a `LoweringContext` and then every argument of the op's schema, in order, with tensors as
 values and symbolic sizes as `Dim`s. Its results are cast to the types that torch expects. If it
-raises an `OpweldError`, as an op does for a type that it lacks, that use of it is left to torch.
+raises an error, as an op does for a type that it lacks, that use of it is left to torch.
+`schemas.py` must list the op's arguments.
 """
 
 from collections.abc import Callable, Sequence
@@ -14,6 +15,7 @@ from torch import fx
 from opweld import ops
 from opweld.errors import UnsupportedError
 from opweld.frontends.decompositions import tensors
+from opweld.frontends.torch.schemas import qualified
 from opweld.frontends.torch.tensors import type_of
 from opweld.ir.graph import TensorType, Value
 from opweld.support.cached import cached_property
@@ -32,7 +34,7 @@ def lowers(names: str) -> Callable[[Lowering], Lowering]:
 
     def register(function: Lowering) -> Lowering:
         for name in names.split():
-            LOWERINGS[name if "::" in name else f"aten::{name}"] = function
+            LOWERINGS[qualified(name)] = function
         return function
 
     return register

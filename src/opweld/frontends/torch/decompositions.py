@@ -17,6 +17,7 @@ from torch._refs.nn.functional import softshrink
 
 from opweld.frontends.torch import resizing
 from opweld.frontends.torch.context import LOWERINGS
+from opweld.frontends.torch.schemas import schema_change
 
 aten = torch.ops.aten
 
@@ -46,12 +47,12 @@ def decompositions() -> dict[Any, Decomposition]:
         aten.select_scatter.default: _select_scatter,
     }
     table |= {op: partial(correct, table[op]) for op, correct in corrections.items()}
-    return (
-        table
-        | resizing.DECOMPOSITIONS
-        | resizing.COMPOSITES
-        | {aten.native_dropout.default: _dropout}
-    )
+    table |= resizing.DECOMPOSITIONS | resizing.COMPOSITES | {aten.native_dropout.default: _dropout}
+    return _with_known_schemas(table)
+
+
+def _with_known_schemas(table: dict[Any, Any]) -> dict[Any, Decomposition]:
+    return {op: function for op, function in table.items() if not schema_change(op)}
 
 
 @contextmanager
@@ -63,7 +64,8 @@ def own_composites() -> Iterator[None]:
     """
     keys = DispatchKey.Autograd, DispatchKey.CompositeImplicitAutograd
     composites = resizing.COMPOSITES | {aten.softshrink.default: partial(_in_f32, softshrink)}
-    saved = {op: dict(op.py_kernels) for op in (*composites, *resizing.DECOMPOSITIONS)}
+    replaced = _with_known_schemas(composites | resizing.DECOMPOSITIONS)
+    saved = {op: dict(op.py_kernels) for op in replaced}
 
     def install(op: Any, kernels: dict[Any, Any]) -> None:
         op.py_kernels.clear()

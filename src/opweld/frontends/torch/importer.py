@@ -19,9 +19,19 @@ from opweld.frontends.torch import (  # noqa: F401 - these fill LOWERINGS
     shapes,
 )
 from opweld.frontends.torch.context import LOWERINGS, LoweringContext, cast, decline_unless
-from opweld.frontends.torch.tensors import array_of, dim_of, layout_of, type_of
+from opweld.frontends.torch.schemas import schema_change
+from opweld.frontends.torch.tensors import array_of, dim_of, layout_of, symbols_of, type_of
 from opweld.ir.graph import IRGraph, Key, Value
+from opweld.support.log import log
 from opweld.tensor.shapes import assuming, may_match, show
+
+
+class LoweringFailed(Exception):
+    """A node that passed its trial could not be lowered among its neighbours."""
+
+    def __init__(self, node: fx.Node, reason: str) -> None:
+        super().__init__(reason)
+        self.node = node
 
 
 def example(node: fx.Node) -> Any:
@@ -48,15 +58,25 @@ def refusal(node: fx.Node) -> str | None:
         layout_of(example(source), tensor)
         return Value(tensor)
 
+    if isinstance(node.target, torch._ops.OpOverload) and (change := schema_change(node.target)):
+        return change
     try:
         decline_unless(name_of(node) in LOWERINGS, "opweld has no such op")
         _lower(node, stand_in)
         for tensor in LoweringContext(node).examples:
             if tensor is not None and not is_view(node):
                 _check_writable(tensor, node.graph)
-    except OpweldError as error:
-        return str(error)
+    except Exception as error:
+        return reason_for(error)
     return None
+
+
+def reason_for(error: Exception) -> str:
+    """Even a bug in opweld must not stop a model that torch can run."""
+    if isinstance(error, OpweldError):
+        return str(error)
+    log.debug("an internal error leaves work to torch", exc_info=error)
+    return f"opweld failed with {type(error).__name__}: {error}; this is a bug, please report it"
 
 
 def _check_writable(tensor: torch.Tensor, graph: fx.Graph) -> None:
@@ -88,7 +108,10 @@ def translate(graph: fx.Graph, root: fx.GraphModule) -> IRGraph:
             if node.target is operator.getitem:
                 values[node] = values[node.args[0]][node.args[1]]
             elif node.op == "call_function" and not is_number(node):
-                values[node] = _lower(node, value_of)
+                try:
+                    values[node] = _lower(node, value_of)
+                except Exception as error:
+                    raise LoweringFailed(node, reason_for(error)) from error
     ports: dict[Key, Any] = dict(enumerate(results, -len(results)))
     outputs = {key: values[node] for key, node in ports.items()}
     ports |= dict(enumerate(placeholders))
@@ -129,8 +152,18 @@ def _expected(result: Value, context: LoweringContext, output: int) -> Value:
 
 def symbols_in(node: fx.Node) -> set[str]:
     """The names of the symbols in the node's results and in its arguments."""
-    traced = tree_leaves([example(each) for each in (node, *node.all_input_nodes)])
-    return {symbol.name for x in traced if x is not None for symbol in free_symbols(x)}
+    return set().union(*map(_own_symbols, (node, *node.all_input_nodes)))
+
+
+def _own_symbols(node: fx.Node) -> set[str]:
+    found: set[Any] = set()
+    for traced in tree_leaves(example(node)):
+        for size in sizes_of(traced) or [traced]:
+            if isinstance(size, torch.SymInt):
+                found |= symbols_of(size.node.expr)
+            elif size is not None and not isinstance(size, int):
+                found |= set(free_symbols(size))
+    return {symbol.name for symbol in found}
 
 
 def sizes_of(given: Any) -> tuple[Any, ...]:

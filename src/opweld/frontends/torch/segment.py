@@ -1,9 +1,8 @@
 """Run a part of an ATen graph as one program, on torch's memory and on torch's threads."""
 
-import ctypes
 import warnings
 from collections.abc import Sequence
-from functools import cache, lru_cache
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -11,21 +10,27 @@ from torch import fx
 from torch.utils._pytree import tree_leaves
 
 from opweld.compiler.array_spec import Binding
-from opweld.compiler.compiled_program import CompiledProgram
+from opweld.compiler.compiled_program import CompiledProgram, Notes
 from opweld.compiler.options import Options
-from opweld.compiler.pipeline import compile_graph
-from opweld.errors import InvalidError, OpweldError
-from opweld.frontends.torch.importer import example, sizes_of, symbols_given, translate
+from opweld.errors import InvalidError
+from opweld.frontends.torch.importer import example, reason_for, sizes_of, symbols_given, translate
+from opweld.frontends.torch.programs import program_for
 from opweld.frontends.torch.tensor_spec import NotAsTraced, TensorSpec, TracedTensor
 from opweld.frontends.torch.tensors import (
-    array_of,
     rounded_sizes,
     rounded_values,
     symbol_values,
 )
+from opweld.frontends.torch.threads import torchs_threads
 from opweld.frontends.torch.weights import Watch, programs_by_threads
-from opweld.runtime.executor import ParallelRegion
+from opweld.ir.graph import IRGraph
+from opweld.ops.indexing import Gather
+from opweld.support.deferred import Deferred
 from opweld.support.recent import REMEMBERED_SHAPES
+from opweld.tensor.dims import static
+
+# Elements. Lookups in a smaller table, such as one of positions, may be folded into constants.
+LARGE_TABLE = 1 << 20
 
 
 class Segment:
@@ -33,9 +38,10 @@ class Segment:
 
     def __init__(self, body: fx.Graph, root: fx.GraphModule, weights: Sequence[int]) -> None:
         self._body, self._root, self._graph = body, root, translate(body, root)
-        self._weights, self.watch = [at for at in weights if at in self._graph.inputs], Watch()
+        self._weights, self.watch = [at for at in weights if _is_packed(self._graph, at)], Watch()
         self._unpacked = programs_by_threads()
-        self.explanation, self._compiles = "not run yet", True
+        self._notes: Deferred[Notes] | None = None  # of the latest program
+        self._compiles = True
         self.failure = ""  # why torch has had to run it
         placeholders = body.find_nodes(op="placeholder")
         # Where each symbol is read: the position of an argument, and an index into its `sizes_of`.
@@ -45,11 +51,14 @@ class Segment:
             for name, at in symbols_given(node).items()
         }
         examples = tree_leaves([example(node) for node in body.nodes])
-        numbers = (size for traced in examples for size in sizes_of(traced))
-        self._rounded = {part for size in numbers for part in rounded_sizes(size)}
+        self._rounded = rounded_sizes(size for traced in examples for size in sizes_of(traced))
         ports: Any = [*placeholders, *body.output_node().all_input_nodes]
         self._traced = {key: TracedTensor.of(example(ports[key])) for key in self._graph.layouts}
         self._binding = lru_cache(REMEMBERED_SHAPES)(self._bind)
+
+    @property
+    def explanation(self) -> str:
+        return str(self._notes.value.explanation) if self._notes else "not run yet"
 
     def run(self, *args: Any) -> Sequence[torch.Tensor]:
         """Whatever the program cannot do, torch does instead."""
@@ -61,7 +70,7 @@ class Segment:
             positions: Any = program.inputs
             inputs = [args[position] for position in positions]
             try:
-                return list(program.run_bound(binding, inputs, _torchs_threads(threads)).values())
+                return list(program.run_bound(binding, inputs, torchs_threads(threads)).values())
             except NotAsTraced:
                 self.failure = "an input is not what torch traced"
             except InvalidError:
@@ -86,18 +95,27 @@ class Segment:
         """With the weights packed if they are steady. None if the segment does not compile."""
         snapshot = self.watch.steady([args[at] for at in self._weights]) if self._weights else None
         programs = snapshot.programs if snapshot else self._unpacked
-        options = Options(threads=threads, fpmath_mode=_fpmath_mode())
-        program = programs.get(key := (threads, options.fpmath_mode))
+        program = programs.get(key := (threads, mode := _fpmath_mode()))
         if program is None and self._compiles:
-            constants: Any = {at: array_of(args[at]) for at in self._weights} if snapshot else {}
+            weights: Any = {at: args[at] for at in self._weights} if snapshot else {}
+            options = Options.of(threads=threads, fpmath_mode=mode)
+            may_store = not snapshot or snapshot.is_first
             try:
-                program = compile_graph(self._graph, constants, threads, options=options)
-                program = programs.put(key, program)
-                self.explanation = program.explain()
-            except OpweldError as error:
-                self._compiles, self.failure = False, str(error)
-                warnings.warn(f"opweld leaves a part of the model to torch: {error}", stacklevel=1)
+                program = program_for(self._graph, weights, options, may_store)
+                self._notes = programs.put(key, program).notes
+            except Exception as error:
+                self._compiles, self.failure = False, reason_for(error)
+                message = f"opweld leaves a part of the model to torch: {self.failure}"
+                warnings.warn(message, stacklevel=1)
         return program
+
+
+def _is_packed(graph: IRGraph, position: int) -> bool:
+    """A large embedding table gains nothing as a constant, so it stays an input."""
+    if (weight := graph.inputs.get(position)) is None:
+        return False
+    is_table = all(isinstance(node.op, Gather) for node in graph.readers[weight])
+    return not is_table or static(weight.type.size) < LARGE_TABLE
 
 
 def _fpmath_mode() -> str:
@@ -105,15 +123,3 @@ def _fpmath_mode() -> str:
     backend: Any = torch.backends.mkldnn
     precision: str = backend.matmul.fp32_precision
     return precision if precision in ("tf32", "bf16") else "strict"
-
-
-@cache
-def _torchs_threads(count: int) -> ParallelRegion | None:
-    """torch's OpenMP threads, if it has any. A second pool would spin while these work."""
-    try:
-        parallel = ctypes.CDLL(torch._C.__file__).GOMP_parallel  # LLVM's and Intel's have it too
-    except (OSError, AttributeError):
-        return None
-    parallel.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint]
-    parallel.restype = None
-    return lambda function, argument: parallel(function, argument, count, 0)

@@ -10,7 +10,7 @@ they do in torch.
 
 import operator
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cache
 from typing import Any
 
@@ -18,6 +18,7 @@ import torch
 from torch import fx
 
 from opweld.frontends.torch.importer import (
+    LoweringFailed,
     is_number,
     is_view,
     name_of,
@@ -31,8 +32,11 @@ Compiler = Callable[[fx.Graph, Sequence[fx.Node]], Callable[..., Any]]
 
 
 class Split:
-    def __init__(self, module: fx.GraphModule) -> None:
-        self.module, self.nodes = module, list(module.graph.nodes)
+    """`failures` are the nodes that an earlier split has found cannot be lowered, and why."""
+
+    def __init__(self, module: fx.GraphModule, failures: Mapping[fx.Node, str]) -> None:
+        self.module, self.nodes, self._failures = module, list(module.graph.nodes), failures
+        self._symbols_in = cache(symbols_in)
         self.wildcards: dict[fx.Node, str] = {}  # and why
         self._stages: dict[fx.Node, int] = {}
         self._sources: dict[fx.Node, list[fx.Node]] = {}  # what it reads, seen through free nodes
@@ -46,7 +50,8 @@ class Split:
             side = self._side(node)
             self._sources[node] = self._staged(node.all_input_nodes)
             if side == 1:
-                self._sources[node] += [self._givers[name] for name in sorted(symbols_in(node))]
+                symbols = sorted(self._symbols_in(node))
+                self._sources[node] += [self._givers[name] for name in symbols]
             if side is None:
                 continue
             stage = max((self._stages[source] for source in self._sources[node]), default=0)
@@ -64,11 +69,12 @@ class Split:
         if node.target is operator.getitem:
             parent = node.all_input_nodes[0]
             return self._stages[parent] % 2 if parent in self._stages else None
-        known = symbols_in(node) <= self._givers.keys()
+        known = self._symbols_in(node) <= self._givers.keys()
         reads_data = isinstance(node.target, torch._ops.OperatorBase)
         if is_number(node) and (not reads_data or name_of(node).startswith("aten::sym_")):
             return None if known else 0
-        reason = refusal(node) or (None if known else "one of its sizes is not known in time")
+        reason = self._failures.get(node) or refusal(node)
+        reason = reason or (None if known else "one of its sizes is not known in time")
         if reason is None:
             return None if is_view(node) or name_of(node).startswith("aten::empty") else 1
         self.wildcards[node] = reason
@@ -111,26 +117,33 @@ class Split:
                 for node in nodes:
                     copied(node)
             elif outputs := [node for node in nodes if node in crossing]:
-                body, inputs = self._segment(nodes, outputs)
-                call = graph.call_function(compiler(body, inputs), tuple(map(copied, inputs)))
+                function, inputs = self._segment(nodes, outputs, compiler)
+                call = graph.call_function(function, tuple(map(copied, inputs)))
                 for at, node in enumerate(outputs):
                     results[node] = graph.call_function(operator.getitem, (call, at))
         return fx.GraphModule(self.module, graph)
 
     def _segment(
-        self, nodes: Sequence[fx.Node], outputs: Sequence[fx.Node]
-    ) -> tuple[fx.Graph, list[fx.Node]]:
+        self, nodes: Sequence[fx.Node], outputs: Sequence[fx.Node], compiler: Compiler
+    ) -> tuple[Callable[..., Any], list[fx.Node]]:
         body, inside = fx.Graph(), set(nodes)
         read = dict.fromkeys(source for node in nodes for source in self._sources[node])
         inputs = {node: body.placeholder(node.name) for node in read if node not in inside}
         for node, placeholder in inputs.items():
             placeholder.meta = node.meta
 
-        @cache
+        copies = dict(inputs)
+
         def copied(node: fx.Node) -> fx.Node:
-            return inputs.get(node) or body.node_copy(node, copied)
+            if node not in copies:
+                copies[node] = body.node_copy(node, copied)
+            return copies[node]
 
         for node in nodes:
             copied(node)
         body.output([copied(node) for node in outputs])
-        return body, list(inputs)
+        try:
+            return compiler(body, list(inputs)), list(inputs)
+        except LoweringFailed as failure:
+            failure.node = next(node for node, copy in copies.items() if copy is failure.node)
+            raise

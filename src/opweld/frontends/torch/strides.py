@@ -105,6 +105,10 @@ def _zeros(example: Any) -> Any:
     return memory.as_strided(shape, strides)
 
 
+def _real(value: Any) -> Any:
+    return _zeros(value) if isinstance(value, FakeTensor) else value
+
+
 def _is_pure(node: fx.Node) -> bool:
     """Whether it is one of torch's own tensor ops. A custom op may have effects to repeat."""
     target: Any = node.target
@@ -119,7 +123,10 @@ def _is_pure(node: fx.Node) -> bool:
 
 
 class _EagerRun(fx.Interpreter):
-    """Finds the order in memory of the axes of each `wanted` node's result."""
+    """Finds the order in memory of the axes of each `wanted` node's result.
+
+    A node that need not run has its traced value, which becomes zeros once another one reads it.
+    """
 
     def __init__(self, module: fx.GraphModule, wanted: Sequence[fx.Node]) -> None:
         super().__init__(module)
@@ -127,7 +134,7 @@ class _EagerRun(fx.Interpreter):
 
     def run_node(self, n: fx.Node) -> Any:
         y = self._result(n)
-        if n in self._wanted and isinstance(y, Tensor):
+        if n in self._wanted and isinstance(y := _real(y), Tensor):
             keys = [(-step, size == 1) for size, step in zip(y.shape, y.stride(), strict=True)]
             order = sorted(range(y.ndim), key=keys.__getitem__)
             if _lies_in(y, order):
@@ -138,18 +145,25 @@ class _EagerRun(fx.Interpreter):
         if node.op == "placeholder" and (given := next(self.args_iter, None)) is not None:
             return given
         if node.target is torch.ops.higher_order.tag_activation_checkpoint:
+            self._fill_inputs(node)
             body = self.fetch_attr(str(node.all_input_nodes[0].target))
             arguments, _ = self.fetch_args_kwargs_from_env(node)
             return _EagerRun(body, []).run(*arguments[1:])
         if node.op == "output":
+            self._fill_inputs(node)
             return super().run_node(node)
         if _is_pure(node) and not self._is_row_major(node):
+            self._fill_inputs(node)
             try:
                 return super().run_node(node)
             except Exception:  # zeros do not suit every op
                 if node.target in ("view", "view_as"):  # it was traced for the other strides
                     self.orders.pop(node.all_input_nodes[0], None)
-        return tree_map(_zeros, _example(node))
+        example = _example(node)
+        return example if _is_plain(example) else tree_map(_zeros, example)
+
+    def _fill_inputs(self, node: fx.Node) -> None:
+        self.env.update({x: _real(self.env[x]) for x in node.all_input_nodes})
 
     def _is_row_major(self, node: fx.Node) -> bool:
         """Such a node need not run, which spares most of a model's arithmetic."""

@@ -19,6 +19,7 @@ from opweld.tensor.layout import Layout
 from opweld.tensor.owners import Watched
 
 DTYPES = {getattr(torch, dtype.numpy.name): dtype for dtype in (*dtypes.NUMBERS, dtypes.boolean)}
+REMEMBERED_SIZES = 1024  # a model repeats a few expressions, and SymPy walks them slowly
 _ROUNDINGS = functions.TruncToInt, functions.FloorToInt, functions.CeilToInt, functions.RoundToInt
 
 
@@ -33,7 +34,18 @@ def dim_of(size: int | torch.SymInt) -> Dim:
     if isinstance(size, int):
         return size
     node: Any = size.node
-    return _dim_of(node.expr, node.shape_env.var_to_range)
+    ranges = node.shape_env.var_to_range
+    return _dim_within(node.expr, tuple((s, ranges[s]) for s in symbols_of(node.expr)))
+
+
+@functools.lru_cache(REMEMBERED_SIZES)
+def symbols_of(expr: Any) -> frozenset[Any]:
+    return frozenset(expr.free_symbols)
+
+
+@functools.lru_cache(REMEMBERED_SIZES)
+def _dim_within(expr: Any, ranges: tuple[tuple[Any, Any], ...]) -> Dim:
+    return _dim_of(expr, dict(ranges))
 
 
 def symbol_values(numbers: Mapping[str, int]) -> dict[Atom, int]:
@@ -42,13 +54,13 @@ def symbol_values(numbers: Mapping[str, int]) -> dict[Atom, int]:
     return {symbol: n for pair in pairs for symbol, n in pair.items()}
 
 
-def rounded_sizes(size: object) -> set[Any]:
-    """The parts of a size that were worked out in floats, as in `int(n * 1.3)`.
+def rounded_sizes(sizes: Iterable[object]) -> set[Any]:
+    """The parts of the sizes that were worked out in floats, as in `int(n * 1.3)`.
 
     Each is a symbol of its own, whose value `rounded_values` gives.
     """
-    node: Any = size.node if isinstance(size, torch.SymInt) else None
-    return set(node.expr.atoms(*_ROUNDINGS)) if node else set()
+    exprs: set[Any] = {size.node.expr for size in sizes if isinstance(size, torch.SymInt)}
+    return {part for expr in exprs for part in expr.atoms(*_ROUNDINGS)}
 
 
 def rounded_values(sizes: Iterable[Any], numbers: Mapping[str, int]) -> dict[str, int]:
@@ -107,12 +119,18 @@ def layout_of(tensor: torch.Tensor, described: TensorType) -> Layout:
 
 
 @dataclass
-class _Memory(Watched):
+class _Memory:
     __array_interface__: dict[str, object]
     owner: object
 
 
-def array_at(address: int, shape: Any, strides: Any, dtype: DType, owner: object) -> Array:
+class _WatchedMemory(_Memory, Watched):
+    """A program may go on reading it where it lies."""
+
+
+def array_at(
+    address: int, shape: Any, strides: Any, dtype: DType, owner: object, is_watched: bool = True
+) -> Array:
     """A read-only array over memory that `owner` keeps alive. The strides count elements."""
     size = dtype.numpy.itemsize
     interface = {
@@ -122,13 +140,14 @@ def array_at(address: int, shape: Any, strides: Any, dtype: DType, owner: object
         "shape": tuple(shape),
         "strides": tuple(stride * size for stride in strides),
     }
-    return np.asarray(_Memory(interface, owner)).view(dtype.numpy)
+    memory = (_WatchedMemory if is_watched else _Memory)(interface, owner)
+    return np.asarray(memory).view(dtype.numpy)
 
 
-def array_of(tensor: torch.Tensor) -> Array:
+def array_of(tensor: torch.Tensor, is_watched: bool = True) -> Array:
     """The tensor's own memory. Unlike `tensor.numpy()`, this takes bf16 and changes nothing."""
     dtype = dtype_of(tensor.dtype)
     if not tensor.data_ptr():
         return np.zeros(tensor.shape, dtype.numpy)
     storage = tensor.untyped_storage()
-    return array_at(tensor.data_ptr(), tensor.shape, tensor.stride(), dtype, storage)
+    return array_at(tensor.data_ptr(), tensor.shape, tensor.stride(), dtype, storage, is_watched)

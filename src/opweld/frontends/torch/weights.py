@@ -33,8 +33,9 @@ def programs_by_threads() -> ProgramCache[CompiledProgram]:
 class Snapshot:
     """One set of weights as they were when first seen, and the programs that have them packed."""
 
-    def __init__(self, weights: Sequence[torch.Tensor], calls: int) -> None:
+    def __init__(self, weights: Sequence[torch.Tensor], calls: int, is_first: bool) -> None:
         self.calls = calls  # counts up; the weights run packed once it is positive
+        self.is_first = is_first  # another process will seldom see the later weights of a segment
         self.programs = programs_by_threads()
         self._stamps, self._identities = _stamps(weights), frozenset(map(id, weights))
         storages = [tensor.untyped_storage() for tensor in weights]  # so no address is reused
@@ -81,6 +82,7 @@ class Watch:
     def __init__(self) -> None:
         self._known: dict[tuple[int, ...], tuple[Snapshot, list[Any]]] = {}
         self._patience = 0  # the first weights are packed at once
+        self._has_seen_weights = False
 
     def steady(self, weights: Sequence[torch.Tensor]) -> Snapshot | None:
         """The snapshot of these weights, if they are to run packed."""
@@ -91,7 +93,8 @@ class Watch:
                 return None
             known = self._known
             watchers = watchers or [weakref.ref(t, lambda _: known.pop(key, None)) for t in weights]
-            snapshot, self._patience = Snapshot(weights, -self._patience), STEADY_CALLS
+            snapshot = Snapshot(weights, -self._patience, is_first=not self._has_seen_weights)
+            self._patience, self._has_seen_weights = STEADY_CALLS, True
             known[key] = snapshot, watchers
         snapshot.calls += 1
         return snapshot if snapshot.calls > 0 else None
