@@ -3,6 +3,7 @@
 The graph itself is `opweld.Graph`.
 """
 
+from opweld.frontends.onednn.dump import set_dump_mode
 from opweld.frontends.onednn.execution.compiled import (
     CompiledPartition,
     compiled_cache,
@@ -23,4 +24,5 @@ __all__ = [
     "constant_cache",
     "layout_id",
     "layout_of",
+    "set_dump_mode",
 ]

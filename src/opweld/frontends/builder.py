@@ -114,7 +114,8 @@ class Graph:
         self, policy: str = "fusion", *, fusions: Iterable[Fusion] | None = None
     ) -> list[Partition]:
         """Groups of ops, in an order that they can run in. "debug" gives each op its own."""
-        return partitions(self._as_op_list(), policy, fusions, self.fpmath_mode)
+        fpmath = self.fpmath_mode, self.fpmath_on_integers
+        return partitions(self._as_op_list(), policy, fusions, fpmath)
 
     def reference(self, inputs: Mapping[Key, object]) -> dict[Key, Array]:
         """The outputs by NumPy, op by op in double precision: slow, but plainly right."""

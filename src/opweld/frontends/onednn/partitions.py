@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 
 from opweld.compiler.options import Options
 from opweld.errors import UnsupportedError, blaming, require
+from opweld.frontends.onednn.dump import dump_graph, dump_subgraph
 from opweld.frontends.onednn.execution import ports
 from opweld.frontends.onednn.execution.compiled import CompiledPartition
 from opweld.frontends.onednn.op_list import OpList
@@ -24,10 +25,10 @@ class Partition:
     """`inputs` and `outputs` are its ports. The caller runs one that is not `supported`."""
 
     def __init__(
-        self, ops: Sequence[Operation], whole: OpList, kind: str, fpmath_mode: str
+        self, ops: Sequence[Operation], whole: OpList, kind: str, fpmath: tuple[str, bool]
     ) -> None:
         self.id, self.ops, self.kind = next(_ids), tuple(ops), kind
-        self._fpmath_mode = fpmath_mode
+        self._fpmath = fpmath  # the mode, and whether it applies to integers
         self.supported = all(op.kind != "Wildcard" for op in ops)
         inside = {op.id for op in ops}
         made = dict.fromkeys(tensor.id for op in ops for tensor in op.outputs)
@@ -56,7 +57,8 @@ class Partition:
             reads = ports.concrete_inputs(self.inputs, inputs)
             reshaped = not all(t.admits(reads[t.id].shape or ()) for t in self.inputs)
             writes = ports.wanted_outputs(self.outputs, outputs, reshaped)
-            options = Options(threads=thread_count(threads), fpmath_mode=self._fpmath_mode)
+            options = Options(threads=thread_count(threads), fpmath_mode=self._fpmath[0])
+            dump_subgraph(self.id, self.ops, reads, writes, self._fpmath)
             return CompiledPartition(self.ops, reads, writes, options)
 
     def __repr__(self) -> str:
@@ -65,7 +67,7 @@ class Partition:
 
 
 def partitions(
-    op_list: OpList, policy: str, fusions: Iterable[Fusion] | None, fpmath_mode: str
+    op_list: OpList, policy: str, fusions: Iterable[Fusion] | None, fpmath: tuple[str, bool]
 ) -> list[Partition]:
     """Every op in exactly one partition, producers first."""
     require(policy in POLICIES, f"policy is {policy!r}; it must be 'fusion' or 'debug'")
@@ -75,4 +77,17 @@ def partitions(
         ops = [by_id[node.id] for node in part.nodes]
         found.append((ops, part.fusion.kind if part.fusion else "undef"))
     found += [([op], "undef") for op in op_list.ops if not op.outputs]
-    return [Partition(ops, op_list, kind, fpmath_mode) for ops, kind in found]
+    parts = [Partition(ops, op_list, kind, fpmath) for ops, kind in found]
+    dump_graph(op_list, map(_described, parts), fpmath)
+    return parts
+
+
+def _described(part: Partition) -> dict[str, object]:
+    return {
+        "id": part.id,
+        "kind": part.kind,
+        "supported": part.supported,
+        "ops": [op.id for op in part.ops],
+        "inputs": [tensor.id for tensor in part.inputs],
+        "outputs": [tensor.id for tensor in part.outputs],
+    }

@@ -4,7 +4,7 @@ Some data is needed before code can run: constants are packed, and an input that
 attribute fixes shapes. Both arrive only with `execute`, which finds or makes the program for them.
 """
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
 from opweld.compiler.compiled_program import CompiledProgram
@@ -59,21 +59,28 @@ class Plan:
         pairs = frozenset(self.in_place)
         return CompiledProgram(program.interface, program.executor, program.notes, in_place=pairs)
 
-    def packed(self, constants: Mapping[Key, Array]) -> CompiledProgram:
-        """The program with these constants packed, or the plain one if the cache has no room."""
+    def packed(
+        self, constants: Mapping[Key, Array], elements: Callable[..., Mapping[Key, Array]]
+    ) -> CompiledProgram:
+        """The program with these constants packed, or the plain one if the cache has no room.
+
+        They are the caller's data, which `elements` converts only if the cache lacks them.
+        """
         key = (self, *map(_constant_key, constants.values()))
         if found := constant_cache.get(key):
             return found[0]
         cost = PROGRAM_BYTES + sum(array.nbytes for array in constants.values())
         if not constant_cache.make_room(cost):
             return self.program
+        program = self._compiled(elements(constants.keys(), constants))
         # The entry holds the arrays, so that no others can take their addresses.
-        return constant_cache.put(key, (self._compiled(constants), constants), cost)[0]
+        return constant_cache.put(key, (program, constants), cost)[0]
 
 
 def _constant_key(array: Array) -> Hashable:
     """A constant's part of a cache key."""
-    return array.tobytes() if array.nbytes <= SMALL_BYTES else (address_of(array), array.strides)
+    known = array.tobytes() if array.nbytes <= SMALL_BYTES else (address_of(array), array.strides)
+    return known, array.dtype
 
 
 def _in_place(graph: IRGraph, inputs: ports.Ports, outputs: ports.Ports) -> list[tuple[int, int]]:
@@ -106,7 +113,7 @@ class CompiledPartition:
         self._reads = {
             id: PortBuffer(tensor, threads, written=False) for id, tensor in inputs.items()
         }
-        # A flat buffer is read through a new copy each time, which the cache would not know again.
+        # A blocked buffer is reordered for each execution.
         constant = (id for id, tensor in inputs.items() if tensor.property == "constant")
         self._constants = [id for id in constant if not self._reads[id].flat]
         self._attributes = [op.inputs[at].id for op in ops for at in attribute_inputs(op)]
@@ -159,17 +166,20 @@ class CompiledPartition:
         if missing := [id for id in self._inputs if id not in given]:
             raise InvalidError(f"there is no array for input '{self._inputs[missing[0]]}'")
         arrays: dict[Key, Array] = {id: port.read(given[id]) for id, port in self._reads.items()}
-        plan = self._plan or self._planned({id: arrays[id] for id in self._attributes})
+        plan = self._plan or self._planned(self._elements(self._attributes, arrays))
         program = plan.program
         if self._constants:
-            program = plan.packed({id: arrays[id] for id in self._constants})
+            program = plan.packed({id: arrays[id] for id in self._constants}, self._elements)
         targets = {id: port.target(out[id]) for id, port in plan.outputs.items() if id in out}
-        direct = {id: array for id, array in targets.items() if not plan.outputs[id].flat}
-        results = program.run({id: arrays[id] for id in program.inputs}, direct)
+        direct = {id: data for id, data in targets.items() if plan.outputs[id].is_direct(data)}
+        results = program.run(self._elements(program.inputs, arrays), direct)
         results = {
             id: port.write(results[id], targets.get(id)) for id, port in plan.outputs.items()
         }
         return {id: out.get(id, array) for id, array in results.items()}
+
+    def _elements(self, ids: Iterable[Any], data: Mapping[Key, Array]) -> dict[Key, Array]:
+        return {id: self._reads[id].elements(data[id]) for id in ids}
 
     def explain(self) -> str:
         """The kernels, as they are when no constant is packed."""
