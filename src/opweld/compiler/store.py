@@ -9,7 +9,7 @@ import os
 from collections.abc import Callable, Hashable
 from contextlib import suppress
 from threading import Thread
-from weakref import WeakSet
+from weakref import WeakValueDictionary
 
 from opweld.compiler.archive import Archive, write_archive
 from opweld.compiler.block_program import Runnable
@@ -33,7 +33,8 @@ class ProgramStore:
     """The entries of one model with one set of options, which `identity` stands for.
 
     It and the entries' keys are known by their `repr`. Later entries do not repeat the weights of
-    one that `is_base`. `commit` is called before each writing, which it may stop with an error.
+    one that `is_base`, but name it. `commit` is called before each writing, and may stop it with
+    an error.
     """
 
     def __init__(
@@ -45,7 +46,7 @@ class ProgramStore:
     ) -> None:
         self._identity = build_digest(), machine_identity(), identity
         self._threads, self._is_secret, self._commit = threads, is_secret, commit
-        self._mapped = WeakSet[Archive]()
+        self._mapped = WeakValueDictionary[str, Archive]()
         self._bases: dict[str, Archive] = {}
         self._last_writer: Thread | None = None
 
@@ -81,40 +82,48 @@ class ProgramStore:
         return f"{digest(repr((self._identity, key)))}-{self._threads}.program"
 
     def _read(self, name: str, is_base: bool) -> Runnable | Underspecified | None:
-        if (file := disk_cache.opened(name)) is None:
-            return None
         try:
-            with file:
-                archive = Archive.open(file, is_cached=True)
-            if archive.header.get("name") != name:
+            if (archive := _opened(name)) is None:
                 return None
+            mapped = dict(self._mapped.copy())
+            for base in set(archive.header["bases"]) - mapped.keys():
+                if (other := _opened(base)) is not None:
+                    mapped[base] = other
             found: Runnable | Underspecified = from_sections(
-                archive, self._threads, [*self._mapped]
+                archive, self._threads, [*mapped.values()]
             )
         except (OSError, OpweldError, KeyError) as error:  # the last is for an evicted weight
             log.info("the cached program %s is not used: %s", name, error)
             return None
-        self._mapped.add(archive)
+        self._mapped.update({name: archive} | mapped)
         if is_base:
+            self._bases |= {k: x for k, x in mapped.items() if k in archive.header["bases"]}
             self._bases[name] = archive
         return found
 
     def _write(self, name: str, program: Runnable | Underspecified, is_base: bool) -> None:
         self._commit()
         if (twin := self._read(name, is_base)) is None:  # or another process has been quicker
-            bases = [base for other, base in self._bases.copy().items() if other != name]
-            own = {
-                k: x
-                for k, x in as_sections(program).items()
-                if k == PICKLE or not any(base.holds(k) for base in bases)
-            }
+            own, bases = as_sections(program), []
+            for other, base in self._bases.copy().items():
+                if other != name and (held := set(filter(base.holds, own)) - {PICKLE}):
+                    own = {k: x for k, x in own.items() if k not in held}
+                    bases.append(other)
             with disk_cache.draft_of(name, sum(map(len, own.values())), self._is_secret) as file:
-                write_archive(file, {"name": name}, own)
+                write_archive(file, {"name": name, "bases": bases}, own)
             twin = self._read(name, is_base)
             disk_cache.trim(disk_cache.most_bytes())
         if isinstance(program, Runnable) and isinstance(twin, Runnable):
             for segment, mapped in zip(program.segments, twin.segments, strict=True):
                 segment.take_weights_of(mapped)
+
+
+def _opened(name: str) -> Archive | None:
+    if (file := disk_cache.opened(name)) is None:
+        return None
+    with file:
+        archive = Archive.open(file, is_cached=True)
+    return archive if archive.header.get("name") == name else None
 
 
 def _start(writer: Thread, name: str) -> None:

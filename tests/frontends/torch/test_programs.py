@@ -165,6 +165,8 @@ def test_the_graphs_of_a_model_store_their_weights_once(compiles, folder):
         assert_same(fast(x), model(x))
     store.wait_for_writers()
     assert [size > model[0].weight.nbytes for size in sizes(folder)] == [False, True]
+    programs._stores.clear()  # as in a new process, whose first graph is the second one
+    assert not compiles(model, x)
     programs._stores.clear()
     max(folder.glob("*.program"), key=lambda path: path.stat().st_size).unlink()
     assert compiles(model, x) and not compiles(model, x)
