@@ -63,7 +63,9 @@ def own_composites() -> Iterator[None]:
     whose kernels are only removed reaches the table, and stays whole if the table declines it.
     """
     keys = DispatchKey.Autograd, DispatchKey.CompositeImplicitAutograd
-    composites = resizing.COMPOSITES | {aten.softshrink.default: partial(_in_f32, softshrink)}
+    composites: dict[Any, Decomposition] = dict(resizing.COMPOSITES)
+    if torch.__version__ < "2.14":  # from then on, eager rounds the threshold too
+        composites[aten.softshrink.default] = partial(_in_f32, softshrink)
     replaced = _with_known_schemas(composites | resizing.DECOMPOSITIONS)
     saved = {op: dict(op.py_kernels) for op in replaced}
 
