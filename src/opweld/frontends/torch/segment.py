@@ -98,9 +98,9 @@ class Segment:
         program = programs.get(key := (threads, mode := _fpmath_mode()))
         if program is None and self._compiles:
             weights: Any = {at: args[at] for at in self._weights} if snapshot else {}
-            options = Options.of(threads=threads, fpmath_mode=mode)
             may_store = not snapshot or snapshot.is_first
             try:
+                options = Options.of(threads=threads, fpmath_mode=mode)
                 program = program_for(self._graph, weights, options, may_store)
                 self._notes = programs.put(key, program).notes
             except Exception as error:

@@ -131,7 +131,6 @@ class Split:
         inputs = {node: body.placeholder(node.name) for node in read if node not in inside}
         for node, placeholder in inputs.items():
             placeholder.meta = node.meta
-
         copies = dict(inputs)
 
         def copied(node: fx.Node) -> fx.Node:
