@@ -34,8 +34,9 @@ def graph_digest(graph: IRGraph) -> str:
 
 def array_digest(array: Array) -> str:
     """Of its type, its strides and all the memory that it spans, which is read where it lies."""
-    span = np.asarray(TensorView.constant(array).buffer.data).view(np.uint8)
-    return digest(repr((array.dtype.name, array.shape, array.strides, digest(span))))
+    span = array if array.flags.c_contiguous else TensorView.constant(array).buffer.data
+    contents = digest(np.ravel(np.asarray(span)).view(np.uint8))
+    return digest(repr((array.dtype.type, array.shape, array.strides, contents)))
 
 
 def _spelled(item: Any) -> str:
