@@ -46,6 +46,7 @@ def with_training(backend, name, grows=False):
     transformers.logging.disable_progress_bar()
     torch.manual_seed(0)
     model, feed = MODELS[name]()
+    model.config.problem_type = "single_label_classification"  # or the second step traces again
     batch = {
         key: torch.from_numpy(x) for key, x in (feed | {"labels": np.arange(BATCH) % 2}).items()
     }

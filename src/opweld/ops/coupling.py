@@ -17,7 +17,8 @@ TOLERANCE = 0.005  # divided by the number of classes
 
 class PairwiseCoupling(Op):
     """For each matrix Q of `src` [rows, classes, classes], the probabilities p that minimise p'Qp,
-    by the coordinate descent of Wu, Lin and Weng, stopped where LIBSVM stops it.
+    by the coordinate descent of Wu, Lin and Weng, stopped where LIBSVM stops it. Q must be
+    symmetric and positive semi-definite, or the descent has no defined result.
     """
 
     ports = Ports("src: f32 -> dst: f32")
