@@ -35,7 +35,7 @@ def test_minilm_at_any_shape_without_new_code():
     for shape in [(5, 2), (1, 65), (2, 17)]:
         assert program.run(sentences(*shape))["last_hidden_state"].shape == (*shape, 384)
     assert cache.statistics.total() == made
-    with pytest.raises(opweld.OpweldError, match="sequence_length <= 512"):
+    with pytest.raises(opweld.OpweldError, match=r"shape \[1, 513\].*that works is \[1, 512\]"):
         program.run(sentences(1, 513))
     with pytest.raises(opweld.OpweldError, match=r"input 'input_ids'.*out of range"):
         program.run(sentences(1, 2) | {"input_ids": [[101, 30522]]})

@@ -99,10 +99,10 @@ def test_some_imports_have_one_owner_or_none():
 
 
 def test_no_two_classes_have_one_name():
-    homes = defaultdict(list)
+    homes = defaultdict(set)  # a module may have one for each system
     for module, tree in TREES.items():
         for node in ast.walk(tree):
             if isinstance(node, ast.ClassDef):
-                homes[node.name].append(".".join(module))
+                homes[node.name].add(".".join(module))
     # oneDNN calls both its op and its primitive `Reorder`, and both names are public here.
     assert {name for name, found in homes.items() if len(found) > 1} == {"Reorder"}

@@ -31,6 +31,7 @@ def test_info(opweld, folder):
         ({"OMP_NUM_THREADS": "5,1"}, 8, 8, "OMP_NUM_THREADS"),
         ({"OMP_NUM_THREADS": "0"}, 8, 8, "the number of CPUs"),
         ({}, 4, 4, "the CPU affinity"),
+        ({}, 8, 7, "the number of performance cores"),
         ({}, 4, 2, "the control group's CPU quota"),
     ],
 )
@@ -42,6 +43,7 @@ def test_info_says_where_the_threads_come_from(
     monkeypatch.setattr(os, "cpu_count", lambda: 8)
     monkeypatch.setattr(os, "sched_getaffinity", lambda pid: range(allowed), raising=False)
     monkeypatch.setattr(limits, "_quota", lambda: usable)
+    monkeypatch.setattr(limits, "performance_cores", lambda cpus: 6 if usable == 7 else len(cpus))
     assert opweld("info --json").json["threads_from"] == reason
 
 

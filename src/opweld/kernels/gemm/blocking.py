@@ -209,7 +209,8 @@ def _register_tile(
     def cost(vectors: int) -> tuple[float, float]:
         whole, rest = divmod(-(-guess.n // target.lanes), vectors)
         tiles = -(-rows // height(vectors))
-        fetch = L2_CYCLES if tiles > 1 else LATENCY if is_b_large else 0
+        near = L2_CYCLES if tiles > 1 else 0
+        fetch = near + (LATENCY - near) / tiles * is_b_large  # the first tile waits for memory
         full, last = (max(cycles(rows / tiles, n), fetch * n) for n in (vectors, rest))
         time = whole * full + (last if rest else 0)
         if is_b_large and (tiles == 1 or guess.may_be_one_tile):  # then a task is a whole panel
