@@ -132,8 +132,7 @@ def _wiring(entries, rng):
 
 def _kind(entries, rng):
     op = rng.choice(entries)
-    kinds = sorted(KINDS.keys() - {"PairwiseCoupling"})  # which is undefined on random matrices
-    op["kind"] = rng.choice([*kinds, *["End", "Wildcard", "Reorder"] * 5])
+    op["kind"] = rng.choice([*sorted(KINDS), *["End", "Wildcard", "Reorder"] * 5])
     op["attrs"] = rng.choice([op["attrs"], {}])
 
 

@@ -30,7 +30,9 @@ def test_mutants():
 def test_mutants_that_are_accepted_compute_the_reference():
     def attempt(rng):
         graph = opweld.Graph.loads(mutant(rng))
-        if is_small(whole := graph.to_ir()):
+        # The coupling is undefined on a random matrix.
+        is_defined = all(op.kind != "PairwiseCoupling" for op in graph.ops)
+        if is_small(whole := graph.to_ir()) and is_defined:
             run_against_reference(whole)
         for part in graph.partitions():
             part.compile(threads=1)
