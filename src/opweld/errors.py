@@ -44,5 +44,6 @@ def blaming(culprit: object) -> Iterator[None]:
     try:
         yield
     except OpweldError as error:
-        error.args = (f"{culprit}: {error}",)
+        kind = str(culprit).partition(" ")[0]  # an ONNX node's op may have named itself already
+        error.args = (f"{culprit}: {str(error).removeprefix(f'{kind}: ')}",)
         raise

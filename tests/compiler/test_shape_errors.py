@@ -47,6 +47,7 @@ def test_the_nearest_shapes_work(end, shape, nearest):
     program = pyramid(end)
     text = message(program, {"x": normal(*shape)})
     assert text.startswith(f"input 'x' has shape {list(shape)}, where") and "unk__" not in text
+    assert ": Add:" not in text
     assert re.search("the nearest shapes? that works? (is|are) (.*)", text)[2] == " and ".join(
         map(str, nearest)
     )

@@ -232,3 +232,9 @@ def test_it_is_saved_and_loaded(tmp_path):
     model = Encoder()
     model.compiled("states", skip_padding=True).save(tmp_path / "model.opweld")
     model.check(opweld.load(tmp_path / "model.opweld"), masks())
+
+
+def test_an_id_out_of_range_is_blamed_on_the_models_own_input():
+    program = Encoder().compiled("states", skip_padding=True)
+    with pytest.raises(opweld.OpweldError, match=r"^input 'ids', read by Gather"):
+        program.run({"mask": masks(), "ids": np.full(masks().shape, WORDS)})

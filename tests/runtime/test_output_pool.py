@@ -1,5 +1,5 @@
 import numpy as np
-import torch
+import pytest
 
 from opweld.runtime.output_pool import OutputPool
 from tests.helpers import build, compile_for
@@ -13,6 +13,7 @@ def test_dropped_memory_is_used_again():
 
 
 def test_a_result_survives_in_any_form_that_the_caller_keeps():
+    torch = pytest.importorskip("torch")
     program = compile_for(build(lambda x: x + 1, np.zeros(50_000, np.float32))[0])
     for keep in (lambda y: y, lambda y: y[7:].T, memoryview, torch.from_numpy, torch.from_dlpack):
         kept = [keep(program.run({"x0": np.full(50_000, n, np.float32)})["y0"]) for n in range(5)]

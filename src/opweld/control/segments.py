@@ -130,7 +130,7 @@ class _Cutter:
 
     def _segment(self, draft: _Draft, assumptions: list[Assumption]) -> Statement:
         inputs, outputs = self._keyed(draft.inputs), self._keyed(draft.outputs)
-        placeholders = {value: Value(value.type, str(key)) for key, value in inputs.items()}
+        placeholders = {x: Value(x.type, str(self._names.get(x, ""))) for x in inputs.values()}
         graph = IRGraph(inputs, outputs, assumptions=assumptions)
         return Statement(
             op=Compute(graph=graph.rebuilt(lambda node, new: None, placeholders)),

@@ -24,5 +24,7 @@ def _integer_sources(node: Node, graph: IRGraph) -> str:
         if producer := pending.pop().producer:
             pending += [value for value in producer.inputs if value not in seen]
             seen.update(producer.inputs)
-    names = [repr(key) for key, value in graph.inputs.items() if value in seen]
+    found = {repr(key): value for key, value in graph.inputs.items() if value in seen}
+    # A segment also reads earlier segments' results, which have no name that the user knows.
+    names = [key for key, value in found.items() if value.name] or list(found)
     return f"input {' or '.join(names)}, read by " if names else ""

@@ -2,7 +2,7 @@
 
 import numpy as np
 import onnx
-import onnxruntime
+import pytest
 
 import opweld
 from tests.helpers import assert_close
@@ -39,6 +39,7 @@ def one_node(op, inputs, outputs=("y",), opset=18, fixed=(), free=None, **attrib
 
 
 def peer(source):
+    onnxruntime = pytest.importorskip("onnxruntime")  # it does not run under QEMU
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = 1, 3
     is_proto = isinstance(source, onnx.ModelProto)

@@ -5,7 +5,6 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-import torch
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
@@ -14,6 +13,8 @@ from opweld.jit.target import TARGETS, host
 from opweld.kernels.gemm.kernel import Gemm
 from opweld.lowering.lower import lower
 from tests.helpers import assert_close, build, check, fused, normal
+
+torch = pytest.importorskip("torch")
 
 isas = st.sampled_from(sorted(TARGETS))
 
