@@ -17,6 +17,8 @@ LAYOUTS = [
     ((3, 5), {"layout": "ba"}),
     ((5, 11), {"layout": "aB8b"}),
     ((7,), {}),
+    ((1,), {}),
+    ((7,), {"strides": (2,)}),
 ]
 
 
@@ -78,6 +80,25 @@ def test_what_is_taken_for_packed():
     compiled = single("DynamicQuantize", LogicalTensor(0, "f32", (4, 6)), src.replace(id=2))
     with pytest.raises(OpweldError, match=r"is uint8\[4, 6\]; it must be a writable uint4"):
         compiled.execute([values, ONE], [np.empty((4, 6), np.uint8)])
+
+
+def test_bytes_that_can_be_read_in_two_ways_are_refused():
+    src, values = LogicalTensor(0, "u4", (2,), strides=(3,)), np.array([1, 2], np.float32)
+    compiled, buffer = (
+        single("DynamicDequantize", src, LogicalTensor(2, "f32")),
+        packed(values, src),
+    )
+    with pytest.raises(OpweldError, match=r"could be packed or not.*\[1, 2\]"):
+        compiled.execute([buffer, ONE])
+    for given in (buffer[None], values):
+        assert_close(compiled.execute([given, ONE])[2], values, 0)
+
+
+def test_values_may_be_tensors_that_numpy_cannot_share():
+    torch, values = pytest.importorskip("torch"), codes((4, 6), "s4")
+    compiled = single("DynamicDequantize", LogicalTensor(0, "s4", (4, 6)), LogicalTensor(2, "f32"))
+    for given in (torch.tensor(values).bfloat16(), torch.tensor(values, requires_grad=True)):
+        assert_close(compiled.execute([given, ONE])[2], values, 0)
 
 
 def test_constant_weights_are_unpacked_once(monkeypatch, request):

@@ -114,10 +114,12 @@ class PortBuffer:
     def _packed(self, given: Any) -> Array | None:
         """The bytes of a 4-bit tensor, or None if it is given with one element to each entry."""
         tensor = self.tensor
+        is_shaped = not self.flat and np.shape(given) == tensor.shape
+        if is_shaped and not self._is_packed_vector(given):
+            return None
         if not self.flat and not hasattr(given, "__dlpack__"):
             return None
-        if (buffer := self._shared(given)).shape == tensor.shape and not self.flat:
-            return None
+        buffer = self._shared(given)
         is_bytes = buffer.dtype == np.uint8 and buffer.flags.c_contiguous
         if not is_bytes or buffer.size != tensor.nbytes:
             wanted = f"{tensor.nbytes} contiguous bytes of uint8, two values to a byte"
@@ -125,6 +127,22 @@ class PortBuffer:
             found = f"{buffer.dtype}{show(buffer.shape)}"
             raise InvalidError(f"'{tensor}' is given as {found}; it needs {wanted}{other}")
         return buffer.reshape(-1)
+
+    def _is_packed_vector(self, given: Any) -> bool:
+        """Whether an array of the tensor's shape is its packed buffer too, as with gaps it can be.
+
+        Up to a stride of 2, each byte's low half is one value, so both readings agree.
+        """
+        layout = self.tensor.layout
+        is_bytes = str(getattr(given, "dtype", "")).endswith("uint8")
+        if not is_bytes or layout.shape != (self.tensor.nbytes,):
+            return False
+        require(
+            self.tensor.nbytes < 2 or layout.locate((1,)) == 2,
+            f"the uint8 array for '{self.tensor}' could be packed or not; "
+            f"give packed bytes in shape [1, {self.tensor.nbytes}], or values in another type",
+        )
+        return bool(self._shared(given).flags.c_contiguous)
 
     def _shared(self, given: Any) -> Array:
         try:
