@@ -37,6 +37,16 @@ def test_a_hybrid_cpu_as_windows_describes_it(monkeypatch):
     assert sizes == [48 * KIB, 1280 * KIB, 2048 * KIB, None]
 
 
+def test_processor_groups_repeat_their_masks(monkeypatch):
+    monkeypatch.setattr(os, "cpu_count", lambda: 128)
+    cores = [(3 << 2 * n, group) for group in (0, 1) for n in range(32)]
+    information = b"".join(record(0, struct.pack("<22xHQH6x", 1, *core)) for core in cores)
+    information += record(2, struct.pack("<B3xII18xHQH6x", 2, 1024 * KIB, 0, 1, 3, 0))
+    assert len(hardware.windows_cores(information, range(128))) == 64
+    assert len(hardware.windows_cores(information, range(8))) == 4
+    assert hardware.windows_cache_bytes(information, 2) == 1024 * KIB
+
+
 def test_an_apple_cpu_as_macos_describes_it(monkeypatch):
     facts = {
         "physicalcpu": 8,
@@ -58,3 +68,14 @@ def test_cores_that_share_a_cache_have_a_part_each(tmp_path, monkeypatch):
     for name, text in facts.items():
         (entry / name).write_text(text + "\n")
     assert [hardware.cache_bytes(1), hardware.cache_bytes(2)] == [None, 512 * KIB]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it writes Linux's files")
+def test_the_caches_are_those_of_a_big_core(tmp_path, monkeypatch):
+    monkeypatch.setattr(hardware, "DEVICES", tmp_path)
+    monkeypatch.setattr(os, "cpu_count", lambda: 2)
+    for cpu, capacity, size in ("cpu0", "400", "128K"), ("cpu1", "1024", "512K"):
+        (entry := tmp_path / "system/cpu" / cpu / "cache/index2").mkdir(parents=True)
+        for name, text in {"level": "2", "size": size, "../../cpu_capacity": capacity}.items():
+            (entry / name).write_text(text)
+    assert hardware.cache_bytes(2) == 512 * KIB

@@ -14,8 +14,8 @@ from pathlib import Path
 from typing import Any
 
 DEVICES = Path("/sys/devices")
-# Of the fastest core's capacity, on Arm: middle cores count, and little ones would hold the rest
-# up.
+# On Arm, the share of the fastest core's capacity that a core needs in order to count. Middle
+# cores have it. Little ones would hold the rest up.
 LEAST_CAPACITY = 0.6
 
 # The kinds of Windows's processor information, and one of its kinds of cache.
@@ -52,7 +52,8 @@ def cache_bytes(level: int) -> int | None:
         return size and size // (sysctl(f"hw.perflevel0.cpusperl{level}") or 1)
     if sys.platform == "win32":
         return windows_cache_bytes(_processors(), level)
-    cpu = DEVICES / "system/cpu/cpu0"
+    cpus = (DEVICES / f"system/cpu/cpu{number}" for number in range(os.cpu_count() or 1))
+    cpu = max(cpus, key=_capacity)  # on Arm, the first is often a little core
     for entry in cpu.glob("cache/index*"):
         if _text(entry / "level") == str(level) and _text(entry / "type") != "Instruction":
             sharing = len(_listed(entry / "shared_cpu_list"))
@@ -81,8 +82,12 @@ def _linux_cores(cpus: Collection[int]) -> list[float]:
         cpu = DEVICES / f"system/cpu/cpu{number}"
         siblings = _text(cpu / "topology/thread_siblings_list") or str(number)
         if siblings not in cores:
-            cores[siblings] = 0 if number in slow else float(_text(cpu / "cpu_capacity") or 1)
+            cores[siblings] = 0 if number in slow else _capacity(cpu)
     return list(cores.values())
+
+
+def _capacity(cpu: Path) -> float:
+    return float(_text(cpu / "cpu_capacity") or 1)
 
 
 def _listed(path: Path) -> set[int]:
@@ -115,19 +120,21 @@ def windows_cores(information: bytes, cpus: Collection[int]) -> list[float]:
     """1 for each core of the highest class, and 0 for the others."""
     is_limited, classes = len(cpus) < (os.cpu_count() or 1), []
     for record in _records(information, _CORE):
-        efficiency_class, mask = struct.unpack_from("<xB22xQ", record)
-        if not is_limited or not _bits(mask).isdisjoint(cpus):
+        efficiency_class, mask, group = struct.unpack_from("<xB22xQH", record)
+        # An affinity mask covers one group of up to 64 CPUs, and every group numbers them from 0.
+        if not is_limited or (group == 0 and not _bits(mask).isdisjoint(cpus)):
             classes.append(efficiency_class)
     return [float(own == max(classes)) for own in classes]
 
 
 def windows_cache_bytes(information: bytes, level: int) -> int | None:
     """That of the first core, which is a performance core."""
-    cores = [struct.unpack_from("<24xQ", record)[0] for record in _records(information, _CORE)]
+    cores = [struct.unpack_from("<24xQH", record) for record in _records(information, _CORE)]
     for record in _records(information, _CACHE):
-        at, size, kind, mask = struct.unpack_from("<B3xII20xQ", record)
+        at, size, kind, mask, group = struct.unpack_from("<B3xII20xQH", record)
         if at == level and kind != _INSTRUCTIONS:
-            return int(size // max(sum(bool(core & mask) for core in cores[:64]), 1))
+            sharing = sum(own == group and core & mask != 0 for core, own in cores)
+            return int(size // max(sharing, 1))
     return None
 
 
