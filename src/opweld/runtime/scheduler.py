@@ -54,9 +54,8 @@ IDLE_SPINS = 20_000
 # Pauses between yields of the core, for a thread that is needed but not running.
 YIELD_SPINS = 256
 NEIGHBOURS = 3  # shares that a thread visits unasked, its own included
-THIEVES = (
-    2  # that the cursor then sends to each share, so that none is left to a thread that is away
-)
+# Threads that a shared cursor then sends to each share, so that none is left to one that is away.
+THIEVES = 2
 
 
 @lru_cache
@@ -205,14 +204,19 @@ def _run_tasks(job: Pointer, step: Pointer, me: Int, threads: Val, tasks: tuple[
                     call_address(step[StepRow.CODE], step[StepRow.SLOTS], values, own, scratch)
                 mine.value += 1
         visits.value += 1
-        owner.value = select(visits.value < smaller(threads, NEIGHBOURS), visits.value + me, -1)
-        with when((owner.value < 0) & (threads > NEIGHBOURS)):
-            # A step has no more threads than tasks, so no other step's turns have these numbers.
-            turns = THIEVES * start, THIEVES * (start + threads)
-            turn = _claim(counters + Progress.VICTIM, *turns)
-            owner.value = select(turn < turns[1], turn - turns[0], -1)
-        owner.value = select(owner.value < threads, owner.value, owner.value - threads)
+        owner.value = _next_share(counters, me, visits.value, threads, start)
     return mine.value
+
+
+def _next_share(counters: Pointer, me: Int, visits: Val, threads: Val, start: Val) -> Val:
+    """Whose share to steal from after that many visits, or -1. `start` is the step's first task."""
+    owner = Var(select(visits < smaller(threads, NEIGHBOURS), visits + me, -1))
+    with when((owner.value < 0) & (threads > NEIGHBOURS)):
+        # A step has no more threads than tasks, so no other step's turns have these numbers.
+        first, last = THIEVES * start, THIEVES * (start + threads)
+        turn = _claim(counters + Progress.VICTIM, first, last)
+        owner.value = select(turn < last, turn - first, -1)
+    return select(owner.value < threads, owner.value, owner.value - threads)
 
 
 def _claim(counter: Pointer, first: Val, last: Val) -> Val:
