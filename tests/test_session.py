@@ -37,8 +37,7 @@ def test_a_program_describes_itself(program):
 
 
 def test_inputs_come_in_many_forms(program):
-    import torch
-
+    torch = pytest.importorskip("torch")
     for ids, scale in [
         (IDS.tolist(), SCALE.tolist()),
         (IDS.astype(np.int32), SCALE.astype(np.float64)),

@@ -10,6 +10,7 @@ import opweld
 from opweld import ops
 from opweld.compiler.factory import ProgramFactory
 from opweld.errors import blaming
+from opweld.frontends.instance import instance
 from opweld.ir.signature import Signature
 from tests.frontends.onnx.writing import model
 from tests.helpers import build, normal
@@ -133,3 +134,32 @@ def test_mistyped_names_are_reported_before_compiling(monkeypatch):
     for source in (model(BROADCAST), build(ops.ReLU(), x)[0]):
         with pytest.raises(opweld.OpweldError, match="no input 'zz'"):
             opweld.compile(source, constants={"zz": one_row})
+
+
+@pytest.mark.parametrize(
+    ("node", "indices", "ending"),
+    [
+        ("Gather (pooled, i)", [99], "each must be from -5 to 4"),
+        ("GatherND (pooled, i)", [[99]], "out of range for [5, 3]"),
+        ("ScatterND (pooled, i, row)", [[99]], "out of range for [5, 3]"),
+    ],
+)
+def test_an_index_error_has_the_numbers_of_the_run(node, indices, ending, tmp_path):
+    indices = np.array(indices)
+    text = f"""(float[unk__1, 3] x, int64{list(indices.shape)} i) => (y) {{
+        pooled = Slice (x, zero, far, zero, two) \n y = {node} }}"""
+    numbers = {"zero": [0], "far": [2**62], "two": [2], "row": normal(1, 3)}
+    program = opweld.compile(model(text, **numbers))
+    program.save(tmp_path / "saved")
+    for each in program, opweld.load(tmp_path / "saved"):
+        assert message(each, {"x": normal(9, 3), "i": indices}).endswith(ending)
+
+
+def test_verifying_leads_with_the_input_too():
+    source = model(PYRAMID % SUM, scales=np.array([1, 1, 8, 8], np.float32))
+    with pytest.raises(opweld.OpweldError, match=r"^input 'x' has shape \[1, 1, 20, 16\], where"):
+        instance(source, {"x": normal(1, 1, 20, 16)})
+
+
+def test_a_program_prints_without_made_up_names():
+    assert "f32[n, 1, x[2], x[3]]" in repr(pyramid()) and "unk__" not in repr(pyramid())

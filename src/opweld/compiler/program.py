@@ -11,6 +11,7 @@ from opweld.ir.graph import Key, TensorType
 from opweld.runtime.timeline import recording, steady_sizes
 from opweld.support.imports import importing
 from opweld.tensor.dtypes import Array
+from opweld.tensor.size_text import SizeSpeller, sized_text
 
 if TYPE_CHECKING:
     from opweld.compiler.report.explanation import Explanation
@@ -110,7 +111,9 @@ class Program:
         return self.origin
 
     def __repr__(self) -> str:
-        return f"<opweld.Program {self.inputs} -> {self.outputs}>"
+        speller = SizeSpeller({str(key): kind.shape for key, kind in self.inputs.items()}, {})
+        ports = sized_text(lambda: f"{self.inputs} -> {self.outputs}")
+        return f"<opweld.Program {speller.text(ports)}>"
 
     def _repr_html_(self) -> str:
         return self.explanation._repr_html_()

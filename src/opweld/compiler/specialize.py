@@ -28,7 +28,7 @@ from opweld.errors import InvalidError, OpweldError, UnsupportedError
 from opweld.ir.containers import Container
 from opweld.ir.graph import Key
 from opweld.ir.nearest_sizes import symbols_of
-from opweld.ir.signature import ShapeError, Signature, having_shapes
+from opweld.ir.signature import ShapeError, Signature, where_it_fails
 from opweld.runtime.executable import Step
 from opweld.support.imports import importing
 from opweld.support.locks import new_lock
@@ -206,7 +206,7 @@ def _lead(arrays: Mapping[Key, Array], failure: OpweldError | None) -> str:
         if not (failure.rule and failure.signature):
             return f"{failure}; "
         shapes = failure.signature.shapes(symbols_of(failure.rule), failure.sizes) or shapes
-    return f"{having_shapes(shapes)}, where the model fails: " if shapes else ""
+    return where_it_fails(shapes)
 
 
 def _run(

@@ -10,11 +10,12 @@ from opweld.compiler.specialization import Specialization, check_declared, most_
 from opweld.compiler.verify import Verdict, tolerance_for, verify_graph
 from opweld.control.blocks import Block, Environment, HostOp
 from opweld.control.segments import Compute
+from opweld.errors import InvalidError
 from opweld.frontends.sources import request_for
 from opweld.ir.containers import Container
 from opweld.ir.graph import IRGraph, Key, TensorType
 from opweld.ir.interpreter import run_reference
-from opweld.ir.signature import Signature
+from opweld.ir.signature import Signature, where_it_fails
 from opweld.partition.registry import Fusion, chosen
 from opweld.tensor.dims import SymbolValues
 from opweld.tensor.dtypes import Array
@@ -60,7 +61,12 @@ def instance(source: object, inputs: Mapping[Key, object], seed: int = 0) -> Ins
     given = dict(zip(types, Signature.of(types).arrays(inputs), strict=True))
 
     def attempt(known: Specialization) -> Instance:
-        code = model.graph(known.shapes, constants | known.values, known.pins)
+        try:
+            code = model.graph(known.shapes, constants | known.values, known.pins)
+        except InvalidError as error:
+            if not known.shapes:
+                raise
+            raise InvalidError(f"{where_it_fails(known.shapes)}{error}") from None
         read = {key: given[key] for key in code.inputs}
         return _of_block(code, read, seed) if isinstance(code, Block) else _of_graph(code, read)
 

@@ -198,6 +198,11 @@ def having_shapes(shapes: Mapping[Key, Shape]) -> str:
     return " and ".join(clauses[:MOST_SHAPES]) + more
 
 
+def where_it_fails(shapes: Mapping[Key, Shape]) -> str:
+    """The start of an error that the model raises for inputs of these shapes."""
+    return f"{having_shapes(shapes)}, where the model fails: " if shapes else ""
+
+
 def shape_of(given: Any) -> tuple[int, ...]:
     """A sequence or an absent optional has none."""
     return getattr(given, "shape", ())

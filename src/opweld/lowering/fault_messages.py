@@ -13,7 +13,7 @@ def fault_messages(
 ) -> Iterator[tuple[Buffer, str]]:
     for fault in {b for kernel in kernels for b in kernel.buffers if b.role == "fault"}:
         node = context.fault_origins.get(fault, nodes[0])
-        yield fault, f"{_integer_sources(node, graph)}{node}: {fault.label}"
+        yield fault, f"{_integer_sources(node, graph)}{node}: " + fault.label
 
 
 def _integer_sources(node: Node, graph: IRGraph) -> str:

@@ -13,10 +13,15 @@ from opweld.ir.ports import Ports
 from opweld.tensor.dims import Dim, Shape
 from opweld.tensor.dtypes import ALL, FLOATS, Array, s32, s64
 from opweld.tensor.shapes import may_fit, may_match, show
+from opweld.tensor.size_text import sized_text
 
 
 def out_of_range(size: Dim) -> str:
-    return f"an index is out of range; each must be from {-size} to {size - 1}"
+    return sized_text(lambda: f"an index is out of range; each must be from {-size} to {size - 1}")
+
+
+def outside(shape: Shape) -> str:
+    return sized_text(lambda: f"an index is out of range for {show(shape)}")
 
 
 def from_start(index: Expr, size: Dim) -> Expr:
@@ -139,7 +144,7 @@ class GatherND(Op):
         return slices_shape(src.shape, indices.shape, self.batch_axes)
 
     def formula(self, src: Field, indices: Field) -> Field:
-        complaint = f"an index is out of range for {show(src.shape)}"
+        complaint = outside(src.shape)
         return Field(
             self.output_shape(src, indices),
             lambda at: src.checked(slice_at(at, indices, src.shape, self.batch_axes), complaint),

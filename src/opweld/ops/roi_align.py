@@ -24,6 +24,7 @@ from opweld.ops.columns import corner_terms
 from opweld.tensor.dims import Dim, Shape
 from opweld.tensor.dtypes import REALS, Array, s32, s64
 from opweld.tensor.shapes import show
+from opweld.tensor.size_text import sized_text
 
 MOST_SAMPLES = 256  # of a stated `sampling_ratio`; models use 1 to 4
 
@@ -113,7 +114,7 @@ class RoiAlign(Op):
     def bin(self, at: At, src: Field, boxes: Field, images: Field) -> Bin:
         box, channel, row, column = at
         image, batch = images[(box,)].astype(s64), src.shape[0]
-        complaint = f"a batch index is out of range; each must be from 0 to {batch - 1}"
+        complaint = sized_text(lambda: f"a batch index is out of range; the last is {batch - 1}")
         image = f.where(required((image >= 0) & (image < batch), complaint), image, -1)
         shift = 0.5 if self.half_pixel else 0.0
         left, top, right, bottom = (boxes[box, i] * self.scale - shift for i in range(4))

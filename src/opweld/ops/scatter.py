@@ -12,10 +12,11 @@ from opweld.ir.attributes import Axis
 from opweld.ir.graph import TensorType
 from opweld.ir.op import Op
 from opweld.ir.ports import Ports
-from opweld.ops.indexing import check_elements, element_at, slice_at, slices_shape
+from opweld.ops.indexing import check_elements, element_at, outside, slice_at, slices_shape
 from opweld.tensor.dims import Shape
 from opweld.tensor.dtypes import ALL, Array, boolean, s32, s64
 from opweld.tensor.shapes import may_match, show
+from opweld.tensor.size_text import sized_text
 
 
 class Scatter(Op, abstract=True):
@@ -37,7 +38,7 @@ class Scatter(Op, abstract=True):
         return src.shape
 
     def complaint(self, shape: Shape) -> str:
-        return f"an index is out of range for {show(shape)}"
+        return outside(shape)
 
     def reference(self, src: Array, indices: Array, updates: Array) -> Array:
         numbers, rows = table(np.arange(src.size).reshape(src.shape)), table(indices)
@@ -88,4 +89,6 @@ class MaxUnpool(Scatter):
         return (indices[at].astype(s64),)
 
     def complaint(self, shape: Shape) -> str:
-        return f"an index is out of range; each must be from 0 to {shape[0] - 1}"
+        return sized_text(
+            lambda: f"an index is out of range; each must be from 0 to {shape[0] - 1}"
+        )

@@ -69,7 +69,7 @@ class Executor:
                 stop.check()
             if workspace.violation and workspace.violation[Violation.CALLER]:
                 raise self._out_of_bounds(workspace.violation, sizes)
-            workspace.raise_fault()
+            workspace.raise_fault(sizes)
         finally:
             self._idle.append(workspace)
 
@@ -157,10 +157,10 @@ class Workspace:
                 self._pool.ensure_workers(self._threads)
             self._pool.run_job(self.job)
 
-    def raise_fault(self) -> None:
+    def raise_fault(self, sizes: SymbolValues) -> None:
         """Raise the error for any bad input that the last run met."""
         if self._faults and (from_first := self._fault_flags.raw.lstrip(b"\0")):
-            raise InvalidError(self._faults[-len(from_first)])
+            raise InvalidError(SizeSpeller({}, sizes).text(self._faults[-len(from_first)]))
 
     def run_timed(self, parallel: ParallelRegion | None) -> Array:
         """Run, and give the seconds at which each thread began, finished and left each step.

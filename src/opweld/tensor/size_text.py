@@ -51,6 +51,9 @@ class SizedText(str):
         made.parts = parts
         return made
 
+    def __radd__(self, before: str) -> SizedText:
+        return SizedText.of(before + str(self), (before + self.parts[0], *self.parts[1:]))
+
     def __reduce__(self) -> tuple[Any, ...]:
         return SizedText.of, (str(self), self.parts)
 

@@ -23,7 +23,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import opweld.torch
-from opweld.frontends.torch import segment
+from opweld.frontends.torch import programs, segment
 from opweld.frontends.torch.backend import _graphs
 from opweld.tensor import estimates
 from tests.frontends.torch.common import assert_same, compiled
@@ -268,7 +268,8 @@ def guessing(size):
     for graph in _graphs.values():
         for each in graph.segments:
             each._unpacked.clear()
-    with mock.patch.object(estimates, "TYPICAL_SIZE", size):
+    uncached = mock.patch.object(programs, "disk_cache", SimpleNamespace(most_bytes=lambda: 0))
+    with mock.patch.object(estimates, "TYPICAL_SIZE", size), uncached:
         yield
 
 

@@ -20,7 +20,7 @@ from opweld.frontends.torch import (  # noqa: F401 - these fill LOWERINGS
 )
 from opweld.frontends.torch.context import LOWERINGS, LoweringContext, cast, decline_unless
 from opweld.frontends.torch.schemas import schema_change
-from opweld.frontends.torch.tensors import array_of, dim_of, layout_of, symbols_of, type_of
+from opweld.frontends.torch.tensors import array_of, dim_of, layout_of, sympy_symbols, type_of
 from opweld.ir.graph import IRGraph, Key, Value
 from opweld.support.log import log
 from opweld.tensor.shapes import assuming, may_match, show
@@ -160,7 +160,7 @@ def _own_symbols(node: fx.Node) -> set[str]:
     for traced in tree_leaves(example(node)):
         for size in sizes_of(traced) or [traced]:
             if isinstance(size, torch.SymInt):
-                found |= symbols_of(size.node.expr)
+                found |= sympy_symbols(size.node.expr)
             elif size is not None and not isinstance(size, int):
                 found |= set(free_symbols(size))
     return {symbol.name for symbol in found}

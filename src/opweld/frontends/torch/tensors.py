@@ -35,11 +35,11 @@ def dim_of(size: int | torch.SymInt) -> Dim:
         return size
     node: Any = size.node
     ranges = node.shape_env.var_to_range
-    return _dim_within(node.expr, tuple((s, ranges[s]) for s in symbols_of(node.expr)))
+    return _dim_within(node.expr, tuple((s, ranges[s]) for s in sympy_symbols(node.expr)))
 
 
 @functools.lru_cache(REMEMBERED_SIZES)
-def symbols_of(expr: Any) -> frozenset[Any]:
+def sympy_symbols(expr: Any) -> frozenset[Any]:
     return frozenset(expr.free_symbols)
 
 
