@@ -68,3 +68,12 @@ def test_a_tile_is_tall_enough_to_pay_for_its_loads_from_l2(linked):
 def test_a_long_sum_keeps_its_digits(rows, k):
     x, y = np.full((rows, 200_000), 1.1, np.float32), np.full((200_000, 3), 1.1, np.float32)
     check(lambda x, y: x @ y, x, y, shapes=[(rows, k), (k, 3)], tolerance=2e-5)
+
+
+@pytest.mark.parametrize("k", [768, 3072])
+def test_a_tall_product_reuses_each_fetch_of_a_large_weight(k):
+    graph = opweld.Graph()
+    graph.output("y", graph.input("x", (4096, k)) @ np.zeros((k, 768), np.float32))
+    _, (kernel,) = split_constant(lower(graph.to_ir(), TARGETS["avx512"], 2).kernels)
+    assert kernel.space.blocking.tiles_per_task >= 12
+    assert kernel.space.blocking.tasks_share_b == (k > 1024)

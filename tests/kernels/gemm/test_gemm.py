@@ -28,6 +28,13 @@ def test_matmul_with_tails_and_transposes(m, k, n, flip_a, flip_b, isa):
     assert fused(program) == ["MatMul + Add + ReLU"]
 
 
+@pytest.mark.parametrize(("n", "is_copied"), [(20, False), (300, True)])
+def test_a_large_transposed_operand_is_copied_if_many_columns_read_it(n, is_copied):
+    a, b = normal(2, 301, 450), normal(301, n, seed=1)
+    program = check(lambda a: ops.MatMul(transpose_a=True)(a, b), a)
+    assert bool(re.search(r"(?<!once: )reorder", program.explain())) == is_copied
+
+
 @pytest.mark.parametrize(
     ("a", "b"),
     [

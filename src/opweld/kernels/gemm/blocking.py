@@ -29,7 +29,7 @@ LONG_K = 1 << 14  # steps: one chain of more additions in f32 can lose over 1e-4
 # streams. With more, prefetching them again for each panel costs more than it saves.
 NARROW_PANELS = 2
 L2_SHARE = 4  # a block of B takes 1/4 of L2, beside the next block and the passing rows of A
-TILES_PER_K_BLOCK = 12  # with several K blocks, panels come from L3, which this many tiles amortise
+TILES_PER_FETCH = 12  # where each task fetches its panels from L3, this many row tiles amortise it
 FEW_TILES = 2  # up to this many row tiles each dequantise in registers; more share a block
 TILES_PER_DEQUANTIZING = 24  # with this many sharing a block, dequantising costs a few percent
 TASK_PRODUCTS = 1 << 20  # multiply-adds in a task: some 20 microseconds
@@ -168,11 +168,16 @@ def plan_blocking(
         and not _can_use_streams(shape, kc)
     ):
         kc, segments = _k_blocks(shape, weights, is_b_read_once=True)  # which leaves runs whole
-    tiles, panels = _task_size(shape, mr, nr, kc * segments, weights, target, threads)
 
-    # Each thread reads its own part of one operand, and all of the other. So share out a large B.
+    # Each thread reads its own part of one operand, and all of the other. So share out a large B,
+    # unless A is far larger and a task's rows of it stay in L2, as they do with one K block.
     is_b_large = guess.is_b_large(weights, target)
-    tasks_share_b = is_b_large and (guess.n > guess.m / 4 or not guess.is_m_known)
+    keeps_a = guess.is_m_known and guess.n <= guess.m / 4 and guess.k <= kc * segments
+    tasks_share_b = is_b_large and not keeps_a
+    least_tiles = TILES_PER_FETCH if is_b_large and keeps_a else 1
+    tiles, panels = _task_size(
+        shape, (mr, nr), kc * segments, least_tiles, weights, target, threads
+    )
     is_b_read_once = is_one_tile or not guess.is_m_known
     wants_streams = given.streams > 1 if given else tasks_share_b and is_b_read_once
     has_streams = wants_streams and weights.allows_streams and _can_use_streams(shape, kc)
@@ -248,15 +253,15 @@ def _k_blocks(shape: GemmShape, weights: WeightTraits, is_b_read_once: bool) -> 
 
 def _task_size(
     shape: GemmShape,
-    mr: int,
-    nr: int,
+    tile: tuple[int, int],
     most_steps: int,
+    least_tiles: int,
     weights: WeightTraits,
     target: Target,
     threads: int,
 ) -> tuple[Dim, Dim]:
     """The row tiles and the panels in a task. A K block has at most `most_steps`."""
-    sizes = shape.batch, shape.m, shape.n, shape.taps * shape.run
+    (mr, nr), sizes = tile, (shape.batch, shape.m, shape.n, shape.taps * shape.run)
     batch, m, n, k = (maximum(size, 1) for size in sizes)
     k_block, tile_size = minimum(k, most_steps), minimum(m, mr) * nr
 
@@ -266,7 +271,7 @@ def _task_size(
         panels = _clamp(steps_in_l2 // k_block, ceil_div(n, nr))
         panels = if_at_most(m, mr, _clamp(TASK_PRODUCTS // (tile_size * k), panels), panels)
         tiles = TASK_PRODUCTS // (mr * nr) // k_block // panels
-        return maximum(tiles, if_at_most(k, most_steps, 1, TILES_PER_K_BLOCK)), panels
+        return maximum(tiles, if_at_most(k, most_steps, least_tiles, TILES_PER_FETCH)), panels
 
     # What the threads allow: `most` register tiles in a task leave each thread a few tasks.
     tasks = threads * TASKS_PER_THREAD * (2 if threads > FEW_THREADS else 1) if threads > 1 else 1

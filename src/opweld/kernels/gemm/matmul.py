@@ -17,7 +17,12 @@ from opweld.kernels.region import Region
 from opweld.ops.matmul import CoarseMatMul, InPanels, MatMul
 from opweld.runtime.kernel import Kernel
 from opweld.tensor.dims import Index, Shape
+from opweld.tensor.estimates import estimate
 from opweld.tensor.shapes import broadcast
+
+# A transposed A, as in a weight's gradient, takes a new cache line for each step of K, and does so
+# again for each panel. Copying it pays if it outgrows the cache and enough columns reuse the copy.
+COPIED_ELEMENTS, COPIED_FOR_VECTORS = 1 << 17, 16
 
 
 def plan_matmul(region: Region, context: PlanContext) -> list[Kernel] | None:
@@ -26,7 +31,7 @@ def plan_matmul(region: Region, context: PlanContext) -> list[Kernel] | None:
     parts = AnchorRegion(region, products, context)
     op, (src, weights, *bias), (dst,) = parts.anchor.op, parts.anchor.inputs, parts.anchor.outputs
     assert isinstance(op, MatMul)
-    spec, at = _spec(op, src.shape, weights.shape)
+    spec, at = _spec(op, src.shape, weights.shape, context.target.lanes)
 
     def epilogue(total: Expr) -> list[Store]:
         result, order = in_registers(total, dst.shape, at), range(len(at))
@@ -55,7 +60,9 @@ def plan_in_panels(region: Region, context: PlanContext) -> list[Kernel] | None:
     return []
 
 
-def _spec(op: MatMul, src: Shape, weights: Shape) -> tuple[ContractionSpec, tuple[Index, ...]]:
+def _spec(
+    op: MatMul, src: Shape, weights: Shape, lanes: int
+) -> tuple[ContractionSpec, tuple[Index, ...]]:
     """The sum, and the coordinates of its result. An operand that is a vector lacks m or n."""
     left, right = op.left(src, 1), op.right(weights, 1)
     batch = tuple(map(Index, broadcast(left[:-2], right[:-2])))
@@ -68,7 +75,15 @@ def _spec(op: MatMul, src: Shape, weights: Shape) -> tuple[ContractionSpec, tupl
     if len(weights) > 1:
         b_at, at = op.right((*batch, k, n), k)[-len(weights) :], (*at, n)
     k_last = sorted(range(len(src)), key=lambda axis: a_at[axis] is k)
+    is_large = estimate(m.extent * k.extent) >= COPIED_ELEMENTS
+    is_reused = estimate(n.extent) >= COPIED_FOR_VECTORS * lanes
     spec = ContractionSpec(
-        outer=(*batch, m), summed=(k,), column=n, a_at=a_at, b_at=b_at, a_order=k_last
+        outer=(*batch, m),
+        summed=(k,),
+        column=n,
+        a_at=a_at,
+        b_at=b_at,
+        a_order=k_last,
+        prefers_contiguous_a=is_large and is_reused,
     )
     return spec, at

@@ -1,6 +1,7 @@
 """Packing A, the left operand, which is mostly not needed: the kernel reads it at any strides.
 
-It is copied when it needs a border of padding, another number type, or consecutive elements of K.
+It is copied when it needs a border of padding, another number type, or consecutive elements of K,
+or when it is large and transposed.
 """
 
 from opweld.formula.expr import Expr, constant
