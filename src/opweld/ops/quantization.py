@@ -218,6 +218,8 @@ def _usable(scales: Field) -> Field:
     fault = Buffer.fault("a scale is 0, infinite or NaN; scales must be finite and not 0")
 
     def element(at: At) -> Expr:
+        if isinstance(known := scales[at], Constant) and 0 < abs(known.value) < math.inf:
+            return known  # so that nothing divides by 1
         valid = (abs(scales[at]) > 0) & (abs(scales[at]) < math.inf)
         return f.where(Check(t.boolean, (valid,), fault), scales[at], 1)
 

@@ -232,6 +232,8 @@ def _register_tile(
         return height(vectors) > 0 and rest == 0 and (abreast == 1 or weights.allows_wide_panels)
 
     most = weights.max_vectors if guess.is_n_known or given else VECTORS_OF_ANY_N
+    if guess.is_n_known and not given:
+        most = min(most, -(-guess.n // target.lanes))  # a wider panel would only hold more zeros
     vectors = min(filter(fits, range(1, min(most, weights.max_vectors) + 1)), key=cost)
     return height(vectors), vectors * target.lanes
 

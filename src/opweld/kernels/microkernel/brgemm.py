@@ -51,12 +51,12 @@ class Dot:
         """The loop of the micro-kernel."""
         columns = [total.value.lanes for total in sums[0]]
         for first, count in trips:
-            shift = first * a.step
-            rows = [row + shift for row in a.starts]
             for k in range(count):
                 b_row = b.row(self, first, k, columns)
-                for row, totals in zip(rows, sums, strict=True):
-                    widest = self.splat(row + a.step * k, columns[0])
+                # All rows share one offset. With one each, an unknown stride spills the sums.
+                shift = (first + k) * a.step
+                for row, totals in zip(a.starts, sums, strict=True):
+                    widest = self.splat(row + shift, columns[0])
                     splats = {n: part(widest, 0, n) for n in dict.fromkeys(columns)}
                     for total, b_kj in zip(totals, b_row, strict=True):
                         total.value = self.add_product(total.value, splats[total.value.lanes], b_kj)
