@@ -136,7 +136,7 @@ def test_a_local_fusion_and_another_version_are_refused(monkeypatch):
 
 @pytest.mark.parametrize("kind", ["graph", "onnx"])
 def test_dropping_a_program_frees_its_code_and_weights(kind):
-    graph = build(lambda x: x @ W.copy() * 1234.5, X)[0]
+    graph = build(lambda x: x @ W[:, :45].copy() * 1234.5, X)[0]  # whole vectors need no packing
     program = opweld.compile(graph if kind == "graph" else model(2345))
     executable = program.executor.executable
     codes, packed = [step.code for step in executable.launches], list(executable.constants.values())

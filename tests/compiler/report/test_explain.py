@@ -11,22 +11,24 @@ WEIGHTS = normal(16, 16)
 
 
 def test_entries_know_what_they_read():
-    def residual(x, y):
-        hidden = ops.SoftMax()(x @ WEIGHTS)
-        return hidden @ WEIGHTS + y, hidden, x
+    weights = normal(13, 13)  # not whole vectors, so they are packed on any CPU
 
-    explanation = compile_for(build(residual, normal(4, 16), normal(4, 16))[0]).explanation
+    def residual(x, y):
+        hidden = ops.SoftMax()(x @ weights)
+        return hidden @ weights + y, hidden, x
+
+    explanation = compile_for(build(residual, normal(4, 13), normal(4, 13))[0]).explanation
     assert [(entry.title, entry.reads, entry.constants) for entry in explanation.entries] == [
-        ("MatMul", ("x0",), ("f32[16, 16]",)),
+        ("MatMul", ("x0",), ("f32[13, 13]",)),
         ("SoftMax", (0,), ()),
-        ("MatMul + Add", (1, "x1"), ("f32[16, 16]",)),
+        ("MatMul + Add", (1, "x1"), ("f32[13, 13]",)),
         ("copy to the outputs", ("x0",), ()),
     ]
     reads = {name: port.reads for name, port in explanation.outputs.items()}
     assert reads == {"y0": (2,), "y1": (1,), "y2": (3,)}
     shown = dict(rows(parsed(explanation._repr_html_())))
     assert shown["SoftMax"]["read by"] == ["output y1", "2 MatMul + Add"]
-    assert shown["SoftMax"]["into"] == ["f32[4, 16] ab"] and shown["MatMul"]["once"]
+    assert shown["SoftMax"]["into"] == ["f32[4, 13] ab"] and shown["MatMul"]["once"]
 
 
 def test_a_refused_partition_says_why_and_has_no_edges():

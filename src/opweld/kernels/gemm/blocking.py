@@ -174,7 +174,7 @@ def plan_blocking(
     is_b_large = guess.is_b_large(weights, target)
     keeps_a = guess.is_m_known and guess.n <= guess.m / 4 and guess.k <= kc * segments
     tasks_share_b = is_b_large and not keeps_a
-    least_tiles = TILES_PER_FETCH if is_b_large and keeps_a else 1
+    least_tiles = if_at_most(4 * shape.n, shape.m, TILES_PER_FETCH, 1) if is_b_large else 1
     tiles, panels = _task_size(
         shape, (mr, nr), kc * segments, least_tiles, weights, target, threads
     )
@@ -257,7 +257,7 @@ def _task_size(
     shape: GemmShape,
     tile: tuple[int, int],
     most_steps: int,
-    least_tiles: int,
+    least_tiles: Dim,
     weights: WeightTraits,
     target: Target,
     threads: int,
