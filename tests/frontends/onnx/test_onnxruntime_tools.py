@@ -1,5 +1,6 @@
 """Run ONNX Runtime's quantisers, optimisers and converter, and then the files that they write."""
 
+import re
 from types import SimpleNamespace
 
 import numpy as np
@@ -113,7 +114,8 @@ def test_dynamic_transformer(tmp_path, weights, per_channel):
     )
     source = optimized(source, tmp_path / "fused.onnx")
     assert {"QEmbedLayerNormalization", "QAttention", "DynamicQuantizeMatMul"} <= op_types(source)
-    assert agree(source, feed).explain().count("u8 x ") == 4
+    integer_product = r"(u8|s16) x [su]8"  # without VNNI, the codes may be widened first
+    assert len(re.findall(integer_product, agree(source, feed).explain())) == 4
 
 
 def test_products_that_share_a_quantised_input(tmp_path):
