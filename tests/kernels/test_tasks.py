@@ -116,3 +116,12 @@ def test_no_cut_changes_a_bit(function, channels):
         got = shared.run(feed)["y"]
         assert_close(got, graph.reference(feed)["y"])
         np.testing.assert_array_equal(got, alone.run(feed)["y"])
+
+
+def test_a_deep_sum_down_rows_of_unknown_length_is_split():
+    graph = graph_of(ops.ReduceSum(axes=[0]), (300, "n"))
+    assert len(split_constant(lower(graph.to_ir(), TARGETS["avx2"], 1).kernels)[1]) == 2
+    program = compile_for(graph)
+    for n in 0, 1, 37, 1100:
+        feed = {"x": fenced(normal(300, n))}
+        assert_close(program.run(feed)["y"], graph.reference(feed)["y"])
