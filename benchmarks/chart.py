@@ -1,4 +1,4 @@
-"""Draw the first table of docs/performance.md as docs/speed.svg: `python -m benchmarks.chart`."""
+"""Draw the manual's table of ONNX models as docs/speed.svg: `python -m benchmarks.chart`."""
 
 import re
 from pathlib import Path
@@ -10,18 +10,19 @@ DOCS = Path(__file__).parents[1] / "docs"
 COLOURS = {"opweld": "#0b6bcb", "ONNX Runtime": "#9aa5b1", "OpenVINO": "#52606d"}
 
 
-def first_table():
+def table_of_models():
     """Each model's name, and the milliseconds of each engine."""
-    table = re.search(r"^\|--.*\n((?:\|.*\n)+)", (DOCS / "performance.md").read_text(), re.M)[1]
+    _, section = (DOCS / "performance.md").read_text().split("## ONNX models")
+    table = re.search(r"^\|--.*\n((?:\|.*\n)+)", section, re.M)[1]
     rows = [[cell.strip() for cell in line.split("|")[1:]] for line in table.splitlines()]
     return [row[0] for row in rows], np.array([row[2:5] for row in rows], float)
 
 
 def main():
-    names, times = first_table()
+    names, times = table_of_models()
     speeds, rows = times[:, 1:].min(1, keepdims=True) / times, np.arange(len(names))
     plt.rcParams |= {"svg.fonttype": "none", "svg.hashsalt": "opweld", "font.family": "sans-serif"}
-    figure, axes = plt.subplots(figsize=(7.5, 5.2), layout="constrained")
+    figure, axes = plt.subplots(figsize=(7.5, 6.2), layout="constrained")
     for at, (engine, colour) in enumerate(COLOURS.items()):
         bars = axes.barh(rows + 0.27 * (at - 1), speeds[:, at], 0.25, color=colour, label=engine)
         axes.bar_label(bars, fmt="%.2fx" if at == 0 else "", padding=3, fontsize=9)
