@@ -87,3 +87,16 @@ def test_antialiasing_skips_an_axis_that_keeps_its_size():
 def test_interpolating_integers(dtype, antialias):
     inputs = {"x": dtype([[[[0, 101, 200]]]]), "roi": None, "scales": None, "sizes": [1, 1, 2, 7]}
     agree(*one_node("Resize", inputs, fixed=["sizes"], mode="linear", antialias=antialias))
+
+
+@pytest.mark.parametrize("axis", range(4))
+def test_repeating_pixels_of_an_empty_image(axis):
+    x = np.ones([0 if at == axis else 3 for at in range(4)], np.float32)
+    source, feed = one_node(
+        "Resize",
+        {"x": x, "roi": None, "scales": np.float32([1, 1, 2, 2])},
+        fixed=["scales"],
+        coordinate_transformation_mode="asymmetric",
+        nearest_mode="floor",
+    )
+    assert opweld.compile(source).run(feed)["y"].shape == x.repeat(2, 2).repeat(2, 3).shape

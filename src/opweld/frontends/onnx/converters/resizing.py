@@ -92,13 +92,13 @@ def _repeated(
     if not (is_nearest and (transform, _rounding(context)) in _REPEATING and x.dtype in FLOATS):
         return None
     shape = [targets[axis][0] if axis in targets else size for axis, size in enumerate(x.shape)]
+    if x.rank < 3 or 0 in (*x.shape, *shape):
+        return None
     for axis, (count, scale) in targets.items():
         times = count // x.shape[axis]
         is_whole = isinstance(times, int) and times > 0 and count == times * x.shape[axis]
         if not is_whole or scale not in (None, times) or (axis < 2 and times != 1):
             return None
-    if x.rank < 3 or 0 in shape:
-        return None
     return ops.Interpolate(mode="nearest", sizes=shape[2:], data_format="NCX")(x)
 
 
