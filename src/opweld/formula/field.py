@@ -81,8 +81,11 @@ class Field(Operators):
         return masked(self[at], self.contains(at), fill)
 
     def contains(self, at: At) -> Expr:
+        """A coordinate of None is not tested."""
         inside = TRUE
         for i, size in zip(at, self.shape, strict=True):
+            if i is None:
+                continue
             if isinstance(i, Expr) or not at_most(0, i):
                 inside &= as_expr(i) >= 0
             if isinstance(i, Expr) or not at_most(i, size - 1):

@@ -217,7 +217,8 @@ def plan_depthwise(
     by_output = {group: output // width, spec.column: output % width}
     by_output |= {channel: 0} if channel.extent == 1 else {}
     in_row = (as_expr(row.source) >= 0) & (as_expr(row.source) < row.source.extent)
-    parts = image.contains(at), image[at], masked(image[at], in_row), filters[spec.b_at]
+    has_row = image.contains((*at[:axis], None, *at[axis + 1 :]))
+    parts = has_row, image[at], masked(image[at], in_row), filters[spec.b_at]
     inside, x, guarded_x, w = substitute(parts, by_output)
     total = Placeholder(x.dtype, (), "sum")
     pixels = PIXELS_OF_ANY_ROW
