@@ -86,10 +86,12 @@ class Pipeline:
                 raise NotSkipped("the program keeps a state")
             block = skip_padding(graph, is_asked)
         except NotSkipped as reason:
-            return self.compiled(graph, rewrites, refusal(reason))
-        earlier = chain([rewrites], repeat([]))  # only the first segment lists them
-        notes = [applied_note(is_asked)]
-        return _with_programs(block, lambda graph: self.compiled(graph, next(earlier), notes))
+            notes = refusal(reason)
+        else:
+            earlier = chain([rewrites], repeat([]))  # only the first segment lists them
+            notes = [applied_note(is_asked)]
+            return _with_programs(block, lambda graph: self.compiled(graph, next(earlier), notes))
+        return self.compiled(graph, rewrites, notes)
 
     def rewritten(self, graph: IRGraph) -> tuple[IRGraph, list[AppliedRewrite]]:
         graph = with_last_rows(graph, self.options.last_rows) if self.options.last_rows else graph
