@@ -75,10 +75,12 @@ def fused(program):
 
 def protect(address, nbytes, access):
     """Allow `NOTHING`, `READ` or `WRITE` in whole pages."""
+    if not nbytes:  # QEMU and Windows refuse that
+        return
     start, size = ctypes.c_void_p(address), ctypes.c_size_t(nbytes)
     if sys.platform != "win32":
         assert LIBRARY.mprotect(start, size, access) == 0
-    elif nbytes:
+    else:
         assert LIBRARY.VirtualProtect(start, size, access, ctypes.byref(ctypes.c_uint32()))
 
 
