@@ -5,21 +5,33 @@ own CPU.
 """
 
 import sys
+from uuid import uuid4
 
 import numpy as np
-from dask.distributed import Client
+from dask.distributed import Client, WorkerPlugin, get_worker
 
 import opweld
 
 
+class Holder(WorkerPlugin):
+    """Keeps a program on each worker. Dask may drop a scattered copy, which then compiles again."""
+
+    def __init__(self, program):
+        self.program = program
+
+
 def predict(client, program, batches):
     """The outputs for each batch of inputs, in order."""
-    everywhere = client.scatter(program, broadcast=True, hash=False)
-    return client.gather(client.map(run, batches, program=everywhere, pure=False))
+    name = f"opweld-{uuid4()}"
+    client.register_plugin(Holder(program), name)
+    try:
+        return client.gather(client.map(run, batches, holder=name, pure=False))
+    finally:
+        client.unregister_worker_plugin(name)
 
 
-def run(batch, program):
-    return program.run(batch)
+def run(batch, holder):
+    return get_worker().plugins[holder].program.run(batch)
 
 
 def main(model, *files):

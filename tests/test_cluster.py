@@ -2,6 +2,7 @@
 
 import logging
 
+import dask
 import numpy as np
 from dask.distributed import Client
 
@@ -21,7 +22,8 @@ def test_each_worker_compiles_once():
     program = opweld.compile(build(lambda x: x @ weights, normal(1, 32), shapes=[("n", 32)])[0])
     batches = [{"x0": normal(rows, 32)} for rows in range(1, 25)]
     local = {"host": "127.0.0.1", "dashboard_address": None, "threads_per_worker": 2}
-    with Client(n_workers=2, **local) as client:
+    drops_copies = {"distributed.scheduler.active-memory-manager.interval": "1ms"}
+    with dask.config.set(drops_copies), Client(n_workers=2, **local) as client:
         client.run(count_compiles)
         results = predict(client, program, batches)
         compiles = client.run(lambda: logging.getLogger("opweld").compiles)
