@@ -110,17 +110,23 @@ def _long_reductions(
         outer, *inner = by_stride(reduction.over, reduction.args)
         row, parallelism = _row(reduction), _parallelism(reduction, target)
         each = product(index.extent for index in inner)
-        is_large = _is_large((*order, *reduction.over), parallelism)
+        # A row of unknown length is split as a long one, which would lose most if it were not.
+        is_free = row is not None and _is_unbounded([row]) and not _is_unbounded(reduction.over)
         if row is None:
             gains, size = parallelism < 2 * FEW_TASKS, maximum(PIECE_WORK // maximum(each, 1), 1)
         else:
             fewest = 1 if inner else ROWS_PER_PIECE
-            size = maximum(TASK_WORK // maximum(each * row.extent, 1), fewest)
+            size = (
+                fewest if is_free else maximum(TASK_WORK // maximum(each * row.extent, 1), fewest)
+            )
             gains = _is_deep(reduction)
-            if _is_unbounded([row]) and not _is_unbounded(reduction.over):
-                is_large, size = True, fewest  # as for long rows, which lose most if not split
         several = at_most(2 * size, outer.extent) or _is_unbounded([outer])
-        if gains and several and is_large and outer in reduction.operand.indices:
+        if (
+            gains
+            and several
+            and (is_free or _is_large((*order, *reduction.over), parallelism))
+            and outer in reduction.operand.indices
+        ):
             yield reduction, outer, size
 
 
