@@ -19,7 +19,7 @@ from opweld.runtime.arrays import address_of
 from opweld.runtime.executor import Executor
 from opweld.runtime.kernel import VIOLATION_REPORT
 from opweld.runtime.link import Linker
-from opweld.tensor.dims import resolve
+from opweld.tensor.evaluation import resolve
 from opweld.tensor.memory import Buffer
 from tests.helpers import NOTHING, READ, WRITE, protect
 

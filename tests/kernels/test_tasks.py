@@ -9,7 +9,7 @@ from opweld import ops
 from opweld.compiler.constants import split_constant
 from opweld.jit.target import TARGETS
 from opweld.lowering.lower import lower
-from opweld.tensor.dims import resolve
+from opweld.tensor.evaluation import resolve
 from tests.helpers import assert_close, compile_for, fenced, normal
 
 

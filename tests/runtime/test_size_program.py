@@ -5,7 +5,8 @@ import pytest
 from opweld.jit.target import host
 from opweld.runtime.size_assembler import SizeAssembler
 from opweld.runtime.size_program import SizeOverflow
-from opweld.tensor.dims import Computed, Symbol, at_most, maximum, minimum, resolve
+from opweld.tensor.dims import Computed, Symbol, at_most, maximum, minimum
+from opweld.tensor.evaluation import resolve
 
 N, M, SIGNED = Symbol("n"), Symbol("m"), Computed("k", nonnegative=False)
 OPERATIONS = [

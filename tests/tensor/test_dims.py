@@ -7,7 +7,8 @@ import random
 import pytest
 
 from opweld.tensor import dims
-from opweld.tensor.dims import Index, Symbol, at_most, resolve, stride_of, substitute, unflatten
+from opweld.tensor.dims import Index, Symbol, at_most, stride_of, unflatten
+from opweld.tensor.evaluation import resolve, substitute
 from opweld.tensor.shapes import Assumption, assuming, broadcast, solved
 
 A, B, C = Symbol("a"), Symbol("b"), Symbol("c")

@@ -10,9 +10,10 @@ from opweld import Layout, ops
 from opweld.errors import InternalError
 from opweld.kernels.reorder import plan
 from opweld.tensor import estimates, layout
-from opweld.tensor.dims import Symbol, minimum, product, resolve, static
+from opweld.tensor.dims import Symbol, minimum, product, static
 from opweld.tensor.dtypes import f32
 from opweld.tensor.estimates import estimate, guessing
+from opweld.tensor.evaluation import resolve
 from tests.frontends.onnx.writing import agree, model
 from tests.helpers import normal
 

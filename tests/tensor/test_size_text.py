@@ -7,7 +7,8 @@ import re
 
 import pytest
 
-from opweld.tensor.dims import Argument, Index, Symbol, ceil_div, maximum, resolve, substitute
+from opweld.tensor.dims import Argument, Index, Symbol, ceil_div, maximum
+from opweld.tensor.evaluation import resolve, substitute
 from opweld.tensor.size_text import LONGEST_SIZE, SizeSpeller, sized_text
 from tests.tensor.test_dims import A, B, I, J, expression, point
 

@@ -17,8 +17,9 @@ from opweld.ir.graph import Key, TensorType
 from opweld.ir.signature import check_names
 from opweld.runtime.limits import memory_limit
 from opweld.support.files import writing
-from opweld.tensor.dims import Atom, Symbol, atoms_of, resolve
+from opweld.tensor.dims import Atom, Symbol, atoms_of
 from opweld.tensor.dtypes import Array, DType, as_dtype
+from opweld.tensor.evaluation import resolve
 
 FIRST_SIZE, OTHER_SIZE = 1, 128  # for sizes that the model leaves open: a batch, and a length
 DRAWN_BYTES = 8  # random numbers are drawn in 64 bits

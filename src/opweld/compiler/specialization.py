@@ -13,8 +13,9 @@ from opweld.errors import InvalidError, OpweldError, UnsupportedError, require
 from opweld.ir.containers import ANY_RANK, Container
 from opweld.ir.graph import IRGraph, Key, TensorType
 from opweld.ir.signature import ShapeError, as_array, check_names, misshapen
-from opweld.tensor.dims import Computed, Dim, Shape, Symbol, atoms_of, resolve
+from opweld.tensor.dims import Computed, Dim, Shape, Symbol, atoms_of
 from opweld.tensor.dtypes import Array
+from opweld.tensor.evaluation import resolve
 from opweld.tensor.owners import frozen
 
 T = TypeVar("T")

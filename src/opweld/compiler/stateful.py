@@ -20,8 +20,9 @@ from opweld.ir.graph import Key, TensorType
 from opweld.ir.signature import ShapeError, Signature, check_names, shape_of
 from opweld.runtime.arrays import address_of
 from opweld.runtime.executable import Step
-from opweld.tensor.dims import Atom, Dim, Symbol, atoms_of, resolve
+from opweld.tensor.dims import Atom, Dim, Symbol, atoms_of
 from opweld.tensor.dtypes import Array
+from opweld.tensor.evaluation import resolve
 
 if TYPE_CHECKING:
     from opweld.compiler.report.explanation import Explanation

@@ -14,8 +14,9 @@ from opweld.ir.graph import TensorType
 from opweld.runtime.limits import memory_limit
 from opweld.runtime.stopping import current_stop
 from opweld.support.recent import ByShape
-from opweld.tensor.dims import Atom, Shape, Sym, resolve
+from opweld.tensor.dims import Atom, Shape, Sym
 from opweld.tensor.dtypes import Array
+from opweld.tensor.evaluation import resolve
 from opweld.tensor.shapes import show
 
 ARRAY_BYTES = 256  # what an array costs beside its elements, which counts when a loop keeps many

@@ -16,7 +16,7 @@ import numpy as np
 from opweld.formula.operators import Operators, quotient
 from opweld.support.cached import cached_property
 from opweld.support.locks import new_lock
-from opweld.tensor import dims
+from opweld.tensor import evaluation
 from opweld.tensor.dims import Dim, Index, Sym, indices_of
 from opweld.tensor.dtypes import DType, boolean, convert, f32, f64, s32, s64, u64
 from opweld.tensor.memory import Buffer
@@ -288,7 +288,9 @@ def substitute(roots: Iterable[Expr], values: Mapping[Any, Dim]) -> list[Expr]:
     for expr in walk(roots):
         args = tuple(new[arg] for arg in expr.args)
         touched = args != expr.args or isinstance(expr, Reduce) or expr.indices & moving
-        new[expr] = expr.rebuilt(args, lambda d: dims.substitute(d, values)) if touched else expr
+        new[expr] = (
+            expr.rebuilt(args, lambda d: evaluation.substitute(d, values)) if touched else expr
+        )
     return [new[root] for root in roots]
 
 

@@ -9,8 +9,9 @@ import numpy as np
 from opweld.errors import InternalError, require
 from opweld.formula import expr as e
 from opweld.formula.field import Field
-from opweld.tensor.dims import Atom, Call, Dim, Index, evaluate
+from opweld.tensor.dims import Atom, Call, Dim, Index
 from opweld.tensor.dtypes import Array, DType, convert, f64
+from opweld.tensor.evaluation import evaluate
 
 
 def _quotient(a: Array, b: Array) -> Array:

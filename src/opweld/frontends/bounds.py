@@ -12,8 +12,8 @@ from opweld.errors import UnsupportedError
 from opweld.ir.graph import Node, TensorType, Value
 from opweld.ops.pooling import Pooling
 from opweld.runtime.limits import memory_limit
-from opweld.tensor.dims import resolve
 from opweld.tensor.estimates import estimate
+from opweld.tensor.evaluation import resolve
 from opweld.tensor.shapes import HIGHEST_RANK, MOST_BYTES, may_fit
 
 MOST_TAPS = 1 << 16  # of a pooling window that is larger than its whole image

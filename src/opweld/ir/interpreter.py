@@ -13,8 +13,9 @@ from opweld.formula.interpret import widen
 from opweld.ir.graph import IRGraph, Key, Node, Value
 from opweld.ir.op import Op, View
 from opweld.ir.signature import Signature
-from opweld.tensor.dims import Atom, Sym, SymbolValues, resolve
+from opweld.tensor.dims import Atom, Sym, SymbolValues
 from opweld.tensor.dtypes import Array, as_dtype, convert
+from opweld.tensor.evaluation import resolve
 
 
 def evaluate_node(node: Node, arrays: Sequence[Array], op: Op | None = None) -> list[Array]:

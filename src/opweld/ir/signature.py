@@ -11,17 +11,9 @@ from opweld.ir.graph import IRGraph, Key, TensorType, Value
 from opweld.ir.nearest_sizes import nearest_sizes, symbols_of
 from opweld.ir.text import as_text, string
 from opweld.support.imports import importing
-from opweld.tensor.dims import (
-    Atom,
-    Computed,
-    Shape,
-    Symbol,
-    SymbolValues,
-    atoms_of,
-    resolve,
-    substitute,
-)
+from opweld.tensor.dims import Atom, Computed, Shape, Symbol, SymbolValues, atoms_of
 from opweld.tensor.dtypes import Array, DType
+from opweld.tensor.evaluation import resolve, substitute
 from opweld.tensor.shapes import Assumption, show
 from opweld.tensor.size_text import is_meaningful
 

@@ -17,8 +17,9 @@ from opweld.runtime.stopping import NEVER, current_stop
 from opweld.runtime.structures import Job
 from opweld.runtime.thread_pool import thread_pool
 from opweld.runtime.timeline import Timeline, recorder
-from opweld.tensor.dims import SymbolValues, resolve
+from opweld.tensor.dims import SymbolValues
 from opweld.tensor.dtypes import Array
+from opweld.tensor.evaluation import resolve
 from opweld.tensor.size_text import SizeSpeller
 
 # Another library's threads: each calls a C function with one argument, and all have returned after.

@@ -8,8 +8,9 @@ from opweld.jit.control import word
 from opweld.jit.memory import Pointer
 from opweld.jit.trace import at_entry
 from opweld.jit.values import Int, Val, larger, select, smaller
-from opweld.tensor.dims import Atom, Call, Dim, Index, Sym, at_most, evaluate
+from opweld.tensor.dims import Atom, Call, Dim, Index, Sym, at_most
 from opweld.tensor.dtypes import DType
+from opweld.tensor.evaluation import evaluate
 from opweld.tensor.memory import Buffer
 
 
@@ -54,7 +55,7 @@ class Frame:
 
 
 def _called(call: Call, left: Int, right: Int) -> Any:
-    """It must agree with `dims.resolve` at every size, since that sizes the buffers."""
+    """It must agree with `evaluation.resolve` at every size, since that sizes the buffers."""
     if call.function != "floor":
         return (smaller if call.function == "min" else larger)(left, right)
     divisor = larger(right, 1)

@@ -20,7 +20,7 @@ from opweld.tensor.dtypes import boolean, s64
 
 
 class Opcode(IntEnum):
-    """`FLOOR` gives 0 for a divisor below 1, as `dims.resolve` does. Comparisons give 0 or 1."""
+    """`FLOOR` gives 0 for a divisor below 1, as `resolve` does. Comparisons give 0 or 1."""
 
     ADD, MUL, FLOOR, MIN, MAX, AND, LESS, DIFFERS = range(8)
 

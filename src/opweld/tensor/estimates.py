@@ -10,7 +10,8 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 
-from opweld.tensor.dims import Atom, Dim, Sym, Symbol, atoms_of, resolve
+from opweld.tensor.dims import Atom, Dim, Sym, Symbol, atoms_of
+from opweld.tensor.evaluation import resolve
 
 TYPICAL_SIZE = 64  # of a symbol, unless that makes some tensor empty
 LEAST_EXTENT = 2  # with an extent of 1, two strides would tie and hide the order of their axes

@@ -12,18 +12,8 @@ from dataclasses import dataclass, field, replace
 from itertools import takewhile, zip_longest
 
 from opweld.errors import InvalidError
-from opweld.tensor.dims import (
-    Atom,
-    Dim,
-    Shape,
-    Symbol,
-    at_most,
-    atoms_of,
-    is_computed,
-    resolve,
-    substitute,
-    terms_of,
-)
+from opweld.tensor.dims import Atom, Dim, Shape, Symbol, at_most, atoms_of, is_computed, terms_of
+from opweld.tensor.evaluation import resolve, substitute
 
 HIGHEST_RANK = 32  # half of NumPy's limit, since some ops split every axis in two
 MOST_BYTES = 1 << 47  # all that a process can address; it keeps every offset far inside 64 bits

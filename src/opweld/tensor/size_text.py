@@ -22,10 +22,9 @@ from opweld.tensor.dims import (
     SymbolValues,
     atoms_of,
     formula_text,
-    resolve,
     spelling,
-    substitute,
 )
+from opweld.tensor.evaluation import resolve, substitute
 
 # Longer sizes get a name. These fit `ceil(sequence_length/16)`, and a batch times two such sizes.
 LONGEST_CALL, LONGEST_SIZE = 28, 48

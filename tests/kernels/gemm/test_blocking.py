@@ -7,7 +7,7 @@ from opweld.cli.demo import resnet50
 from opweld.compiler.constants import split_constant
 from opweld.jit.target import TARGETS
 from opweld.lowering.lower import lower
-from opweld.tensor.dims import resolve
+from opweld.tensor.evaluation import resolve
 from tests.helpers import check, normal
 
 

@@ -19,8 +19,9 @@ from opweld.runtime.executable import Step
 from opweld.runtime.timeline import Timeline, recording, steady_sizes
 from opweld.support.cached import cached_property
 from opweld.support.files import writing
-from opweld.tensor.dims import SymbolValues, resolve
+from opweld.tensor.dims import SymbolValues
 from opweld.tensor.dtypes import Array
+from opweld.tensor.evaluation import resolve
 from opweld.tensor.size_text import SizeSpeller
 
 FEWEST_RUNS, MOST_RUNS = 3, 200  # for a median: one that ignores an outlier, and a settled one

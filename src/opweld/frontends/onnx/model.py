@@ -39,8 +39,9 @@ from opweld.ir.signature import check_names
 from opweld.ir.text import constant_of, string
 from opweld.passes.widen_intermediates import widen_intermediates
 from opweld.support.log import log
-from opweld.tensor.dims import Shape, substitute
+from opweld.tensor.dims import Shape
 from opweld.tensor.dtypes import Array, f32
+from opweld.tensor.evaluation import substitute
 from opweld.tensor.shapes import Assumption, solved
 
 NO_VERSION = 2**63 - 1  # what ONNX Runtime reports for a model that states none

@@ -9,7 +9,8 @@ import torch
 from opweld.compiler.array_spec import ArraySpec
 from opweld.frontends.torch.tensors import dim_of
 from opweld.runtime.arrays import HUGE_PAGE, ask_for_huge_pages
-from opweld.tensor.dims import Shape, SymbolValues, resolve
+from opweld.tensor.dims import Shape, SymbolValues
+from opweld.tensor.evaluation import resolve
 
 _CPU = torch.device("cpu")  # faster to pass than its name
 

@@ -33,7 +33,7 @@ from opweld.kernels.views import plan_views_or_generic
 from opweld.ops.matmul import MatMul
 from opweld.ops.softmax import SoftMax
 from opweld.runtime.kernel import Kernel
-from opweld.tensor import dims
+from opweld.tensor import dims, evaluation
 from opweld.tensor.dims import Call, Dim, Index, ceil_div, product, unflatten
 from opweld.tensor.dtypes import bf16
 from opweld.tensor.estimates import estimate
@@ -247,4 +247,8 @@ def _rows(
     row = Index(product(index.extent for index in shared))
     digits = dict(zip(shared, unflatten(row, [index.extent for index in shared]), strict=True))
     batch = tuple(index for index in parts if index not in shared)
-    return batch, row, {index: dims.substitute(dim, digits) for index, dim in renaming.items()}
+    return (
+        batch,
+        row,
+        {index: evaluation.substitute(dim, digits) for index, dim in renaming.items()},
+    )

@@ -9,8 +9,9 @@ from functools import lru_cache, reduce
 from opweld.jit.convert import widen
 from opweld.jit.memory import Pointer
 from opweld.jit.values import Val, const, shuffle
-from opweld.tensor.dims import Dim, Index, stride_of, substitute
+from opweld.tensor.dims import Dim, Index, stride_of
 from opweld.tensor.dtypes import s32
+from opweld.tensor.evaluation import substitute
 
 WIDEST_RUN = 4  # elements of memory for each lane: beyond that, a gather loads less
 

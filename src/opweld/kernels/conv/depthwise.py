@@ -41,7 +41,7 @@ from opweld.kernels.gemm.prologue import GemmOperand
 from opweld.kernels.loopnest.space import substitute_stores
 from opweld.runtime.frame import Frame
 from opweld.runtime.kernel import Kernel
-from opweld.tensor import dims
+from opweld.tensor import evaluation
 from opweld.tensor.dims import Dim, Index, ceil_div, maximum, product, static, stride_of, unflatten
 from opweld.tensor.memory import Buffer
 
@@ -243,7 +243,7 @@ def plan_depthwise(
 
 def _row_window(position: Dim, pixel: Index, tap: Index, source: Index) -> RowWindow | None:
     """`position` is what a pixel and a tap read. None if the window is unknown, or a size is 0."""
-    first = dims.substitute(position, {pixel: 0, tap: 0})
+    first = evaluation.substitute(position, {pixel: 0, tap: 0})
     stride, dilation = (stride_of(position, index) for index in (pixel, tap))
     if not (isinstance(first, int) and isinstance(stride, int) and isinstance(dilation, int)):
         return None

@@ -7,7 +7,8 @@ from typing import Self
 from opweld.formula import expr
 from opweld.formula.expr import Expr, Reduce
 from opweld.formula.field import At
-from opweld.tensor.dims import Dim, Index, indices_of, stride_of, substitute
+from opweld.tensor.dims import Dim, Index, indices_of, stride_of
+from opweld.tensor.evaluation import substitute
 from opweld.tensor.memory import TensorView
 
 

@@ -14,7 +14,8 @@ from opweld.kernels.codegen.plan import Loop, Store
 from opweld.kernels.codegen.scope import Scope
 from opweld.kernels.codegen.shuffles import lane_offsets
 from opweld.kernels.loopnest.space import IterationSpace
-from opweld.tensor.dims import Dim, Index, at_most, indices_of, static, stride_of, substitute
+from opweld.tensor.dims import Dim, Index, at_most, indices_of, static, stride_of
+from opweld.tensor.evaluation import substitute
 
 
 @dataclass(frozen=True)

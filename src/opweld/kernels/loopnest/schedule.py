@@ -11,7 +11,7 @@ from opweld.kernels.codegen.plan import Loop, ReductionLoops
 from opweld.kernels.codegen.shuffles import is_near, lane_offsets, run_length
 from opweld.kernels.common import TASK_WORK, as_argument
 from opweld.kernels.loopnest.space import IterationSpace
-from opweld.tensor import dims
+from opweld.tensor import dims, evaluation
 from opweld.tensor.dims import Dim, Index, product, stride_of
 from opweld.tensor.estimates import estimate
 
@@ -68,7 +68,7 @@ def stride_estimate(load: Load | None, index: Index) -> float:
         return estimate(stride) or _shift_stride(load.shift, index)
     origin = dict.fromkeys(load.indices, 0)
     far = max(round(estimate(index.extent)) - 1, 1)
-    first, last = (dims.substitute(load.offset, origin | {index: i}) for i in (0, far))
+    first, last = (evaluation.substitute(load.offset, origin | {index: i}) for i in (0, far))
     return estimate(last - first) / far
 
 
